@@ -1,0 +1,33 @@
+"""What speedtune raises."""
+
+import traceback
+from pathlib import Path
+
+
+class SpeedtuneError(Exception):
+    """The base of every error that speedtune raises."""
+
+
+class UsageError(SpeedtuneError, ValueError):
+    """An argument or a file is wrong. The message names the cause and the next step."""
+
+
+class WorkloadError(SpeedtuneError):
+    """The user's dataset, step or script raised. The message carries their traceback."""
+
+
+class SpeedtuneWarning(UserWarning):
+    """The category of every warning that speedtune issues."""
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback of `error` without our frames or those of the import machinery."""
+    ours = (str(Path(__file__).parent) + "/", "<frozen")
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not Path(frame.filename).as_posix().startswith(ours)
+        and not frame.filename.endswith(("importlib/__init__.py", "data/_utils/fetch.py"))
+    ]
+    lines = traceback.format_list(frames) + traceback.format_exception_only(type(error), error)
+    return "".join(lines).rstrip()

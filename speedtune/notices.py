@@ -1,0 +1,108 @@
+"""The closed set of warnings. Each gives what was seen, and a next step."""
+
+import re
+
+WARNINGS = {
+    # Changes to what the model learns, all of them asked for.
+    "batch-size-changed": (
+        "The batch size went from {old} to {new}, which affects learning. "
+        "Review the learning rate, or narrow batch_size and sampling."
+    ),
+    "sampling-changed": (
+        "Sampling went from {old} to {new}: {effect}. Check accuracy once, or fix sampling."
+    ),
+    # Datasets that workers would get wrong.
+    "unsharded-stream": (
+        "The stream does not shard: {evidence}. With N workers each sample could come N times, so "
+        "it gets at most {limit}. Split it by torch.utils.data.get_worker_info() to use more."
+    ),
+    "few-shards": (
+        "The stream has {shards} shards, so more than {shards} workers would sit idle. "
+        "Write more shards to use more."
+    ),
+    "stream-drops-last": (
+        "With drop_last, each worker of a stream drops its own last batch, so more than {limit} "
+        "would lose more samples. Pass drop_last=False to search further."
+    ),
+    "shared-handle": (
+        "{handle} is open before workers fork, and {evidence}. It gets at most {limit}. "
+        "Open it on first use inside __getitem__, or in worker_init_fn."
+    ),
+    "inherited-handle": (
+        "{handle} is open before workers fork. Workers returned the same {count} samples as a "
+        "single reader, but its library may not promise that. Open it on first use."
+    ),
+    "own-generator": (
+        "{path} is copied into every worker, so its random numbers repeat across workers and "
+        "epochs. It gets at most {limit}. Draw from torch's, NumPy's or Python's global generator, "
+        "or reseed it in worker_init_fn."
+    ),
+    "own-cache": (
+        "Repeat reads are {factor:.0f}x faster, but only in the same process, and that cache dies "
+        "with each worker. It gets at most {limit}. Pass persistent_workers=True, or fill the "
+        "cache before training."
+    ),
+    "unpinned-batch": (
+        "Pinning skips the tensors inside {kind}, so it can't help. "
+        "Give that class a pin_memory() method."
+    ),
+    "fixed-workers-unsafe": (
+        "num_workers={fixed} is kept because you fixed it, but only {limit} is known to be safe. "
+        "Leave num_workers out, or mend the dataset."
+    ),
+    # Limits of the machine.
+    "trial-failed": "{settings} failed and was ruled out: {reason}.",
+    "small-shared-memory": (
+        "Shared memory ({have}) holds the rate down; with {need}, it would be about {gain:.0%} "
+        "higher (estimated). In Docker, raise --shm-size."
+    ),
+    "limited": (
+        "The limit on {resource} holds the rate down; without it, the rate would be about "
+        "{gain:.0%} higher (estimated). Raise that limit."
+    ),
+    "does-not-fit": (
+        "Your own settings are projected to need {need} of {resource}, and {have} is free, so they "
+        "were not run. Raise that limit, or use smaller batches."
+    ),
+    "growing-memory": (
+        "A reading process grows by {per_sample} a sample, or {per_epoch} an epoch. "
+        "Look for a list or cache that __getitem__ appends to."
+    ),
+    "gpu-busy": (
+        "The GPU was {percent:.0f}% busy before tuning, so another job shares it and the figures "
+        "include that. Tune on an idle GPU."
+    ),
+    # How far the result can be trusted.
+    "not-measured": "Nothing was measured, and {outcome}: {reason}",
+    "short-budget": "The budget of {budget:g} s {effect}. Raise budget.",
+    "no-lengths": "Length buckets were left out: {reason}. Pass lengths=, or raise budget.",
+    "unlisted-state": (
+        "The step used {kind}, which is not in restore. Its parameters and state were put back, "
+        "but buffers and schedulers that go with it were not. Add them to restore."
+    ),
+    "effective-batch-changed": (
+        "No gradient accumulation turns batches of {size} into the effective batch of {old}, which "
+        "is now {new}. Search only sizes that divide {old}."
+    ),
+    "other-machine": "This config was tuned on another machine ({differences}). Tune again here.",
+}
+
+
+def warning(code: str, **values: object) -> str:
+    """The text of a warning, ending in the code under which the docs list it."""
+    return f"{WARNINGS[code].format(**values)} [{code}]"
+
+
+def redacted(text: str) -> str:
+    """`text` with no user name, password or query in its URLs."""
+    text = re.sub(r"(?<=://)[^\s/@:]*:(?!\d+/)[^@\n]*@(?:[^\s/@]*@)*|(?<=://)[^\s/@]+@", "", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+
+
+def size(count: float) -> str:
+    """A number of bytes, for people."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.3g} {unit}" if count < 1000 else f"{count:.0f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
