@@ -1,0 +1,61 @@
+"""CPU and memory limits from cgroups v1 and v2, which psutil and os.cpu_count() ignore."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _number(path: Path) -> float:
+    """The limit in a file. A missing file, `max` and `-1` all mean that there is none."""
+    words = _words(path)
+    return int(words[0]) if words and words[0].isdigit() else math.inf
+
+
+def _groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors. A container sees its own group as the top."""
+    for line in _words(root / "proc/self/cgroup"):
+        if line.count(":") < 2:
+            continue
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = PurePosixPath(name.lstrip("/"))
+            for mount in {controllers, controller if controllers else "unified"}:
+                for part in (group, *group.parents):
+                    yield root / "sys/fs/cgroup" / mount / part
+
+
+def cpu_quota(root: Path) -> float:
+    """The tightest quota, in CPUs."""
+    quotas = [math.inf]
+    for group in _groups(root, "cpu"):
+        words = _words(group / "cpu.max") or [
+            *_words(group / "cpu.cfs_quota_us"),
+            *_words(group / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and words[0].isdigit():
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas)
+
+
+def memory_left(root: Path) -> float:
+    """Bytes until the tightest limit. Page cache counts as free, since the kernel gives it back."""
+    left = [math.inf]
+    for group in _groups(root, "memory"):
+        names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+        limit = min(_number(group / name) for name in names)
+        used = min(_number(group / name) for name in ("memory.current", "memory.usage_in_bytes"))
+        words = _words(group / "memory.stat")
+        stat = dict(zip(words[::2], words[1::2], strict=False))
+        cache = sum(
+            int(stat.get(f"total_{name}", stat.get(name, 0)))
+            for name in ("active_file", "inactive_file")
+        )
+        left.append(limit - (0 if math.isinf(used) else max(0, used - cache)))
+    return max(0, min(left))
