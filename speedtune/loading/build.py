@@ -1,0 +1,233 @@
+"""Turns a dataset or a loader, and settings, into a DataLoader.
+
+A passed loader is copied and never built again, so its class, its constructor's work and its own
+attributes all carry over.
+"""
+
+import copy
+import inspect
+import os
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+    default_convert,
+)
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from speedtune.errors import UsageError
+from speedtune.loading import fetching
+from speedtune.loading.rebuilds import keep_through_rebuild
+from speedtune.loading.samplers import SAMPLERS, Indices, is_plain_shuffle
+from speedtune.loading.settings import GROUPED, Settings
+from speedtune.loading.values import SEARCHABLE
+
+Loader = DataLoader[Any]
+CONTEXT = "_DataLoader__multiprocessing_context"
+PLAIN_ARGUMENTS = frozenset(inspect.signature(DataLoader).parameters) - {"dataset", *SEARCHABLE}
+_BATCHING = {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator"}
+_BATCHING_ATTRIBUTES = ("batch_size", "sampler", "batch_sampler", "drop_last")
+
+
+def copied(loader: Loader, **attributes: Any) -> Loader:
+    """A copy with other attributes, those that DataLoader freezes included."""
+    twin = copy.copy(loader)
+    vars(twin).update(attributes, _iterator=None)
+    return twin
+
+
+def is_stream(loader: Loader) -> bool:
+    return isinstance(loader.dataset, IterableDataset)
+
+
+def has_own_batches(loader: Loader) -> bool:
+    """Whether the user's batch sampler forms the batches."""
+    return loader.batch_sampler is not None and (
+        loader.batch_size is None or type(loader.batch_sampler) is not BatchSampler
+    )
+
+
+def sampling_of(loader: Loader) -> str | None:
+    sampler: Any = loader.sampler
+    if is_stream(loader) or has_own_batches(loader):
+        return None
+    stock = type(sampler) is SequentialSampler or is_plain_shuffle(sampler)
+    if not stock or len(sampler) != len(loader.dataset):  # type: ignore[arg-type]
+        return None
+    return "sequential" if type(sampler) is SequentialSampler else "random"
+
+
+def settings_of(loader: Loader) -> Settings:
+    return Settings(
+        num_workers=loader.num_workers,
+        prefetch_factor=loader.prefetch_factor,
+        pin_memory=bool(loader.pin_memory),
+        batch_size=None if has_own_batches(loader) else loader.batch_size,
+        sampling=sampling_of(loader),
+        persistent_workers=bool(loader.persistent_workers),
+        in_order=bool(getattr(loader, "in_order", True)),
+    )
+
+
+def can_index_batches(loader: Loader) -> bool:
+    return (
+        loader.batch_sampler is not None
+        and loader.collate_fn is default_collate
+        and fetching.holds_plain_tensors(loader.dataset)
+    )
+
+
+def why_fixed(loader: Loader) -> str | None:
+    """Why new settings on a copy of `loader` would have no effect."""
+    for name, value in vars(loader).items():
+        if name != "_iterator" and isinstance(value, DataLoader | _BaseDataLoaderIter):
+            return (
+                f"{type(loader).__name__} hands its work to its attribute {name!r}, so it can't be "
+                "rebuilt. Tune the plain DataLoader first, then wrap it."
+            )
+    return None
+
+
+def _construct(dataset: Any, arguments: Mapping[str, Any]) -> Loader:
+    if not isinstance(arguments.get("generator"), torch.Generator | None):
+        raise UsageError("generator must be a torch.Generator, or left out.")
+    try:
+        # One worker, so that DataLoader accepts a timeout and a start method.
+        return DataLoader(dataset, num_workers=1, **arguments)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"DataLoader refuses these arguments: {error}") from None
+
+
+def base_loader(source: Any, arguments: Mapping[str, Any]) -> Loader:
+    """`source` as a loader with DataLoader's `arguments`, ready for `configure`."""
+    if not isinstance(source, DataLoader):
+        if isinstance(source, str | bytes | type) or not (
+            isinstance(source, IterableDataset) or hasattr(source, "__getitem__")
+        ):
+            hint = "For another library's loader, pass a function: make_loader(num_workers)."
+            if isinstance(source, str | os.PathLike):
+                hint = "For a folder of images, pass speedtune.ImageFolder(path, transform)."
+            elif isinstance(source, type):
+                hint = f"Pass an instance: {source.__name__}(...)."
+            raise UsageError(f"Pass a Dataset or a DataLoader, not {type(source).__name__}. {hint}")
+        stages = getattr(source, "__dict__", {}).get("pipeline")
+        if isinstance(stages, list) and any(isinstance(stage, DataLoader) for stage in stages):
+            raise UsageError(
+                f"This {type(source).__name__} has workers of its own. Pass a function that "
+                "builds it: make_loader(num_workers)."
+            )
+        ordered = any(arguments.get(name) is not None for name in ("sampler", "batch_sampler"))
+        if not (ordered or isinstance(source, IterableDataset) or hasattr(source, "__len__")):
+            raise UsageError("The dataset has no length. Give it __len__, or pass a sampler.")
+        if "batch_sampler" in arguments and arguments.get("batch_size", 1) is None:
+            arguments = {**arguments, "batch_size": 1}
+        return _construct(source, arguments)
+    if not arguments:
+        return source
+    merged: dict[str, Any] = {"generator": source.generator}
+    if arguments.get("batch_sampler") is not None:
+        pass
+    elif has_own_batches(source):
+        merged["batch_sampler"] = source.batch_sampler
+    else:
+        merged |= {"batch_size": source.batch_size, "drop_last": source.drop_last}
+        own_order = sampling_of(source)
+        if is_stream(source) or arguments.get("sampler") is not None:
+            pass
+        elif "shuffle" in arguments or (own_order and "generator" in arguments):
+            merged["shuffle"] = own_order == "random"
+        else:
+            merged["sampler"] = source.sampler
+    fresh = vars(_construct(source.dataset, {**merged, **arguments}))
+    names = {CONTEXT if name == "multiprocessing_context" else name for name in arguments}
+    if source.collate_fn in (default_collate, default_convert):  # It depends on batching.
+        names.add("collate_fn")
+    if names & _BATCHING:
+        names.update(_BATCHING_ATTRIBUTES)
+    return copied(source, **{name: fresh[name] for name in names if name in fresh})
+
+
+def _batching(base: Loader, settings: Settings, lengths: Indices | None) -> dict[str, Any]:
+    own = settings_of(base)
+    if (settings.batch_size, settings.sampling) == (own.batch_size, own.sampling):
+        return {}
+    sampler: Any = base.sampler
+    dataset: Any = base.dataset
+    if own.sampling and settings.sampling == "sequential":
+        sampler = SequentialSampler(dataset)
+    elif own.sampling == "sequential" and settings.sampling:
+        sampler = RandomSampler(dataset, generator=base.generator)
+    size, batches = settings.batch_size, None
+    if size and settings.sampling in GROUPED:
+        batches = SAMPLERS[settings.sampling](
+            sampler, size, base.drop_last, base.generator, lengths, settings.token_budget
+        )
+    elif size:
+        batches = BatchSampler(sampler, size, base.drop_last)  # type: ignore[assignment]
+    size = None if settings.sampling == "tokens" else size
+    return {"sampler": sampler, "batch_sampler": batches, "batch_size": size}
+
+
+def _measured_here() -> None:
+    """Replaces torch's warning about more workers than cores: this count was measured."""
+
+
+def with_fetching(base: Loader, settings: Settings) -> Loader:
+    """A copy of `base` that starts workers and fetches as `settings` say, in its own order."""
+    names = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers", "in_order")
+    attributes = {name: getattr(settings, name) for name in names}
+    attributes["check_worker_number_rationality"] = _measured_here
+    if not settings.num_workers:
+        attributes |= {"timeout": 0, CONTEXT: None}
+    if settings.batch_indexing and can_index_batches(base):
+        attributes["dataset"] = fetching.BatchIndexed(base.dataset)
+        attributes["collate_fn"] = fetching.collate_rows
+    elif settings.fetch_threads > 1:
+        attributes["dataset"] = fetching.Threaded(base.dataset, settings.fetch_threads)
+    return copied(base, **attributes)
+
+
+def check_applies(base: Loader, settings: Settings) -> None:
+    """Raises unless `settings` make sense for this loader."""
+    own = settings_of(base)
+    regroups = settings.sampling in GROUPED
+    problem = None
+    if is_stream(base) and settings.sampling:
+        problem = "A stream sets its own order. Leave sampling out."
+    elif has_own_batches(base) and (settings.sampling or settings.batch_size):
+        problem = "A batch_sampler forms its own batches. Leave batch_size and sampling out."
+    elif (settings.batch_size is None) != (own.batch_size is None):
+        problem = "batch_size=None turns batching off, so it can't be mixed with batch sizes."
+    elif regroups and settings.batch_size is None:
+        problem = f"sampling={settings.sampling!r} forms batches. Give a batch_size."
+    elif settings.sampling and not regroups and own.sampling is None:
+        problem = f"sampling={settings.sampling!r} would replace your sampler. Leave one out."
+    elif settings.fetch_threads > 1 and (
+        base.batch_sampler is None or not fetching.fetches_singly(base.dataset)
+    ):
+        problem = (
+            "fetch_threads needs batches of indices, and a dataset with no __getitems__ of its "
+            "own. Leave fetch_threads out."
+        )
+    if problem:
+        raise UsageError(problem)
+
+
+def configure(base: Loader, settings: Settings, lengths: Indices | None = None) -> Loader:
+    """A copy of `base` with `settings`."""
+    check_applies(base, settings)
+    loader = with_fetching(base, settings)
+    vars(loader).update(_batching(base, settings, lengths))
+    collate = loader.collate_fn
+    if isinstance(collate, types.MethodType) and collate.__self__ is base:
+        loader.collate_fn = types.MethodType(collate.__func__, loader)
+    keep_through_rebuild(loader, base)
+    return loader

@@ -1,0 +1,217 @@
+"""A tuned config: the settings, its YAML file, and the loader that it builds."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch.utils.data import DataLoader, default_collate, default_convert
+
+from speedtune.errors import SpeedtuneWarning, UsageError
+from speedtune.loading import build, functions, values
+from speedtune.loading.fetching import collate_rows
+from speedtune.loading.files import read_yaml, write_atomically
+from speedtune.loading.lengths import find_lengths, token_budget
+from speedtune.loading.settings import BY_LENGTH, GROUPED, Settings
+from speedtune.machine.fingerprint import fingerprint
+from speedtune.notices import warning
+
+VERSION = 1
+_REQUIRABLE = (
+    *("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator"),
+    *("lengths", "loader", "function"),
+)
+_BESIDE_LOADER: dict[str, values.Parser] = {
+    "sampling": values.SEARCHABLE["sampling"],
+    "token_budget": values.optional(values.whole(1)),
+    "fetch_threads": values.SEARCHABLE["fetch_threads"],
+    "batch_indexing": values.boolean,
+}
+_IN_LOADER: dict[str, values.Parser] = {
+    **{name: parse for name, parse in values.SEARCHABLE.items() if name not in _BESIDE_LOADER},
+    "shuffle": values.boolean,
+    "drop_last": values.boolean,
+    "timeout": values.seconds,
+    "multiprocessing_context": values.optional(values.one_of(("fork", "forkserver", "spawn"))),
+}
+
+
+def unsavable(loader: build.Loader) -> list[str]:
+    """What `loader` was given that a file can't hold."""
+    own_batches = build.has_own_batches(loader)
+    has = {
+        "sampler": not (build.is_stream(loader) or own_batches or build.sampling_of(loader)),
+        "batch_sampler": own_batches,
+        "collate_fn": loader.collate_fn not in (default_collate, default_convert, collate_rows),
+        "worker_init_fn": loader.worker_init_fn is not None,
+        "generator": loader.generator is not None,
+        "loader": type(loader) is not DataLoader,
+    }
+    return [name for name, present in has.items() if present]
+
+
+@dataclass(frozen=True)
+class Config(Settings):
+    """Tuned settings, under the names of the arguments. `speedtune.load` reads a saved one."""
+
+    drop_last: bool = False
+    timeout: float = 0
+    multiprocessing_context: str | None = None
+    requires: tuple[str, ...] = ()
+    machine: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def shuffle(self) -> bool:
+        return self.sampling not in (None, "sequential") and "sampler" not in self.requires
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `save` writes. Its `loader` entry is valid for a stock DataLoader."""
+        names = ["num_workers", "pin_memory"]
+        if "batch_sampler" not in self.requires:
+            names = ["batch_size", *(["shuffle"] if self.sampling else []), "drop_last", *names]
+        if self.num_workers:
+            names += ["prefetch_factor", "persistent_workers"]
+            names += [
+                name for name in ("timeout", "multiprocessing_context") if getattr(self, name)
+            ]
+        if not self.in_order:
+            names.append("in_order")
+        default = Settings()
+        return {
+            "version": VERSION,
+            "loader": {name: getattr(self, name) for name in names},
+            **{k: v for k in _BESIDE_LOADER if (v := getattr(self, k)) != getattr(default, k)},
+            "requires": list(self.requires),
+            "machine": dict(self.machine),
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the YAML file atomically."""
+        text = yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)
+        write_atomically(Path(path), text.encode())
+
+    def loader(self, dataset: Any, **arguments: Any) -> Any:
+        """A loader for a Dataset, a DataLoader or a loader function. Explicit arguments win."""
+        if functions.is_function(dataset):
+            return functions.call(dataset, self, arguments)
+        parsers = {**values.SEARCHABLE, "token_budget": values.whole(1)}
+        known = {*build.PLAIN_ARGUMENTS, *parsers, "lengths", "cache"}
+        values.check_names(arguments, known, "argument")
+        self._check_required(dataset, arguments)
+        lengths, cache = arguments.pop("lengths", None), arguments.pop("cache", True)
+        explicit = {k: parse(k, arguments.pop(k)) for k, parse in parsers.items() if k in arguments}
+        passed = isinstance(dataset, DataLoader)
+        if passed and (reason := build.why_fixed(dataset)):
+            raise UsageError(reason)
+        reordered = passed or any(arguments.get(k) is not None for k in ("shuffle", "sampler"))
+        if not passed:
+            saved = ["timeout", "multiprocessing_context"]
+            saved += ["batch_size", "drop_last"] if arguments.get("batch_sampler") is None else []
+            arguments = {
+                name: explicit.get(name, getattr(self, name)) for name in saved
+            } | arguments
+        elif "batch_size" in explicit and not build.has_own_batches(dataset):
+            arguments["batch_size"] = explicit["batch_size"]
+        base = build.base_loader(dataset, arguments)
+
+        chosen = self.values() | self._order_for(base, reordered)
+        if passed and base.worker_init_fn and dataset.num_workers:
+            chosen["num_workers"] = max(1, self.num_workers)
+        if "batch_size" in explicit:
+            chosen["token_budget"] = None
+        settings = Settings(**chosen | explicit)
+        build.check_applies(base, settings)
+        if settings.sampling not in BY_LENGTH:
+            return build.configure(base, settings)
+        found = find_lengths(base, lengths, settings.num_workers, cache)
+        budget = settings.token_budget or token_budget(found, settings.batch_size or 1)
+        return build.configure(base, settings.but(token_budget=budget), found)
+
+    def _order_for(self, base: build.Loader, reordered: bool) -> dict[str, Any]:
+        """An order that the caller brought wins. Only a shuffled one may still be regrouped."""
+        own = build.settings_of(base)
+        if build.is_stream(base) or not self.sampling or build.has_own_batches(base):
+            saved = False
+        elif self.sampling in GROUPED:
+            saved = bool(own.batch_size) and not (reordered and own.sampling == "sequential")
+        else:
+            saved = not reordered
+        return {
+            "batch_size": own.batch_size and (self.batch_size or own.batch_size),
+            "sampling": self.sampling if saved else own.sampling,
+        }
+
+    def _check_required(self, source: Any, arguments: Mapping[str, Any]) -> None:
+        given = {name for name, value in arguments.items() if value is not None}
+        given.update(unsavable(source) if isinstance(source, DataLoader) else ())
+        if "function" in self.requires:
+            raise UsageError("This config was tuned on a loader function. Pass that to loader().")
+        if "loader" in self.requires and "loader" not in given:
+            raise UsageError(
+                "This config was tuned on a subclass of DataLoader. Pass that loader to loader()."
+            )
+        if missing := [name for name in self.requires if name not in given]:
+            raise UsageError(
+                f"This config was tuned with your own {' and '.join(missing)}, which a file can't "
+                f"hold. Call loader(dataset, {', '.join(f'{name}=...' for name in missing)})."
+            )
+
+
+def _parse(document: dict[str, Any]) -> Config:
+    if (version := values.whole(1)("version", document.get("version", 1))) > VERSION:
+        raise UsageError(
+            f"Its format version is {version}, and this speedtune reads up to {VERSION}. "
+            "Upgrade speedtune-loader, or tune again."
+        )
+    if "version" not in document or not isinstance(document.get("loader"), dict):
+        raise UsageError("A config has `version` and `loader`. Write one with speedtune auto.")
+    values.check_names(
+        document, {"version", "loader", "requires", "machine", *_BESIDE_LOADER}, "key"
+    )
+    values.check_names(document["loader"], _IN_LOADER, "loader key")
+    found = {name: _IN_LOADER[name](name, value) for name, value in document["loader"].items()}
+    found |= {k: parse(k, document[k]) for k, parse in _BESIDE_LOADER.items() if k in document}
+    listed = document.get("requires") or []
+    listed = listed if isinstance(listed, list) else str(listed).split(",")
+    requires = tuple(values.one_of(_REQUIRABLE)("requires", name) for name in listed)
+    machine = document.get("machine") or {}
+    if not isinstance(machine, dict):
+        raise UsageError("`machine` should hold `name: value` lines.")
+    if "batch_sampler" in requires:
+        found.setdefault("batch_size", None)
+    shuffle = found.pop("shuffle", None)
+    if shuffle is not None and "sampler" not in requires:
+        sampling = found.setdefault("sampling", "random" if shuffle else "sequential")
+        if shuffle == (sampling in ("sequential", None)):
+            raise UsageError(
+                f"`shuffle: {shuffle}` contradicts `sampling: {sampling}`. Remove one."
+            )
+    return Config(**found, requires=requires, machine=machine)
+
+
+def _same(saved: Any, here: str | float) -> bool:
+    try:
+        return str(saved).casefold() == str(here).casefold() or float(saved) == float(here)
+    except (TypeError, ValueError):
+        return False
+
+
+def load(path: str | os.PathLike[str]) -> Config:
+    """Reads a saved config, and warns when it was tuned on another kind of machine."""
+    document = read_yaml(Path(path))
+    try:
+        config = _parse(document)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    differences = [
+        f"{name} {config.machine[name]} there, {here} here"
+        for name, here in fingerprint().items()
+        if not _same(config.machine.get(name, here), here)
+    ]
+    if differences:
+        text = warning("other-machine", differences="; ".join(differences))
+        warnings.warn(text, SpeedtuneWarning, stacklevel=2)
+    return config

@@ -1,0 +1,56 @@
+"""Loaders of other libraries, which the user's function builds from settings."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from speedtune.errors import UsageError
+from speedtune.loading.settings import Settings
+
+Function = Callable[..., Any]
+NAMES = (
+    *("num_workers", "prefetch_factor", "pin_memory", "batch_size"),
+    *("persistent_workers", "in_order", "fetch_threads"),
+)
+NO_DEFAULT = inspect.Parameter.empty
+
+
+def is_function(source: Any) -> bool:
+    is_data = any(hasattr(type(source), name) for name in ("__getitem__", "__iter__"))
+    return callable(source) and not is_data and not isinstance(source, type)
+
+
+def defaults(function: Function) -> dict[str, Any]:
+    """The settings that `function` names, with their defaults."""
+    parameters = inspect.signature(function).parameters
+    return {name: parameters[name].default for name in NAMES if name in parameters}
+
+
+def takes(function: Function, name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def arguments_for(function: Function, settings: Settings) -> dict[str, Any]:
+    """The settings that it names. With **kwargs, also those that differ from DataLoader's."""
+    named, usual = defaults(function), Settings(batch_size=None)
+    return {
+        name: value
+        for name in NAMES
+        if ((value := getattr(settings, name)) is not None or name != "batch_size")
+        and takes(function, name)
+        and (name in named or name == "num_workers" or value != getattr(usual, name))
+    }
+
+
+def call(function: Function, settings: Settings, others: Mapping[str, Any]) -> Any:
+    arguments = {**arguments_for(function, settings), **others}
+    try:
+        inspect.signature(function).bind(**arguments)
+    except TypeError as error:
+        raise UsageError(f"Can't call the loader function: {error}. Check its arguments.") from None
+    batches = function(**arguments)
+    if not hasattr(batches, "__iter__"):
+        kind = type(batches).__name__
+        raise UsageError(f"The loader function gave a {kind}. Return an iterable of batches.")
+    return batches

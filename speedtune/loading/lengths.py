@@ -1,0 +1,108 @@
+"""Per-sample lengths: as given, from a column, or from a cached scan."""
+
+import hashlib
+import io
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, Subset
+
+from speedtune.errors import UsageError
+from speedtune.loading.build import Loader, copied, with_fetching
+from speedtune.loading.files import cache_folder, write_atomically
+from speedtune.loading.samplers import Indices
+from speedtune.loading.settings import Settings
+from speedtune.loading.signature import signature
+from speedtune.loading.structure import sample_length
+
+LengthOf = Callable[[Any], int]
+_COLUMNS = ("length", "lengths", "input_length")
+_SPOT_CHECKS = 24
+
+
+def _checked(lengths: Any, dataset: Any) -> Indices:
+    try:
+        array = np.asarray(lengths)
+    except (TypeError, ValueError):
+        array = np.empty(0, object)
+    if array.dtype.kind not in "iuf" or array.ndim != 1 or not (array >= 0).all():
+        raise UsageError("lengths must be numbers from 0 up, or a function of a sample.")
+    if len(array) != len(dataset):
+        raise UsageError(
+            f"lengths has {len(array):,} entries and the dataset {len(dataset):,} samples. "
+            "Give one length for each sample."
+        )
+    return np.ceil(array).astype(np.int64) if array.dtype.kind == "f" else array.astype(np.int64)
+
+
+def known_lengths(dataset: Any, lengths: Any = None) -> Indices | None:
+    """The lengths, where they can be had without reading a sample."""
+    if lengths is not None:
+        return None if callable(lengths) else _checked(lengths, dataset)
+    if type(dataset) is Subset:
+        inner = known_lengths(dataset.dataset)
+        return None if inner is None else inner[np.asarray(dataset.indices)]
+    columns = getattr(dataset, "column_names", None) or ()
+    column = next((dataset[name][:] for name in _COLUMNS if name in columns), None)
+    with suppress(UsageError):  # An attribute of that name may be something else.
+        return _checked(getattr(dataset, "lengths", None) if column is None else column, dataset)
+    return None
+
+
+def scanned_lengths(
+    dataset: Any, read: Callable[[Sequence[int]], Indices], cache: bool = True
+) -> Indices:
+    """Every length, by `read`. A scan is filed under the dataset's signature and a few lengths."""
+    count = len(dataset)
+    if not cache or count <= _SPOT_CHECKS:
+        return read(range(count))
+    name = signature(dataset)
+    spots = read(np.linspace(0, count - 1, _SPOT_CHECKS).astype(int).tolist())
+    key = hashlib.sha256(f"{name} {count} {spots}".encode()).hexdigest()
+    path = cache_folder() / f"lengths-{key[:32]}.npy"
+    with suppress(OSError, ValueError, EOFError):
+        return _checked(np.load(path), dataset)
+    lengths, buffer = read(range(count)), io.BytesIO()
+    np.save(buffer, lengths)
+    with suppress(UsageError):  # A read-only home only costs the next scan.
+        write_atomically(path, buffer.getvalue())
+    return lengths
+
+
+def token_budget(lengths: Indices, batch_size: int) -> int:
+    """The budget at which batches hold about `batch_size` samples, and the longest one fits."""
+    return max(1, int(lengths.max()), round(1.05 * batch_size * float(lengths.mean())))
+
+
+def _lengths_of(length_of: LengthOf, samples: Sequence[Any]) -> list[int]:
+    return [int(length_of(sample)) for sample in samples]
+
+
+def find_lengths(base: Loader, given: Any, workers: int, cache: bool) -> Indices:
+    """The lengths for a training job. A scan reads as training will, with `workers` workers."""
+    known = known_lengths(base.dataset, given)
+    if known is not None:
+        return known
+
+    def read(indices: Sequence[int]) -> Indices:
+        scanner = copied(
+            with_fetching(base, Settings(num_workers=workers)),
+            batch_sampler=BatchSampler(indices, 256, False),
+            collate_fn=partial(_lengths_of, given or sample_length),
+            generator=torch.Generator(),
+        )
+        parts, shown = [], time.monotonic()
+        for part in DataLoader.__iter__(scanner):
+            parts.append(np.array(part, np.int64))
+            if time.monotonic() - shown > 2:
+                shown, share = time.monotonic(), 256 * len(parts) / len(indices)
+                print(f"speedtune: scanning lengths, {min(share, 1):.0%}", file=sys.stderr)
+        return np.concatenate(parts)
+
+    return scanned_lengths(base.dataset, read, cache and not isinstance(base.dataset, list | tuple))

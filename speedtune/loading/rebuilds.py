@@ -1,0 +1,43 @@
+"""Keeps settings alive where Lightning builds a loader again, to give it a DistributedSampler.
+
+Lightning replays the arguments that it saw a constructor get. A copy's are those of its original.
+"""
+
+import inspect
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+_SETTINGS = (
+    *("dataset", "batch_size", "num_workers", "prefetch_factor", "pin_memory"),
+    *("persistent_workers", "in_order", "timeout", "multiprocessing_context"),
+)
+
+
+def record_arguments(thing: Any, **arguments: Any) -> None:
+    """Has Lightning rebuild `thing` from these."""
+    saved = {"args": (), "arg_names": (), "kwargs": arguments, "default_kwargs": {}}
+    vars(thing).update({f"__pl_saved_{name}": value for name, value in saved.items()})
+
+
+def keep_through_rebuild(loader: DataLoader[Any], original: DataLoader[Any]) -> None:
+    state = vars(loader)
+    if "__pl_saved_args" not in state:
+        return
+    if type(loader) is DataLoader:  # Without the record, Lightning goes by the attributes.
+        for name in [name for name in state if name.startswith("__pl_")]:
+            del state[name]
+        return
+    given = dict(zip(state["__pl_saved_arg_names"], state["__pl_saved_args"], strict=False))
+    parameters = inspect.signature(type(loader)).parameters
+    has_rest = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    current = {
+        name: getattr(loader, name)
+        for name in _SETTINGS
+        if name in parameters or (has_rest and getattr(loader, name) is not getattr(original, name))
+    }
+    positional = [current.pop(name, value) for name, value in given.items()]
+    if len(positional) < len(state["__pl_saved_args"]) or "dataset" not in parameters:
+        current.pop("dataset", None)
+    state["__pl_saved_args"] = (*positional, *state["__pl_saved_args"][len(positional) :])
+    state["__pl_saved_kwargs"] = state["__pl_saved_kwargs"] | current

@@ -1,0 +1,34 @@
+"""A name for a dataset or a function, to file cached results under."""
+
+import functools
+import hashlib
+import json
+import os
+import re
+from typing import Any
+
+
+def hashed(key: Any) -> str:
+    return hashlib.sha256(json.dumps(key, sort_keys=True, default=repr).encode()).hexdigest()[:32]
+
+
+def signature(thing: Any, depth: int = 4) -> Any:
+    """What can be told about a dataset or a function without running it."""
+    if isinstance(thing, str | os.PathLike | int | float | None):
+        return str(thing)[:500]
+    name = f"{type(thing).__module__}.{type(thing).__qualname__}"
+    if code := getattr(thing, "__code__", None) if callable(thing) else None:
+        constants = re.sub(r"<code object.*?>", "", repr(code.co_consts))
+        return [thing.__qualname__, code.co_code.hex(), sorted(constants), code.co_names]
+    if not depth:
+        return name
+    if isinstance(thing, functools.partial):
+        return [signature(part, depth) for part in (thing.func, thing.args, thing.keywords)]
+    if hasattr(type(thing), "shape") and hasattr(type(thing), "dtype"):
+        return [name, str(thing.shape), str(thing.dtype)]
+    if isinstance(thing, list | tuple):
+        short = len(thing) <= 16  # Long lists are data, whose order often varies between runs.
+        return [len(thing), *(signature(part, depth - 1) for part in (thing if short else ()))]
+    parts = thing if isinstance(thing, dict) else getattr(thing, "__dict__", {})
+    public = [key for key in list(parts)[:64] if isinstance(key, str) and not key.startswith("_")]
+    return [name, {key: signature(parts[key], depth - 1) for key in public}]
