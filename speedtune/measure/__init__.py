@@ -1,0 +1,1 @@
+"""One timed trial, and the checks that make it safe."""

@@ -1,0 +1,75 @@
+"""Gives a forked child its own file positions and connections, so it can't disturb the caller's."""
+
+import os
+import socket
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+Inherited = dict[int, int]  # Descriptor to inode, which tells whether it is still the same file.
+
+
+def inherited(connections: Iterable[int]) -> Inherited:
+    """The regular files open for reading in this process, and the given pipes and sockets."""
+    found = {}
+    listing = Path("/proc/self/fd")
+    for fd in map(int, os.listdir(listing) if listing.is_dir() else ()):
+        with suppress(OSError):
+            status, link = os.fstat(fd), listing / str(fd)
+            readable = link.lstat().st_mode & stat.S_IRUSR
+            is_file = stat.S_ISREG(status.st_mode) and not name_of(fd).startswith("/dev/shm/")
+            is_output = any(os.path.sameopenfile(fd, stream) for stream in (1, 2))
+            if fd > 2 and not is_output and ((is_file and readable) or fd in connections):
+                found[fd] = status.st_ino
+    return found
+
+
+def name_of(fd: int) -> str:
+    return os.readlink(f"/proc/self/fd/{fd}")
+
+
+def detach(descriptors: Inherited) -> None:
+    """Reopens each file at the same position, and replaces each connection with a closed one."""
+    for fd, inode in descriptors.items():
+        import fcntl
+
+        with suppress(OSError):
+            status = os.fstat(fd)
+            if status.st_ino != inode:
+                continue
+            if stat.S_ISREG(status.st_mode):
+                flags = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+                own = os.open(f"/proc/self/fd/{fd}", flags)
+                os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+            else:
+                near, far = socket.socketpair()
+                far.close()
+                own = near.detach()
+            os.dup2(own, fd)
+            os.close(own)
+
+
+class Watch:
+    """Tells which descriptors a read has gone through since this was made."""
+
+    def __init__(self, descriptors: Iterable[int]) -> None:
+        self._before = {fd: place for fd in descriptors if (place := self._place(fd))}
+
+    @staticmethod
+    def _place(fd: int) -> tuple[int, int, int | None] | None:
+        """Inode, size and offset. A connection has no offset."""
+        with suppress(OSError):
+            status = os.fstat(fd)
+            offset = os.lseek(fd, 0, os.SEEK_CUR) if stat.S_ISREG(status.st_mode) else None
+            return status.st_ino, status.st_size, offset
+        return None
+
+    def used(self) -> set[int]:
+        """Files that moved without growing, as a log would; and connections that were replaced."""
+        return {
+            fd
+            for fd, before in self._before.items()
+            if (now := self._place(fd)) != before
+            and (before[2] is None or (now is not None and now[:2] == before[:2]))
+        }
