@@ -1,0 +1,56 @@
+"""The report: one HTML page with no script and no outside resource."""
+
+from functools import cache
+from pathlib import Path
+
+import jinja2
+
+from speedtune.errors import UsageError
+from speedtune.loading.files import read_yaml, write_atomically
+from speedtune.notices import size
+from speedtune.report import charts, records, words
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("speedtune.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(size=size, number=words.number, cell=words.cell)
+    return environment.get_template("page.html")
+
+
+def render(result: words.Record, whole: bool = True) -> str:
+    """A whole document, or a part for a notebook, whose styles stay inside it."""
+    return _template().render(result=result, whole=whole, charts=charts, words=words)
+
+
+def write_report(config: Path, output: Path) -> str | None:
+    """Returns a warning if the config is no longer the one that the run wrote."""
+    if config.is_dir():
+        raise UsageError(f"{config} is a folder. Name a config, such as speedtune.yaml.")
+    record_path = records.path_for(config)
+    if output.resolve() in (config.resolve(), record_path.resolve()):
+        raise UsageError(f"The report would overwrite {output}. Pass another path with -o.")
+    saved = read_yaml(config) if config != record_path else None
+    result, stale = records.read(config), None
+    try:
+        if saved and saved.get("loader") != result["config"]["loader"]:
+            stale = f"{config.name} has changed since the run that the report shows."
+            result["notes"].insert(0, stale)
+        text = render(result)
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+        jinja2.TemplateError,
+    ):
+        raise UsageError(f"The record {record_path} is damaged. Tune again.") from None
+    write_atomically(output, text.encode(errors="replace"))
+    return stale

@@ -1,0 +1,110 @@
+"""One screen: the trials, the winner, what it gains, and the line to paste."""
+
+import statistics
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from speedtune.loading.config import Config
+from speedtune.loading.settings import GROUPED, Settings
+from speedtune.notices import size
+from speedtune.report import words
+from speedtune.report.progress import console
+from speedtune.search.result import Outcome, Trial
+
+
+def _gpu(trials: list[Trial]) -> str:
+    busy = [t.gpu_utilization_percent for t in trials if t.gpu_utilization_percent is not None]
+    memory = [t.gpu_memory_bytes for t in trials if t.gpu_memory_bytes is not None]
+    utilization = f"{statistics.mean(busy):.0f}%" if busy else "not measured"
+    return f"{utilization}, {size(max(memory))}" if memory else utilization
+
+
+def _saw_gpu(result: Outcome) -> bool:
+    return any(
+        t.gpu_utilization_percent is not None or t.gpu_memory_bytes is not None
+        for t in result.trials
+    )
+
+
+def _table(result: Outcome) -> Table:
+    """A row for each setting. A finalist's row shows its confirmation runs alone."""
+    groups: dict[Settings, list[Trial]] = {}
+    for trial in result.trials:
+        groups.setdefault(Settings(**trial.values()), []).append(trial)
+    names = words.columns([each.values() for each in groups])
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
+    gpu = ["GPU"] * _saw_gpu(result)
+    for heading in (*(words.HEADINGS[name] for name in names), "samples/s", "runs", *gpu):
+        table.add_column(heading, justify="right", overflow="fold")
+    table.add_column("")
+    winner = Settings(**result.config.values())
+    for settings, trials in groups.items():
+        timed = [trial for trial in trials if trial.samples_per_second]
+        timed = [trial for trial in timed if trial.phase == "confirm"] or timed
+        rates = [trial.samples_per_second or 0.0 for trial in timed]
+        rate = words.number(statistics.harmonic_mean(rates)) if rates else "-"
+        labels = ["baseline"] * (settings == result.baseline) + ["winner"] * (settings == winner)
+        if any(trial.failure for trial in trials) and not timed:
+            labels.append("failed")
+        table.add_row(
+            *(words.cell(getattr(settings, name)) for name in names),
+            "~" * any(trial.estimated for trial in timed) + rate,
+            *(str(len(timed)), *[_gpu(timed)] * len(gpu), ", ".join(labels)),
+            style="bold green" if settings == winner else None,
+        )
+    return table
+
+
+def loader_arguments(config: Config) -> str:
+    """What `Config.loader` has to be given."""
+    if "function" in config.requires:
+        return "make_loader"
+    if "loader" in config.requires:
+        return "your_loader"
+    return ", ".join(["dataset", *(f"{name}=..." for name in config.requires)])
+
+
+def paste_line(config: Config) -> str:
+    """A call that builds the tuned loader."""
+    if "function" in config.requires:
+        return f"speedtune.Config({config.describe()}).loader(make_loader)"
+    arguments = config.to_dict()["loader"]
+    default = {"drop_last": False, "persistent_workers": False, "pin_memory": False}
+    arguments = {k: v for k, v in arguments.items() if k not in default or v != default[k]}
+    if config.sampling in GROUPED or config.fetch_threads > 1 or config.batch_indexing:
+        # A stock DataLoader can't do these.
+        extra = {k: v for k, v in config.values().items() if v != getattr(Settings(), k)}
+        extra |= {"drop_last": True} if config.drop_last else {}
+        shown = ", ".join(f"{name}={value!r}" for name, value in extra.items())
+        return f"speedtune.Config({shown}).loader({loader_arguments(config)})"
+    own = [f"{name}=..." for name in config.requires if name != "loader"]
+    shown = ", ".join(["dataset", *(f"{k}={v!r}" for k, v in arguments.items()), *own])
+    return f"{'YourLoader' if 'loader' in config.requires else 'DataLoader'}({shown})"
+
+
+def print_summary(result: Outcome, paste: str) -> None:
+    out = console()
+
+    def line(*parts: str | tuple[str, str]) -> None:
+        out.print(Text.assemble(*parts), soft_wrap=True)
+
+    source = "from the cache, checked" if result.cached else f"{len(result.trials)} trials"
+    line((f"speedtune: {source} in {result.seconds:.1f} s", "bold cyan"))
+    if result.trials and not result.cached:
+        out.print(_table(result))
+        if any(trial.estimated for trial in result.trials):
+            line(("~ marks a rate that is partly estimated", "dim"))
+        if not _saw_gpu(result):
+            line(("GPU utilization: not measured", "dim"))
+        out.print()
+    line(("Winner: ", "bold"), result.config.describe())
+    record = result.to_dict()
+    for label, text in [*words.headline(record), *words.diagnosis(record)]:
+        line((f"{label}: ", "bold"), text)
+    line(("Paste: ", "bold"), (paste, "green"))
+    for note in result.notes:
+        line(("note: ", "dim"), note)
+    for text in result.warnings:
+        line(("warning: ", "bold yellow"), text)

@@ -1,0 +1,104 @@
+"""A result's record in words, for the terminal and the page alike. It needs no torch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Record = Mapping[str, Any]
+Line = tuple[str, str]
+HEADINGS = {
+    "num_workers": "workers",
+    "prefetch_factor": "prefetch",
+    "batch_size": "batch",
+    "sampling": "sampling",
+    "token_budget": "tokens",
+    "pin_memory": "pin",
+    "persistent_workers": "persist",
+    "in_order": "in order",
+    "fetch_threads": "threads",
+    "batch_indexing": "indexed",
+}
+_ALWAYS = ("num_workers", "prefetch_factor", "batch_size")
+VERDICTS = {
+    "step": "the training step",
+    "cpu": "CPU work in the dataset",
+    "storage": "waiting on storage",
+    "transfer": "moving batches between processes",
+    "startup": "starting the workers",
+    "stragglers": "rare slow samples",
+}
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 120:
+        return f"{seconds / 60:,.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+    if seconds < 0.1:
+        return f"{number(seconds * 1e3)} ms" if seconds >= 1e-4 else f"{number(seconds * 1e6)} us"
+    return f"{number(seconds)} s"
+
+
+def cell(value: Any) -> str:
+    return ("no", "yes")[value] if isinstance(value, bool) else "-" if value is None else str(value)
+
+
+def columns(settings: Sequence[Record]) -> list[str]:
+    """The names worth a column in a table of these settings."""
+    return [n for n in HEADINGS if n in _ALWAYS or len({each[n] for each in settings}) > 1]
+
+
+def same_settings(one: Record, other: Record) -> bool:
+    return all(one[name] == other[name] for name in HEADINGS)
+
+
+def headline(result: Record) -> list[Line]:
+    rate, old = result["samples_per_second"], result["baseline_samples_per_second"]
+    if rate is None:
+        return [("Rate", "not measured")]
+    low, high = map(number, result["samples_per_second_interval"])
+    label = "partly estimated, " * result["estimated"] + f"90% interval {low} to {high}"
+    lines = [("Rate", f"{number(rate)} samples/s over an epoch ({label})")]
+    if result["speedup"] == 1:
+        lines.append(("Speed-up", "none; nothing beat your settings by more than noise"))
+    elif result["speedup"] and old:
+        low, high = (f"{bound:.2f}x" for bound in result["speedup_interval"])
+        gain = f"{result['speedup']:.2f}x ({low} to {high}) on {number(old)} samples/s"
+        lines.append(("Speed-up", gain))
+        if samples := result["epoch_samples"]:
+            before, after = samples / old, samples / rate
+            saved = f"{duration(before - after)} ({duration(before)} down to {duration(after)})"
+            if epochs := (result["diagnosis"] or {}).get("payback_epochs"):
+                saved += f"; tuning pays for itself in {number(round(epochs, 2))} epochs"
+            lines.append(("Saved per epoch", saved))
+    else:
+        lines.append(("Speed-up", "not measured, since the baseline could not be run"))
+    return lines
+
+
+def _shares(parts: Mapping[str, float], total: float) -> str:
+    largest = sorted(parts.items(), key=lambda part: -part[1])[:6]
+    return ", ".join(f"{name} {part / total:.0%}" for name, part in largest if part > total / 50)
+
+
+def diagnosis(result: Record) -> list[Line]:
+    if not (found := result["diagnosis"]):
+        return []
+    bound = VERDICTS[found["verdict"]]
+    if found["verdict"] == "transfer" and not result["config"]["num_workers"]:
+        bound += ", which costs more than workers would save"
+    lines = [("Bound by", bound)]
+    if ceiling := found["ceiling_samples_per_second"]:
+        reached = f"{found['share_of_ceiling']:.0%} of it is reached"
+        lines.append(("Ceiling", f"{number(ceiling)} samples/s, the step alone; {reached}"))
+        before, waiting = found["baseline_waiting_share"], f"{found['waiting_share']:.0%}"
+        was = f" ({before:.0%} before)" if before and result["speedup"] != 1 else ""
+        lines.append(("Waiting for data", f"{waiting} of the time{was}"))
+    total = sum(found["sample_seconds"].values())
+    lines.append(("A sample", f"{duration(total)}: {_shares(found['sample_seconds'], total)}"))
+    if found["hot_functions"]:
+        lines.append(("Hottest functions", _shares(found["hot_functions"], 1)))
+    for advice in found["advice"]:
+        lines.append(("Try", f"{advice['text']} (about {1 + advice['gain']:.2f}x, estimated)"))
+    return lines
