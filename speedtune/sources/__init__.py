@@ -1,0 +1,1 @@
+"""What the command line can tune: folders, text files, Python objects and study files."""

@@ -1,0 +1,86 @@
+"""The options of `speedtune auto`, from flags or from a study file."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from speedtune.errors import UsageError
+from speedtune.loading import values
+from speedtune.loading.files import read_yaml
+
+
+def _searchable(name: str, value: Any) -> Any:
+    """`32, 64` is a list, as [32, 64] is."""
+    if isinstance(value, str):
+        if value.strip().lower() == "auto":
+            return "auto"
+        if re.fullmatch(r"\d{1,3},0\d\d", value.strip()):
+            raise UsageError(
+                f"{name} {value!r} could be one number or two. Drop the comma or the 0."
+            )
+        value = re.split(r"[,;\s]+", value.strip(" [],"))
+    parsed = [
+        values.SEARCHABLE[name](name, v) for v in (value if isinstance(value, list) else [value])
+    ]
+    return parsed[0] if len(parsed) == 1 else parsed
+
+
+def _step(name: str, value: Any) -> Any:
+    return value.strip() if isinstance(value, str) and ":" in value else values.seconds(name, value)
+
+
+_PATHS = ("target", "step", "restore", "collate_fn", "lengths", "storage", "output")
+OPTIONS: dict[str, values.Parser] = {
+    **dict.fromkeys((*_PATHS, "model", "device", "tokenizer", "text_column"), values.text),
+    **dict.fromkeys(values.SEARCHABLE, _searchable),
+    **dict.fromkeys(("shuffle", "drop_last", "cache"), values.boolean),
+    **dict.fromkeys(("image_size", "max_length"), values.whole(1)),
+    "step": _step,
+    "budget": values.seconds,
+}
+
+
+def _beside(folder: Path, name: str, value: str) -> str:
+    """Paths in a study file start from its folder. Module names and URLs stay."""
+    is_module = re.fullmatch(r"[\w.]+(?<!\.py):[\w.]+", value) and name not in ("storage", "output")
+    return value if is_module or "://" in value else str(folder / os.path.expanduser(value))
+
+
+def _read_study(path: Path) -> dict[str, Any]:
+    document = read_yaml(path)
+    try:
+        if "loader" in document:
+            raise UsageError("This is a tuned config, not a study. Use it with speedtune.load().")
+        if values.whole(1)("version", document.pop("version", 1)) > 1:
+            raise UsageError("It is in a newer format. Upgrade speedtune-loader.")
+        values.check_names(document, OPTIONS, "key")
+        found = {k: OPTIONS[k](k, value) for k, value in document.items() if value is not None}
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    for name in _PATHS:
+        if isinstance(found.get(name), str):
+            found[name] = _beside(path.parent, name, found[name])
+    return found
+
+
+def read_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, over the options of the study file if the target is one."""
+    options = {
+        name: OPTIONS[name](name, value) for name, value in flags.items() if value is not None
+    }
+    study = Path(options.get("target", ""))
+    if study.suffix.lower() in (".yaml", ".yml") and "://" not in options["target"]:
+        del options["target"]
+        saved = _read_study(study)
+        for flag, displaced in (("step", "model"), ("model", "step"), ("shuffle", "sampling")):
+            if flag in options:
+                saved.pop(displaced, None)
+        options = saved | options
+    if "output" in options:
+        options["output"] = os.path.expanduser(options["output"])
+    output = Path(options.get("output", "speedtune.yaml")).resolve()
+    for source in (study, Path(options.get("target", "").partition(":")[0])):
+        if source.is_file() and source.resolve() == output:
+            raise UsageError(f"The config would overwrite {source}. Pass another path with -o.")
+    return options
