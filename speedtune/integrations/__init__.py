@@ -1,0 +1,1 @@
+"""Unchanged scripts, Lightning and transformers."""

@@ -1,0 +1,117 @@
+"""A script's epoch, which can go on under other settings from the batch that it has reached."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from speedtune.integrations import obstacles
+from speedtune.integrations.pace import Pace
+from speedtune.integrations.pause import order_name, plain
+from speedtune.integrations.watched import Watched
+from speedtune.loading.build import Loader, is_stream
+
+_DATA, _ORDER = ("dataset", "collate_fn"), ("sampler", "batch_sampler")
+
+
+class Stopwatch:
+    """Adds up the time spent in any watched loader, which is no part of any loader's step."""
+
+    running = False
+    _seconds = _cpu_seconds = 0.0
+
+    def outside(self) -> tuple[float, float]:
+        """The wall clock and the CPU clock, less that time."""
+        return time.perf_counter() - self._seconds, time.process_time() - self._cpu_seconds
+
+    def time(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+        start, cpu_start, self.running = time.perf_counter(), time.process_time(), True
+        try:
+            return function(*arguments), time.perf_counter() - start
+        finally:
+            self.running = False
+            self._seconds += time.perf_counter() - start
+            self._cpu_seconds += time.process_time() - cpu_start
+
+
+class Batches:
+    """To hand over, the old iterator is cut off from the sampler. It still gives the batches that
+    it had asked for, and a new one takes the rest of the sampler's indices."""
+
+    def __init__(
+        self, loader: Loader, watched: Watched, iterate: Callable[..., Any], stopwatch: Stopwatch
+    ) -> None:
+        self._loader, self._watched, self._stopwatch = loader, watched, stopwatch
+        self._rest: Iterator[Any] | None = None
+        self._left: tuple[float, float] | None = None
+        self._given, self._checked_at = 0, 0.0
+        # A stream's state moves as soon as it starts. A first batch only fills lazy attributes.
+        self._state = obstacles.footprint(loader, *_DATA) if is_stream(loader) else {}
+        watched.cut_short_at, watched.given = watched.given, None
+        self._inner, self._start_seconds = stopwatch.time(iterate, watched.for_epoch(loader))
+        self._settings = watched.settings
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_inner"), name)
+
+    def __len__(self) -> int:
+        return len(self._loader._index_sampler)
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    @property
+    def _pace(self) -> Pace:
+        watched = self._watched
+        return watched.before if self._settings == watched.own else watched.after
+
+    def __next__(self) -> Any:
+        watched, stopwatch = self._watched, self._stopwatch
+        if self._left:
+            if watched.wants_true_step and torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            now, cpu = stopwatch.outside()
+            self._pace.stepped(now - self._left[0], cpu - self._left[1])
+        self._left = watched.given = None
+        batch, waited = stopwatch.time(self._fetch)
+        self._pace.fetched(waited + self._start_seconds)
+        self._given, self._start_seconds = self._given + 1, 0.0
+        watched.given = self._given
+        stopwatch.time(self._look)
+        self._left = stopwatch.outside()
+        return batch
+
+    def _moved(self, *names: str) -> str | None:
+        return obstacles.moved(self._state, obstacles.footprint(self._loader, *names))
+
+    def _look(self) -> None:
+        watched, loader, now = self._watched, self._loader, time.perf_counter()
+        if self._given == 1:
+            watched.handles.note_first_read()
+            self._state = self._state or obstacles.footprint(loader, *_DATA, *_ORDER)
+        if watched.is_due:
+            watched.review(loader, self._given, self._moved(*_DATA, *_ORDER))
+        elif (
+            watched.settings.num_workers and not watched.own.num_workers and now > self._checked_at
+        ):
+            if self._settings.num_workers and (path := self._moved(*_DATA)):
+                watched.keep(f"the script changed {path}, which workers saw late", warn=True)
+            self._checked_at = now + 100 * (time.perf_counter() - now)  # At most 1% of the time.
+        if watched.settings != self._settings and self._rest is None and not is_stream(loader):
+            self._rest, self._inner._sampler_iter = self._inner._sampler_iter, iter(())
+
+    def _fetch(self) -> Any:
+        try:
+            return next(self._inner)
+        except StopIteration:
+            if self._rest is None:
+                raise
+        # Its own generator, so that the script's random numbers stay as they would have been.
+        generator = torch.Generator().manual_seed((self._inner._base_seed + 2**32) % 2**63)
+        changes = {order_name(self._loader): self._rest, "persistent_workers": False}
+        rest = plain(self._watched.for_epoch(self._loader), generator=generator, **changes)
+        vars(self._loader)["_iterator"] = None  # Ends persistent workers of the old settings.
+        self._rest, self._settings = None, self._watched.settings
+        self._inner = rest._get_iterator()
+        return next(self._inner)

@@ -1,0 +1,92 @@
+"""Tunes the training loader of a transformers Trainer."""
+
+import time
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+from speedtune.errors import UsageError
+from speedtune.loading.build import copied
+from speedtune.loading.values import check_names
+from speedtune.measure.crew import refuse_while_bootstrapping
+from speedtune.notices import warning
+from speedtune.report.result import announce, run_session
+from speedtune.search.request import parse
+
+_ARGUMENTS = {
+    "num_workers": "dataloader_num_workers",
+    "prefetch_factor": "dataloader_prefetch_factor",
+    "pin_memory": "dataloader_pin_memory",
+    "persistent_workers": "dataloader_persistent_workers",
+}
+_OPTIONS = ("budget", "cache", "storage")
+
+
+def _plain_loader(trainer: Any) -> Any:
+    """The Trainer's own loader, before accelerate shards it and moves its batches."""
+    if getattr(trainer, "train_dataset", None) is None:
+        raise UsageError("tune_trainer needs a Trainer with a train_dataset. Give it one.")
+    with mock.patch.object(trainer.accelerator, "prepare", lambda loader: loader):
+        loader = trainer.get_train_dataloader()
+    seeds_only = (
+        getattr(getattr(loader.worker_init_fn, "func", None), "__name__", "") == "seed_worker"
+    )
+    return copied(loader, worker_init_fn=None) if seeds_only else loader
+
+
+def tune_trainer(
+    trainer: Any,
+    batch_size: Any = None,
+    *,
+    keep_effective_batch: bool = True,
+    verbose: bool = True,
+    **arguments: Any,
+) -> Any:
+    """Tunes against the model's forward and backward pass. Updates `trainer.args` and returns it.
+
+    Args:
+        batch_size: per-device sizes to search. "auto" is those near the Trainer's own that divide
+            its effective batch.
+        keep_effective_batch: sets `gradient_accumulation_steps` to make up for another size.
+        arguments: `tune`'s `num_workers`, `prefetch_factor`, `pin_memory`, `persistent_workers`,
+            `budget`, `cache` and `storage`.
+    """
+    began = time.perf_counter()
+    refuse_while_bootstrapping()
+    check_names(arguments, (*_ARGUMENTS, *_OPTIONS), "argument")
+    loader, args, model = _plain_loader(trainer), trainer.args, trainer.model
+    own, devices = args.per_device_train_batch_size, max(1, args.n_gpu)
+    effective = own * args.gradient_accumulation_steps
+    if batch_size == "auto" and keep_effective_batch:
+        batch_size = [n for n in range(max(1, own // 2), 4 * own + 1) if not effective % n]
+    if batch_size is not None:
+        if devices > 1:
+            raise UsageError(
+                "DataParallel splits each batch. Leave batch_size out, or use torchrun."
+            )
+        arguments["batch_size"] = batch_size
+
+    def step(batch: Any) -> None:
+        model.train()
+        with trainer.accelerator.autocast():
+            loss = trainer.compute_loss(model, trainer._prepare_inputs(batch))
+        loss.mean().backward()
+        model.zero_grad()
+
+    options = {name: arguments.pop(name) for name in _OPTIONS if name in arguments}
+    request = parse(loader, arguments, step=step, restore=[model], device=args.device, **options)
+    result = run_session(request, verbose, began)
+    changes = {theirs: getattr(result.config, ours) for ours, theirs in _ARGUMENTS.items()}
+    warnings = result.warnings
+    if batch_size is not None and (size := result.config.batch_size or own) != own:
+        changes["per_device_train_batch_size"] = trainer._train_batch_size = size
+        if keep_effective_batch:
+            steps = changes["gradient_accumulation_steps"] = max(1, round(effective / size))
+            warnings = [text for text in warnings if not text.endswith("[batch-size-changed]")]
+            if steps * size != effective:
+                sizes = {"size": size, "old": effective, "new": steps * size}
+                warnings.append(warning("effective-batch-changed", **sizes))
+    vars(args).update(changes)
+    paste = ", ".join(f"{name}={value}" for name, value in changes.items())
+    announce(replace(result, warnings=warnings), verbose, f"TrainingArguments(..., {paste})")
+    return args
