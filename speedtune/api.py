@@ -1,0 +1,97 @@
+"""`tune` and `auto`."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import torch
+
+from speedtune.measure.crew import refuse_while_bootstrapping
+from speedtune.report.result import Result, announce, run_session
+from speedtune.search.request import parse
+
+T = TypeVar("T")
+Searchable: TypeAlias = T | Sequence[T] | Literal["auto"]
+
+
+class _LeftOut:
+    def __repr__(self) -> str:
+        return "<left out>"
+
+
+_LEFT_OUT: Any = _LeftOut()
+
+
+def tune(
+    dataset: Any,
+    batch_size: Searchable[int] | None = _LEFT_OUT,
+    *,
+    num_workers: Searchable[int] = _LEFT_OUT,
+    prefetch_factor: Searchable[int] | None = _LEFT_OUT,
+    pin_memory: Searchable[bool] = _LEFT_OUT,
+    sampling: Searchable[str] | None = _LEFT_OUT,
+    persistent_workers: Searchable[bool] = _LEFT_OUT,
+    in_order: Searchable[bool] = _LEFT_OUT,
+    fetch_threads: Searchable[int] = _LEFT_OUT,
+    step: Callable[[Any], object] | float | None = None,
+    restore: Sequence[Any] | None = None,
+    device: torch.device | str | int | None = None,
+    lengths: Any = None,
+    budget: float = 30,
+    cache: bool = True,
+    storage: str | os.PathLike[str] | None = None,
+    verbose: bool = True,
+    **loader_arguments: Any,
+) -> Result:
+    """Finds the fastest loader settings for a Dataset or a DataLoader on this machine.
+
+    For another library's loader, `dataset` is a function that builds it from settings, such as
+    `make_loader(num_workers)`. In a process group, every rank has to make this call.
+
+    For each argument from `batch_size` to `fetch_threads`, a value is fixed, a list is searched,
+    and "auto" leaves the range to speedtune. Left out, `num_workers`, `prefetch_factor` and
+    `pin_memory` are searched, and the others stay as they are.
+
+    Args:
+        step: runs one training step on a batch; or a step's duration in seconds.
+        restore: what a callable step changes, such as `[model, optimizer]`. It is put back.
+        device: where batches go. By default the current accelerator, else the CPU.
+        lengths: each sample's length, or a function of a sample that gives it.
+        budget: the most seconds that tuning may take.
+        cache: whether to reuse and keep this machine's result.
+        storage: an Optuna database URL, or the path of a journal file, to keep the study in.
+        verbose: prints progress and a summary to stderr. Without it, warnings go to `warnings`.
+        loader_arguments: DataLoader's other arguments, such as `shuffle` and `collate_fn`.
+    """
+    began = time.perf_counter()
+    refuse_while_bootstrapping()
+    searchable = {
+        "batch_size": batch_size,
+        "num_workers": num_workers,
+        "prefetch_factor": prefetch_factor,
+        "pin_memory": pin_memory,
+        "sampling": sampling,
+        "persistent_workers": persistent_workers,
+        "in_order": in_order,
+        "fetch_threads": fetch_threads,
+    }
+    request = parse(
+        dataset,
+        loader_arguments | {k: v for k, v in searchable.items() if v is not _LEFT_OUT},
+        step=step,
+        restore=restore,
+        device=device,
+        lengths=lengths,
+        budget=budget,
+        cache=cache,
+        storage=storage,
+    )
+    result = run_session(request, verbose, began)
+    announce(result, verbose)
+    return result
+
+
+def auto(dataset: Any, batch_size: Any = _LEFT_OUT, **arguments: Any) -> Any:
+    """`tune(...).loader()`: a DataLoader with the fastest settings. It takes `tune`'s arguments."""
+    return tune(dataset, batch_size, **arguments).loader()
