@@ -1,0 +1,150 @@
+"""Judges speedtune's picks, and those of other methods, against a grid of whole epochs.
+
+    python studies/picks.py [WORKLOAD ...]
+
+Each workload runs in its own process. A run resumes from results/picks.jsonl; delete that to start
+over. At the end it prints the tables of docs/benchmark.md and draws its plot.
+"""
+
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from unittest import mock
+
+import rivals
+from stopwatch import Record, epoch_rate
+from workloads import WORKLOADS, Workload
+
+import speedtune
+from speedtune.search import search
+
+SEEDS, RANDOM_SEEDS, REPEATS = 5, 2, 3
+NEAR = 0.8  # Picks above this share of the grid's best are timed again, interleaved.
+
+
+def _cross(workers: list[int], prefetch: tuple[int, ...] = (2,)) -> list[tuple[int, int]]:
+    return list(itertools.product(workers, prefetch))
+
+
+GRID = {
+    "photos": _cross([0, 1, 2, 3, 4, 8]) + _cross([2, 4], (8,)),
+    "remote": _cross([0, 1, 4, 16, 32, 48, 64, 96, 128]) + _cross([48, 64], (8,)),
+    "step_bound": _cross([0, 1, 2, 3, 4, 5, 6, 8, 16]),
+    "stragglers": _cross([0, 1, 4, 8, 16, 32, 64]) + _cross([4, 8, 12, 16, 32], (8, 32)),
+    "tensors": _cross([0, 1, 2, 4]) + _cross([2], (8,)),
+    "congested": _cross([0, 1, 4, 5, 6, 8, 12, 16, 32]),
+    "slow_open": _cross([0, 1, 4, 6, 8, 12, 16, 32]),
+    "mixed": _cross([0, 1, 4, 8, 12, 16, 24, 32]),
+    "photos_cnn": _cross([0, 1, 2, 3, 4]),
+    "text": _cross([0, 1, 2, 4]),
+}
+
+
+def name_of(pick: list[int]) -> str:
+    return f"{pick[0]},{pick[1] if pick[0] else 2}"
+
+
+def _timed(method: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+    start = time.perf_counter()
+    return {**method(*arguments), "seconds": time.perf_counter() - start}
+
+
+def _tune(workload: Workload, own: tuple[int, int] = (0, 2), cache: bool = False) -> Any:
+    # Stock settings only: whole-batch indexing is judged in faster.py.
+    with mock.patch("speedtune.loading.build.can_index_batches", return_value=False):
+        arguments = {"step": workload.step, "restore": workload.restore, "verbose": False}
+        return speedtune.tune(workload.loader(*own), cache=cache, **arguments)
+
+
+def _pick(settings: Any) -> list[int]:
+    return [settings.num_workers, settings.prefetch_factor or 2]
+
+
+def tuned(workload: Workload, *arguments: Any) -> dict[str, Any]:
+    result = _tune(workload, *arguments)
+    return {
+        "pick": _pick(result.config),
+        "claimed": result.samples_per_second,
+        "interval": result.samples_per_second_interval,
+        "speedup": result.speedup,
+        "cached": result.cached,
+        "trials": [[*_pick(t), t.samples_per_second] for t in result.trials if not t.failure],
+    }
+
+
+def model_alone(workload: Workload) -> dict[str, Any]:
+    """The pipeline model's favourite after the probe, with no trial to correct it."""
+    found = {}
+
+    def stop(trials: Any) -> None:
+        best = search._cheapest_of_best(trials, search._outlooks(trials))
+        found.update(pick=_pick(best), claimed=trials.forecast.expected(best))
+        raise StopIteration
+
+    with mock.patch("speedtune.search.verdict.search", stop), suppress(StopIteration):
+        _tune(workload)
+    return found
+
+
+def measure(name: str) -> None:
+    workload, record = WORKLOADS[name](), Record("picks")
+
+    def once(key: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        return record.once(f"{name}/{key}", function, *arguments)
+
+    def epoch(key: str, pick: str) -> float:
+        loader = workload.loader(*map(int, pick.split(",")))
+        return once(key, epoch_rate, loader, workload.step)
+
+    grid = {pick: epoch(f"grid/{pick}", pick) for pick in map(name_of, GRID[name])}
+    once("tuned/plain TPE/0", _timed, rivals.plain_tpe, workload, 0)
+    once("tuned/loadtune/0", _timed, rivals.loadtune, workload)
+    once("tuned/model alone/0", _timed, model_alone, workload)
+    # The first tune also fills the cache.
+    ours = [
+        once(f"tuned/speedtune/{seed}", _timed, tuned, workload, (0, 2), seed == 0)
+        for seed in range(SEEDS)
+    ]
+    once("again", _timed, tuned, workload, (0, 2), True)
+    seconds = statistics.median(run["seconds"] for run in ours)
+    for seed in range(RANDOM_SEEDS):
+        once(f"tuned/random search/{seed}", _timed, rivals.random_search, workload, seed, seconds)
+
+    own = {name_of(run["pick"]) for run in ours}
+    for pick in {name_of(run["pick"]) for run in record.under(f"{name}/tuned").values()} - own:
+        if pick not in grid:
+            grid[pick] = epoch(f"grid/{pick}", pick)
+    ranked = sorted(grid, key=grid.__getitem__, reverse=True)
+    contenders = sorted(own | {pick for pick in ranked[:2] if grid[pick] > NEAR * grid[ranked[0]]})
+    for repeat in range(REPEATS):
+        for pick in contenders[:: (-1) ** repeat]:
+            epoch(f"repeats/{pick}/{repeat}", pick)
+
+    def mean(pick: str) -> float:
+        return statistics.harmonic_mean(record.under(f"{name}/repeats/{pick}").values())
+
+    best = tuple(map(int, max(contenders, key=mean).split(",")))
+    for seed in range(2):
+        once(f"from best/{seed}", _timed, tuned, workload, best)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    if len(sys.argv) == 2:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["SPEEDTUNE_CACHE_DIR"] = folder
+            measure(sys.argv[1])
+    else:
+        for each in sys.argv[1:] or WORKLOADS:
+            subprocess.run([sys.executable, __file__, each], check=True)
+        import picks_report
+
+        picks_report.main()

@@ -1,0 +1,164 @@
+"""Runs the real search on simulated machines, with all five settings open.
+
+python studies/simulated.py [MACHINES]
+"""
+
+import math
+import random
+import statistics
+import sys
+from typing import Any
+
+from simulator import SimulatedBench, World, epoch_rate
+from stopwatch import Record
+
+from speedtune.loading.settings import Settings
+from speedtune.search.fit import needs
+from speedtune.search.journal import Journal
+from speedtune.search.space import Space, worker_counts
+from speedtune.search.trials import Trials
+from speedtune.search.verdict import Verdict, decide
+
+BUDGET = 30
+SIZES = (32, 64, 128)
+
+# The workloads of picks.py that only wait, on the machine that ran it.
+SLEEP_OVERSHOOT = 0.0003
+REAL = {
+    "remote": World(2, 20_000, 4e-5, 0.010 + SLEEP_OVERSHOOT, sample_bytes=49_152),
+    "step_bound": World(2, 8_000, 4e-5, 0.004 + SLEEP_OVERSHOOT, sample_bytes=49_152, step=0.001),
+    "stragglers": World(2, 12_000, 4e-5, 0.0011, 0, 0.005, 0.4, step=0.0005),
+    "congested": World(2, 6_000, 4e-5, 0.004 + SLEEP_OVERSHOOT, readers=6, collapse=0.3),
+    "slow_open": World(2, 6_000, 4e-5, 0.003 + SLEEP_OVERSHOOT, first_read_cpu=0.25),
+    "mixed": World(2, 8_000, 0.00055, 0.003 + SLEEP_OVERSHOOT),
+}
+
+
+def random_world(seed: int) -> World:
+    rng = random.Random(seed)
+
+    def between(low: float, high: float) -> float:
+        return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+    def sometimes(share: float, value: float, otherwise: float = 0.0) -> float:
+        return value if rng.random() < share else otherwise
+
+    return World(
+        cores=rng.choice([4, 8, 16, 32, 64, 128]),
+        samples=round(between(20_000, 100_000)),
+        cpu=between(2e-5, 1e-2),
+        wait=sometimes(0.5, between(3e-4, 2e-2)),
+        unevenness=rng.uniform(0, 1),
+        slow_share=sometimes(0.25, between(3e-4, 5e-3)),
+        slow_seconds=between(0.1, 1),
+        readers=sometimes(0.3, between(4, 64), math.inf),
+        collapse=rng.uniform(0, 0.3),
+        first_read_cpu=sometimes(0.2, between(0.05, 0.5)),
+        sample_bytes=between(1e3, 6e5),
+        step=between(5e-5, 3e-3),
+        step_overhead=between(1e-3, 1e-2),
+        bucket_gain=sometimes(0.3, rng.uniform(1.2, 3), 1.0),
+        accelerator=True,
+        fork_seconds=between(0.005, 0.05),
+        message_cpu=between(3e-4, 1.5e-3),
+        hyperthreading=rng.uniform(0, 0.35),
+        noise=rng.uniform(0.01, 0.08),
+    )
+
+
+def open_space(world: World) -> Space:
+    samplings = ("random", "bucket") if world.bucket_gain > 1 else ("random",)
+    batchings = tuple(Settings(batch_size=size, sampling=s) for s in samplings for size in SIZES)
+    return Space(batchings[0], batchings, worker_counts(world.cores), pin_memory=(False, True))
+
+
+def study(bench: SimulatedBench, space: Space, budget: float = BUDGET) -> tuple[Verdict, Trials]:
+    trials = Trials(bench, space, Journal(space, seed=0), budget, 0.98 * budget)
+    return decide(trials), trials
+
+
+def _ceiling(world: World, settings: Settings) -> float:
+    """A rate that `settings` can't pass, which spares simulating most of the space."""
+    workers, size = settings.num_workers, settings.batch_size
+    gain = world.bucket_gain if settings.sampling == "bucket" else 1
+    copy = world.sample_bytes / (20e9 if settings.pin_memory and workers else 6e9)
+    receive = world.message_cpu * bool(workers and not settings.pin_memory)
+    step = world.step / gain + copy + (world.step_overhead + receive) / size
+    if not workers:
+        return 1 / (step + world.cpu + world.wait)
+    wait = world.wait * max(1, workers / world.readers) ** (1 + world.collapse)
+    own = (world.cpu + world.wait + world.slow_share * world.slow_seconds) / workers
+    storage = world.wait / world.readers if wait else 0
+    each = max(step, own, storage, world.cpu / world.cores / (1 - world.hyperthreading))
+    start = workers * world.fork_seconds + world.first_read_cpu + size * (world.cpu + world.wait)
+    return world.samples / (start + (world.samples - workers * size) * each)
+
+
+def best_rate(bench: SimulatedBench, space: Space, calm: World) -> float:
+    """The best whole epoch among all settings that fit, to within half a percent."""
+    best = 0.0
+    ladders = [ladder for batching in space.batchings for ladder in space.ladders(batching)]
+    probes = {each: bench.probe(each, 0, math.inf) for each in space.batchings}
+    for ladder in sorted(ladders, key=lambda ladder: -_ceiling(calm, ladder[0])):
+        if _ceiling(calm, ladder[0]) < 1.005 * best:
+            break
+        fitting = [
+            each
+            for each in ladder
+            if all(n.met(bench.limits) for n in needs(each, probes[each.batching], bench.traits, 0))
+        ]
+        # Here a deeper queue costs only memory, so the deepest stands for them all.
+        best = max([best, *(epoch_rate(calm, each) for each in fitting[-1:])])
+    return best
+
+
+def judge(seed: int) -> dict[str, Any]:
+    world = random_world(seed)
+    bench, space = SimulatedBench(world, seed), open_space(world)
+    verdict, trials = study(bench, space)
+    seconds, calm = bench.now, World(**{**vars(world), "noise": 0.0})
+    rate = epoch_rate(calm, verdict.winner)
+    low, high = verdict.rate.interval
+    return {
+        "share": rate / max(rate, best_rate(bench, space, calm)),
+        "seconds": seconds,
+        "error": verdict.rate.value / rate - 1,
+        "covered": low <= rate <= high,
+        "trials": len(trials.records()),
+    }
+
+
+def against_real_runs() -> None:
+    real = Record("picks")
+    errors = {}
+    for name, world in REAL.items():
+        for pick, rate in real.under(f"{name}/grid").items():
+            workers, prefetch = map(int, pick.split(","))
+            settings = Settings(workers, prefetch, batch_size=32)
+            errors[f"{name} at {pick}"] = abs(epoch_rate(world, settings) / rate - 1)
+    if not errors:
+        return print("Run picks.py first to check the simulation against real epochs.")
+    worst, typical = max(errors, key=errors.get), statistics.median(errors.values())
+    print(f"Against {len(errors)} real epochs, the simulation is off by {typical:.0%} (median),")
+    far = sum(error > 0.2 for error in errors.values())
+    print(f"by over 20% on {far}, and by {errors[worst]:.0%} on {worst}.")
+
+
+def main(machines: int = 300) -> None:
+    record = Record("simulated")
+    rows = [record.once(str(seed), judge, seed) for seed in range(machines)]
+    shares = sorted(row["share"] for row in rows)
+    print(f"\nShare of the best on {machines} machines: mean {statistics.mean(shares):.1%}")
+    for label, at in (("worst", 0), ("5%", 0.05), ("10%", 0.1), ("25%", 0.25), ("median", 0.5)):
+        print(f"  {label}: {shares[int(at * machines)]:.1%}")
+    for bar in (0.97, 0.92):
+        print(f"  at least {bar:.0%} on {sum(share >= bar for share in shares) / machines:.0%}")
+    seconds, errors = [row["seconds"] for row in rows], [abs(row["error"]) for row in rows]
+    print(f"Simulated time: median {statistics.median(seconds):.0f} s, most {max(seconds):.0f} s")
+    print(f"Reported rate off by: median {statistics.median(errors):.1%}, most {max(errors):.0%}")
+    print(f"The 90% interval covers on {statistics.mean(r['covered'] for r in rows):.0%}")
+    against_real_runs()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
