@@ -1,0 +1,142 @@
+"""Start methods, small limits and notebooks."""
+
+import json
+import shutil
+import subprocess
+
+import hazards
+import pytest
+from helpers import codes, tune
+from torch.utils.data import DataLoader
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_that_are_not_forked(run_script, method):
+    run_script(f"""
+        import multiprocessing, hazards, speedtune
+        if __name__ == "__main__":
+            arguments = dict(num_workers=1, prefetch_factor=2, multiprocessing_context={method!r})
+            result = speedtune.tune(hazards.Healthy(), 16, budget=60, **arguments)
+            assert any(trial.num_workers and trial.samples_per_second for trial in result.trials)
+            assert result.loader().multiprocessing_context.get_start_method() == {method!r}
+            multiprocessing.set_start_method("spawn")  # Raises if tuning has set it.
+    """)
+
+
+def test_a_lambda_is_named_where_it_must_be_pickled():
+    dataset = hazards.LambdaTransform(32)
+    result = tune(DataLoader(dataset, 16, num_workers=2, multiprocessing_context="spawn"))
+    assert codes(result) == {"not-measured"} and "<lambda>" in result.warnings[0]
+    assert len(list(result.loader())) == 2
+
+
+def test_a_script_with_no_main_guard_does_not_respawn(run_script):
+    done = run_script("""
+        import multiprocessing, speedtune
+        multiprocessing.set_start_method("spawn", force=True)
+        print("top", flush=True)
+        loader = speedtune.auto(list(range(10**5)), batch_size=50_000)
+        print(loader.num_workers, len(list(loader)))
+    """)
+    assert done.stdout.split("\n") == ["top", "top", "0 2", ""]
+    assert "__main__" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def small_shm():
+    """A prefix that runs a command with Docker's default of 64 MB in /dev/shm."""
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && "$@"'
+    prefix = ["unshare", "-rm", "sh", "-c", mount, "-"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("can't mount a small /dev/shm here")
+    return prefix
+
+
+def test_the_winner_fits_dockers_shared_memory(run_script, small_shm):
+    source = """
+        import json, time, torch, speedtune
+        class Large(torch.utils.data.Dataset):
+            def __len__(self):
+                return 400
+            def __getitem__(self, index):
+                time.sleep(0.02)
+                return torch.zeros(3 * 2**19, dtype=torch.uint8)
+        result = speedtune.tune(Large(), 8, budget=10)
+        for count, batch in enumerate(result.loader()):
+            time.sleep(0.5 * (count < 3))  # Long enough to fill the queue.
+        print(json.dumps(result.to_dict()))
+    """
+    result = json.loads(run_script(source, small_shm).stdout)
+    assert result["config"]["num_workers"] >= 2
+    assert not any(trial["failure"] for trial in result["trials"])
+    assert any("--shm-size" in text and "% higher" in text for text in result["warnings"])
+
+
+def test_running_out_of_shared_memory_unforeseen_costs_one_trial(run_script, small_shm):
+    source = """
+        import time, torch, helpers
+        from speedtune.search import session
+        from speedtune.machine.limits import Limits
+        session.read_limits = lambda: Limits(2, 2**34)
+        class Large(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4000
+            def __getitem__(self, index):
+                time.sleep(0.05)
+                return torch.zeros(3 * 2**20, dtype=torch.uint8)
+        result = helpers.tune(Large(), 4, num_workers=[0, 1, 8], step=0.04, budget=12)
+        print(result.config.num_workers, result.warnings)
+    """
+    output = run_script(source, small_shm).stdout
+    assert output[0] in "01" and "shared memory ran out" in output
+
+
+def test_the_winner_fits_a_low_descriptor_limit(run_script):
+    done = run_script("""
+        import resource, hazards, helpers
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        result = helpers.tune(hazards.Healthy(), 16)
+        assert result.config.num_workers > 1 and not any(t.failure for t in result.trials)
+        helpers.assert_whole_epoch(result.loader(), 2000)
+        print(result.warnings)
+    """)
+    assert "limit on file descriptors" in done.stdout
+
+
+def test_running_out_of_descriptors_unforeseen_costs_one_trial(run_script):
+    done = run_script("""
+        import resource, hazards, helpers
+        from speedtune.machine import limits
+        limits._open_files_left = lambda: float("inf")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        result = helpers.tune(hazards.Healthy(10**5), 16, num_workers=[0, 2, 16], budget=8)
+        print(result.config.num_workers, result.warnings)
+    """)
+    assert done.stdout.startswith("2 ") and "file descriptors ran out" in done.stdout
+
+
+def test_a_jupyter_kernel():
+    from jupyter_client.manager import start_new_kernel
+
+    cell = """
+import time, speedtune
+class Slow:
+    def __len__(self): return 2000
+    def __getitem__(self, index): return time.sleep(0.002) or index
+loader = speedtune.auto(Slow(), batch_size=16, budget=5)
+print(loader.num_workers > 0, sum(map(len, loader)))
+"""
+    streams = {"stdout": "", "stderr": ""}
+
+    def collect(message):
+        if message["msg_type"] == "stream":
+            streams[message["content"]["name"]] += message["content"]["text"]
+
+    manager, client = start_new_kernel()
+    try:
+        reply = client.execute_interactive(cell, output_hook=collect, timeout=90)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert reply["content"]["status"] == "ok", reply["content"]
+    assert streams["stdout"] == "True 2000\n" and "Winner:" in streams["stderr"]

@@ -1,0 +1,66 @@
+"""The machine's limits, on fixture trees of /proc and /sys."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from speedtune.machine import limits
+
+GIB = 2**30
+V2 = {
+    "proc/self/cgroup": "0::/pod/container\n",
+    "sys/fs/cgroup/pod/cpu.max": "250000 100000",
+    "sys/fs/cgroup/pod/memory.max": 8 * GIB,
+    "sys/fs/cgroup/pod/memory.current": 5 * GIB,
+    "sys/fs/cgroup/pod/memory.stat": f"anon 1\ninactive_file {2 * GIB}\nactive_file 0\n",
+    "sys/fs/cgroup/pod/container/cpu.max": "max 100000",
+    "sys/fs/cgroup/pod/container/memory.max": "max",
+}
+V1_CONTAINER = {  # The path is the host's; the container's own group is mounted at the top.
+    "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n1:name=systemd:/\n",
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": 400000,
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100000,
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB,
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": 2 * GIB,
+    "sys/fs/cgroup/memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {GIB}\n",
+}
+V1_UNLIMITED = {
+    "proc/self/cgroup": "4:memory:/\n2:cpu:/\n",
+    "sys/fs/cgroup/cpu/cpu.cfs_quota_us": -1,
+    "sys/fs/cgroup/cpu/cpu.cfs_period_us": 100000,
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": 9223372036854771712,
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "env", "cpus", "gib"),
+    [
+        ({}, {}, 64, 256),
+        (V2, {}, 2.5, 5),
+        (V1_CONTAINER, {}, 4, 3),
+        (V1_UNLIMITED, {}, 64, 256),
+        (V1_CONTAINER, {"LOCAL_WORLD_SIZE": "4"}, 1, 0.75),
+        ({}, {"SLURM_CPUS_PER_TASK": "6", "SLURM_MEM_PER_CPU": "2048"}, 6, 11),
+        ({}, {"SLURM_CPUS_ON_NODE": "16", "SLURM_MEM_PER_NODE": "0"}, 16, 256),
+        (
+            {},
+            {
+                "SLURM_CPUS_ON_NODE": "32",
+                "SLURM_STEP_TASKS_PER_NODE": "4(x2)",
+                "SLURM_MEM_PER_NODE": "65536",
+            },
+            8,
+            15,
+        ),
+    ],
+)
+def test_the_tightest_limit_is_shared_among_ranks(tmp_path, monkeypatch, files, env, cpus, gib):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    with monkeypatch.context() as patch:
+        patch.setattr("os.sched_getaffinity", lambda pid: range(64))
+        patch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=256 * GIB))
+        patch.setattr("psutil.Process.memory_info", lambda self: SimpleNamespace(rss=GIB))
+        found = limits.read_limits(tmp_path, env)
+    assert (found.cpus, found.memory_bytes / GIB) == (cpus, gib)

@@ -1,0 +1,128 @@
+"""Real DistributedDataParallel on gloo. Each launch holds several cases, since it takes seconds."""
+
+SETUP = """
+    import copy, os, time, torch, torch.distributed as dist, hazards, helpers, speedtune
+    from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.BatchNorm1d(4))
+    model = torch.nn.parallel.DistributedDataParallel(net)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def step(batch):
+        optimizer.zero_grad()
+        loss = model(batch[0][:, None].float()).square().mean()
+        time.sleep(0.01)
+        if rank == 1 and len(batch[0]) > 16:
+            raise torch.OutOfMemoryError("out of memory")
+        loss.backward()
+        optimizer.step()
+
+    def loader_of(dataset):
+        return DataLoader(dataset, 8, sampler=DistributedSampler(dataset))
+
+    def tune(dataset, **arguments):
+        arguments = {"step": step, "restore": [model, optimizer], "budget": 15, **arguments}
+        return helpers.tune(loader_of(dataset), **arguments)
+
+    def train(loader):
+        return [index for batch in loader if not step(batch) for index in batch[0].tolist()]
+"""
+
+
+def test_one_node(run_ranks, tmp_path):
+    cases = """
+    from speedtune.search import cache; cache._agree = lambda *_: True  # See test_cache.py.
+    before = copy.deepcopy(model.state_dict())
+    plain = tune(hazards.Healthy(1600), verbose=True)
+    plain.save(f"saved{rank}.yaml")
+    again = tune(hazards.Healthy(1600))
+
+    class Fragile(hazards.Healthy):
+        def __getitem__(self, index):
+            if rank == 1 and (info := get_worker_info()) and info.id == 2:
+                os._exit(3)
+            return super().__getitem__(index)
+
+    faults = tune(Fragile(1600), batch_size=[8, 32], num_workers=[0, 1, 4], cache=False)
+
+    class Broken(hazards.Healthy):
+        def __getitem__(self, index):
+            return 1 // (1 - rank)
+
+    try:
+        tune(Broken())
+    except speedtune.SpeedtuneError as error:
+        raised = str(error)
+    alone = tune(hazards.Healthy(), budget=0.5).warnings if rank == 0 else None
+    dist.barrier()
+    after = tune(hazards.Healthy(1600))
+
+    assert all(torch.equal(value, model.state_dict()[name]) for name, value in before.items())
+    assert model.broadcast_buffers
+    helpers.note(
+        plain=plain.to_dict(), faults=faults.to_dict(), raised=raised, alone=alone,
+        again=again.config == plain.config and again.cached, seen=train(plain.loader()),
+        after=after.samples_per_second,
+    )
+    """
+    (first, second), log = run_ranks(SETUP + cases)
+
+    assert first["plain"]["config"] == second["plain"]["config"]
+    assert first["plain"]["config"]["num_workers"] >= 1 and first["plain"]["speedup"] > 1
+    assert len(first["seen"]) == len(second["seen"])
+    assert sorted(first["seen"] + second["seen"]) == list(range(1600))
+    assert log.count("Winner:") == 1 and "slowest of 2 ranks" in log
+    assert [path.name for path in tmp_path.glob("saved*.yaml")] == ["saved0.yaml"]
+    assert first["again"] and second["again"]
+
+    assert first["faults"]["config"] == second["faults"]["config"]
+    assert first["faults"]["config"]["batch_size"] == 8
+    failures = {trial["failure"] for trial in first["faults"]["trials"]}
+    assert {
+        "on rank 1, the device ran out of memory",
+        "on rank 1, a worker exited with 3",
+    } <= failures
+
+    assert "On rank 1" in first["raised"] and "ZeroDivisionError" in first["raised"]
+    assert "ZeroDivisionError" in second["raised"]
+    assert "every rank has to make the same call" in first["alone"][0]
+    assert first["after"] and first["after"] == second["after"]
+
+
+def test_two_unlike_nodes(run_ranks):
+    cases = """
+    class Uneven(hazards.Healthy):
+        def __getitem__(self, index):
+            time.sleep(0.012 * rank)
+            return super().__getitem__(index)
+
+    from speedtune.search import ranks; ranks._PACE_HOLDS = 0.3  # See test_search.py.
+    result = tune(Uneven(4000), budget=45, step=0.03, prefetch_factor=2)
+    from speedtune.machine.limits import own_seat, read_limits
+    shared = read_limits(seats=[own_seat()] * 2)
+    assert shared.local_ranks == 2 and shared.cpus <= read_limits().cpus / 2
+    helpers.note(workers=result.config.num_workers, batches=len(result.loader()))
+    """
+    (fast, slow), _ = run_ranks(SETUP + cases, nodes=(1, 1))
+    assert 1 <= fast["workers"] < slow["workers"] and slow["workers"] >= 3
+    assert fast["batches"] == slow["batches"] == 250
+
+
+def test_an_unchanged_script(run_ranks):
+    cases = """
+    class Slow(hazards.Healthy):
+        def __getitem__(self, index):
+            time.sleep(0.01 * rank)  # Rank 0 alone would see too little reason to tune.
+            return index, get_worker_info() is not None
+
+    seen, in_workers = [], 0
+    for batch in loader_of(Slow(1600)):
+        step(batch)
+        seen, in_workers = seen + batch[0].tolist(), in_workers + int(batch[1].sum())
+    assert seen == list(DistributedSampler(Slow(1600)))
+    helpers.note(in_workers=in_workers)
+    """
+    notes, log = run_ranks(SETUP + cases, launcher=["-m", "speedtune", "run"])
+    assert notes[1]["in_workers"] > 400
+    assert log.count("(Slow): num_workers=") == 1

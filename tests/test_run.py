@@ -1,0 +1,214 @@
+"""`speedtune run`, and the watcher behind it."""
+
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import hazards
+import pytest
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from speedtune.integrations import pause
+from speedtune.integrations.hooks import Hooks
+
+RUN = [sys.executable, "-m", "speedtune", "run"]
+SCRIPT = """
+    import os, sys, time
+    assert "torch" not in sys.modules and sys.path[0] == os.path.dirname(__file__)
+    from speedtune.integrations.transformers import tune_trainer; import torch, hazards
+    from speedtune.search import cache; cache._agree = lambda *_: True  # See test_cache.py.
+    torch.manual_seed(0)
+    train = torch.utils.data.DataLoader(hazards.Healthy(2000), 20, shuffle=True)
+    check = torch.utils.data.DataLoader(hazards.Healthy(60), 20)
+    for epoch in range(2):
+        for indices, _ in train:
+            print(indices.tolist(), torch.rand(1).item())
+            time.sleep(0.005)
+        print(len(list(check)), train.num_workers, sys.argv[1:], __name__)
+    sys.exit(7)
+"""
+
+
+def test_a_script_trains_as_it_would_have(script):
+    path, flags = script(SCRIPT)[1], ["--budget", "x", "-q", "--help"]
+    plain, first, second = (
+        subprocess.run([*start, path, *flags], capture_output=True, text=True)
+        for start in ([sys.executable], RUN, RUN)
+    )
+    assert plain.stdout == first.stdout == second.stdout
+    assert plain.returncode == first.returncode == second.returncode == 7
+    assert re.search(r"script.py:7 \(Healthy\): num_workers=[1-9].*tuned in.*after", first.stderr)
+    assert re.search(r"script.py:8 \(Healthy\): num_workers=0.*unchanged", first.stderr)
+    assert re.search(r"script.py:7 .*from the cache", second.stderr)
+    assert "tuning the loader" in first.stderr and "tuning the loader" not in second.stderr
+
+
+def test_modules_signals_and_mistakes(tmp_path):
+    (tmp_path / "waits.py").write_text("import sys; print(sys.argv[1:], flush=True); input()")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*RUN, "-q", "-m", "waits", "-m", "x"], cwd=tmp_path, **pipes) as child:
+        assert child.stdout.readline() == "['-m', 'x']\n"
+        child.terminate()
+        assert child.wait() == -signal.SIGTERM
+    for words, message in ((["gone.py"], "no file gone.py"), (["--budget=0", "x.py"], "more than")):
+        done = subprocess.run([*RUN, *words], capture_output=True, text=True)
+        assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def watcher(monkeypatch):
+    monkeypatch.setattr(pause, "_WORTH_SECONDS", 0.5)  # So that small datasets will do.
+    hooks = Hooks()
+    hooks.install()
+    yield hooks.watcher
+    hooks.uninstall()
+
+
+def epoch(loader, step=0.004):
+    """The indices, and the most workers that read them."""
+    seen, workers = [], 0
+    for batch in loader:
+        time.sleep(step)
+        seen, workers = seen + batch[0].tolist(), max(workers, int(batch[-1].max()))
+    return seen, workers
+
+
+def counting(sample):
+    return (*sample, getattr(get_worker_info(), "num_workers", 0))
+
+
+class Counted(hazards.Healthy):
+    def __getitem__(self, index):
+        return counting(super().__getitem__(index))
+
+
+def test_workers_hand_over_what_they_had_queued(watcher):
+    loader = DataLoader(Counted(1500), 10, num_workers=1, prefetch_factor=4)
+    seen, workers = epoch(loader)
+    assert seen == list(range(1500)) and workers > 1 and loader.num_workers == 1
+
+
+def test_a_stream_switches_at_the_next_epoch(watcher):
+    class Stream(hazards.TwoShardStream):
+        def __iter__(self):
+            return map(counting, super().__iter__())
+
+    loader = DataLoader(Stream(1200), 10)
+    (first, before), (second, after) = epoch(loader), epoch(loader)
+    assert sorted(first) == sorted(second) == list(range(1200)) and (before, after) == (0, 2)
+
+
+def test_a_file_that_the_first_batch_opened_is_not_shared(watcher, tmp_path):
+    class Lazy(hazards.LazyHandle):
+        def __getitem__(self, index):
+            return counting(super().__getitem__(index))
+
+    loader = DataLoader(Lazy(tmp_path, 1000), 10)
+    list(loader)
+    assert loader.dataset[5][1] == hazards.value_of(5)  # Opens it again, as validation would.
+    batches = list(loader)
+    indices, values, workers = (torch.cat(column) for column in zip(*batches, strict=True))
+    assert torch.equal(values, hazards.value_of(indices)) and len(indices) == 1000
+    assert workers.max() > 1
+
+
+def test_training_goes_on_when_tuning_fails(watcher, monkeypatch, capsys):
+    monkeypatch.setattr("speedtune.report.result.run_session", lambda *_: 1 / 0)
+    assert epoch(DataLoader(Counted(400), 10)) == (list(range(400)), 0)
+    assert "keeps its settings, as tuning failed: ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_fast_and_short_loaders_are_left_alone(watcher, capsys):
+    epoch(DataLoader([(0,)] * 20, 1), step=0.05)
+    epoch(DataLoader(Counted(64), 4), step=0.03)
+    watcher.report()
+    fast, short = capsys.readouterr().err.splitlines()
+    assert "fast enough" in fast and "too short" in short
+
+
+def test_settings_that_were_kept_once_are_not_tuned_again(watcher, capsys):
+    dataset = hazards.UnshardedStream(500)
+    for _ in range(2):
+        watcher._by_kind.clear()  # As in a new process.
+        epoch(DataLoader(dataset, 10, num_workers=1), step=0)
+    watcher.report()
+    printed = capsys.readouterr().err
+    assert printed.count("tuning the loader") == 1 and "in an earlier run" in printed
+
+
+def test_state_that_workers_would_get_wrong_keeps_them_away(watcher, capsys):
+    class Reshuffling(hazards.TwoShardStream):
+        epoch = 0
+
+        def __iter__(self):
+            self.epoch += 1
+            return map(counting, super().__iter__())
+
+    class Resuming:
+        at = 0
+
+        def __iter__(self):
+            for self.at in range(self.at, 400):  # noqa: B020
+                yield self.at
+
+    vocabulary = {}
+
+    def collate(samples):
+        vocabulary.update(dict.fromkeys(samples))
+        return torch.utils.data.default_collate(samples)
+
+    stream = Reshuffling(400)
+    for loader in (
+        DataLoader(stream, 10),
+        DataLoader(Counted(400), 10, sampler=Resuming()),
+        DataLoader(Counted(400), 10, collate_fn=collate),
+    ):
+        assert epoch(loader)[1] == 0
+    watcher.report()
+    named = re.findall(r"as (\S+) changes during an epoch", capsys.readouterr().err)
+    assert named == ["dataset.epoch", "sampler.at", "vocabulary"]
+
+
+def test_a_dataset_that_the_loop_changes_is_handed_back(watcher, capsys):
+    loader, batches = DataLoader(Counted(1500), 10), []
+    for batch in loader:
+        time.sleep(0.01)
+        batches.append(batch)
+        loader.dataset.size += len(batches) == 30
+    assert torch.cat([batch[0] for batch in batches]).tolist() == list(range(1500))
+    assert batches[29][2].all() and not batches[-1][2].any()
+    assert "the script changed dataset.size" in capsys.readouterr().err
+
+
+def test_epochs_of_one_batch_get_no_workers(watcher):
+    loader = DataLoader(Counted(), 20, shuffle=True)
+    assert not any(next(iter(loader))[2].any() for _ in range(20))
+
+
+def test_persistent_workers_and_a_subclass_that_cleans_up(watcher):
+    ended = []
+
+    class Tidy(DataLoader):
+        def __del__(self):
+            ended.append(self)
+
+    loader = Tidy(Counted(1000), None, num_workers=1, persistent_workers=True)
+    for _ in range(2):
+        samples = list(loader)
+        assert [sample[0] for sample in samples] == list(range(1000)) and samples[-1][2] > 1
+    assert not ended
+    watcher._by_kind.popitem()[1]._copies.clear()
+
+
+def test_a_script_with_no_guard_is_not_run_again(script):
+    source = """
+        import multiprocessing, torch, hazards
+        multiprocessing.set_start_method("spawn", force=True)
+        print("top", flush=True)
+        list(torch.utils.data.DataLoader(hazards.Healthy(1600), 20))
+    """
+    done = subprocess.run([*RUN, script(source)[1]], capture_output=True, text=True, check=True)
+    assert done.stdout == "top\n" and "__main__" in done.stderr

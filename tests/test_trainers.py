@@ -1,0 +1,161 @@
+"""Real fits of tiny models with Lightning, transformers and accelerate."""
+
+import time
+
+import hazards
+import pytest
+import torch
+from helpers import assert_whole_epoch, tune
+
+from speedtune import SpeedtuneError
+
+LIGHTNING = """
+    import os, time, torch, lightning, hazards, helpers, speedtune
+    from torch.utils.data import DataLoader, get_worker_info
+    from speedtune.integrations.lightning import TuneLoaders
+    from speedtune.integrations import pause; pause._LEAST_BUDGET = 25  # Outlasts a stall.
+    LENGTHS = [1 + index * 7 % 60 for index in range(800)]
+
+    class Texts(hazards.Healthy):
+        def __getitem__(self, index):
+            time.sleep(self.delay)
+            return {"x": torch.ones(LENGTHS[index]), "i": index, "worker": bool(get_worker_info())}
+
+    class Subclass(DataLoader):
+        def __init__(self, data, size, **rest):
+            super().__init__(data, size, collate_fn=speedtune.PadCollate(), **rest)
+
+    class Model(lightning.LightningModule):
+        def __init__(self, make):
+            super().__init__()
+            self.layer, self.make, self.seen = torch.nn.Linear(1, 1), make, []
+        def train_dataloader(self):
+            return self.make()
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+        def training_step(self, batch, _):
+            self.seen.append([batch["i"].tolist(), batch["x"].numel(), bool(batch["worker"][0])])
+            return self.layer(batch["x"][..., None]).square().mean()
+
+    def fit(make, delay=0.002, epochs=1, callbacks=()):
+        Texts.delay, model = delay, Model(make)
+        lightning.Trainer(
+            accelerator="cpu", devices=int(os.environ["WORLD_SIZE"]), max_epochs=epochs,
+            logger=False, enable_checkpointing=False, enable_progress_bar=False,
+            callbacks=list(callbacks),
+        ).fit(model)
+        return model.seen
+
+    few = dict(num_workers=[0, 3], prefetch_factor=2, budget=8, verbose=False, step=0.004)
+    pad = dict(collate_fn=speedtune.PadCollate(), lengths=LENGTHS)
+    made_earlier = speedtune.Config(batch_size=8, sampling="tokens").loader(Texts(800), **pad)
+    helpers.note(
+        bucket=fit(lambda: speedtune.auto(Texts(800), 8, sampling="bucket", **pad, **few), 8e-3, 2),
+        subclass=fit(lambda: speedtune.Config(2, batch_size=8).loader(Subclass(Texts(800), 8)), 0),
+        tokens=fit(lambda: made_earlier, 0),
+        callback=fit(lambda: Subclass(Texts(800), 8), 0.012, callbacks=[TuneLoaders()]),
+    )
+"""
+
+
+def indices(*runs):
+    return sorted(index for run in runs for batch in run for index in batch[0])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_lightning(run_ranks, ranks):
+    notes, log = run_ranks(LIGHTNING, nodes=(ranks,))
+    for name in ("subclass", "tokens", "callback"):
+        assert indices(*(note[name] for note in notes)) == list(range(800))
+        assert len({len(note[name]) for note in notes}) == 1
+    assert indices(*(note["bucket"] for note in notes)) == sorted([*range(800)] * 2)
+    for note in notes:
+        batches, half = note["bucket"], len(note["bucket"]) // 2
+        assert all(worker for _, _, worker in batches + note["subclass"])
+        assert sum(padded for _, padded, _ in batches) < 1.25 * 30.5 * 1600 / ranks
+        assert batches[:half] != batches[half:]
+        assert not note["callback"][0][2] and note["callback"][-1][2]
+    assert log.count("(Texts): num_workers=") == 1
+
+
+def test_accelerate_keeps_the_settings_and_shards_once(run_ranks):
+    notes, _ = run_ranks("""
+        import accelerate, torch, hazards, helpers, speedtune
+        accelerator = accelerate.Accelerator(cpu=True)
+        torch.manual_seed(accelerator.process_index)
+        lengths, facts = [1 + index * 7 % 60 for index in range(800)], {}
+        tuned = helpers.tune(hazards.Healthy(800), 8, shuffle=True, num_workers=[0, 3],
+                             prefetch_factor=4, budget=10)
+        loaders = {"tuned": tuned.loader()}
+        for sampling in ("bucket", "tokens"):
+            config = speedtune.Config(3, 4, batch_size=8, sampling=sampling, fetch_threads=2)
+            loaders[sampling] = config.loader(hazards.Healthy(800), lengths=lengths)
+        model = torch.nn.Linear(1, 1)
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0))
+        for name, loader in loaders.items():
+            loader, facts[name] = accelerator.prepare(loader), []
+            assert (loader.num_workers, loader.prefetch_factor) == (3, 4) and len(loader)
+            for batch in loader:
+                accelerator.backward(model(batch[0][:, None].float()).mean())
+                optimizer.step()
+                facts[name].append([batch[0].tolist()])
+        helpers.note(**facts)
+    """)
+    for name in ("tuned", "bucket"):
+        assert indices(*(note[name] for note in notes)) == list(range(800))
+    first, second = (note["tokens"] for note in notes)
+    assert len(first) == len(second)  # accelerate evens the count by repeating a batch.
+    assert set(indices(first, second)) == set(range(800))
+    assert len(indices(first[:-1], second[:-1])) == len(set(indices(first[:-1], second[:-1])))
+
+
+class Sentences(hazards.Healthy):
+    def __getitem__(self, index):
+        time.sleep(0.003)
+        return {"input_ids": torch.full((6,), index % 30), "labels": index % 2}
+
+
+def test_a_transformers_trainer(tmp_path, capfd):
+    import transformers
+
+    from speedtune.integrations.transformers import tune_trainer
+
+    sizes = {"dim": 8, "n_layers": 1, "n_heads": 1, "hidden_dim": 8, "vocab_size": 30}
+    model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
+    model.register_forward_hook(lambda *_: time.sleep(0.03))  # Larger batches pay.
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=4,
+        num_train_epochs=1,
+        save_strategy="no",
+        report_to=[],
+        use_cpu=True,
+    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=Sentences(800))
+    before = [parameter.clone() for parameter in model.parameters()]
+    with pytest.raises(SpeedtuneError, match="Unknown argument 'sampling'"):
+        tune_trainer(trainer, sampling="bucket")
+
+    tuned = tune_trainer(trainer, [4, 16], num_workers=[0, 2], budget=15)
+    assert isinstance(tuned, transformers.TrainingArguments) and tuned.dataloader_num_workers == 2
+    assert (tuned.per_device_train_batch_size, tuned.gradient_accumulation_steps) == (16, 1)
+    printed = capfd.readouterr().err
+    assert "gradient_accumulation_steps=1" in printed and "affects learning" not in printed
+    assert all(map(torch.equal, before, model.parameters()))
+
+    loader = trainer.get_train_dataloader()
+    assert (loader.num_workers, len(loader)) == (2, 50)
+    assert trainer.train().global_step == 50
+    assert not all(map(torch.equal, before, model.parameters()))
+
+
+def test_a_prepared_loader_is_not_mistaken_for_a_plain_one():
+    import accelerate
+
+    loader = torch.utils.data.DataLoader(hazards.Healthy(64), 8)
+    result = tune(
+        accelerate.data_loader.prepare_data_loader(loader, num_processes=1, process_index=0)
+    )
+    assert "Tune the plain DataLoader first" in result.warnings[0]
+    assert_whole_epoch(result.loader(), 64)
