@@ -175,11 +175,10 @@ def run(
     speedtune's own options come before the script; everything after it is the script's.
     """
     from speedtune.integrations.launch import launch
-    from speedtune.loading.values import seconds
+    from speedtune.loading import values
 
     with _short_errors():
-        if not (limit := seconds("budget", budget)):
-            raise UsageError("budget must be more than 0 seconds. The default is 30.")
+        limit = values.budget(budget)
         if storage and "://" not in storage:
             storage = os.path.abspath(storage)
         launch(command, {"budget": limit, "cache": cache, "storage": storage, "verbose": not quiet})

@@ -43,6 +43,12 @@ def seconds(name: str, value: Any) -> float:
     return number
 
 
+def budget(value: Any) -> float:
+    if not (limit := seconds("budget", value)):
+        raise UsageError("budget must be more than 0 seconds. The default is 30.")
+    return limit
+
+
 def boolean(name: str, value: Any) -> bool:
     if (word := str(value).strip().lower()) not in _BOOLEANS:
         raise UsageError(f"{name} must be true or false, not {_shown(value)}.")

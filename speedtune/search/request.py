@@ -194,8 +194,7 @@ def parse(
     """`arguments` holds the searchable arguments that were given, and DataLoader's others."""
     ours = ("step", "restore", "device", "lengths", "budget", "cache", "storage", "verbose")
     values.check_names(arguments, {*build.PLAIN_ARGUMENTS, *values.SEARCHABLE, *ours}, "argument")
-    if not (budget := values.seconds("budget", budget)):
-        raise UsageError("budget must be more than 0 seconds. The default is 30.")
+    budget = values.budget(budget)
     if storage is not None and not isinstance(storage, str | os.PathLike):
         raise UsageError("storage must be a database URL or the path of a journal file.")
     step, restore = _step(step, restore)
