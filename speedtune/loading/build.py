@@ -77,6 +77,10 @@ def settings_of(loader: Loader) -> Settings:
     )
 
 
+def can_thread(loader: Loader) -> bool:
+    return loader.batch_sampler is not None and fetching.fetches_singly(loader.dataset)
+
+
 def can_index_batches(loader: Loader) -> bool:
     return (
         loader.batch_sampler is not None
@@ -210,9 +214,7 @@ def check_applies(base: Loader, settings: Settings) -> None:
         problem = f"sampling={settings.sampling!r} forms batches. Give a batch_size."
     elif settings.sampling and not regroups and own.sampling is None:
         problem = f"sampling={settings.sampling!r} would replace your sampler. Leave one out."
-    elif settings.fetch_threads > 1 and (
-        base.batch_sampler is None or not fetching.fetches_singly(base.dataset)
-    ):
+    elif settings.fetch_threads > 1 and not can_thread(base):
         problem = (
             "fetch_threads needs batches of indices, and a dataset with no __getitems__ of its "
             "own. Leave fetch_threads out."

@@ -7,7 +7,6 @@ from typing import Any
 
 from speedtune.errors import UsageError
 from speedtune.loading import build
-from speedtune.loading.fetching import fetches_singly
 from speedtune.loading.lengths import token_budget
 from speedtune.loading.settings import BY_LENGTH, Settings
 from speedtune.measure.checks import Findings
@@ -36,10 +35,6 @@ def safe_workers(request: Request, findings: Findings, cpus: float) -> tuple[tup
             limit = int(findings.most_workers)
             findings.warnings.append(warning("fixed-workers-unsafe", fixed=safe[0], limit=limit))
     return tuple(safe), max((n for n in safe if n <= own), default=safe[0])
-
-
-def can_thread(loader: build.Loader) -> bool:
-    return loader.batch_sampler is not None and fetches_singly(loader.dataset)
 
 
 @dataclass
@@ -139,5 +134,5 @@ class Bounds:
             pin,
             self._values("persistent_workers", (False, True)),
             self._values("in_order", (True, False)),
-            self._values("fetch_threads", threads if can_thread(request.base) else (1,)),
+            self._values("fetch_threads", threads if build.can_thread(request.base) else (1,)),
         )

@@ -26,7 +26,7 @@ from speedtune.measure.records import Bench, TrialFailed, Unmeasurable
 from speedtune.measure.survey import Survey
 from speedtune.notices import redacted, warning
 from speedtune.search import advice, remarks
-from speedtune.search.bounds import THREADS, Bounds, can_thread, safe_workers
+from speedtune.search.bounds import THREADS, Bounds, safe_workers
 from speedtune.search.fit import MEMORY, Need
 from speedtune.search.request import Request
 from speedtune.search.result import Advice
@@ -130,7 +130,7 @@ class LoaderSubject:
     ) -> tuple[Profile, list[Advice]]:
         """A profile of a sample, and the advice that is for DataLoaders alone."""
         survey, found = self._survey, Profile()
-        threads = THREADS[1:] if can_thread(self.request.base) and not self.warnings else ()
+        threads = THREADS[1:] if build.can_thread(self.request.base) and not self.warnings else ()
         tips = advice.from_opt_ins(trials, winner, threads)
         seconds = min(seconds, trials.seconds_left / 2)
         if survey.seen.typical_seconds > seconds / 2 or winner.batch_indexing:
