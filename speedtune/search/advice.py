@@ -43,7 +43,7 @@ def from_limits(
             advice.append(Advice("shared_memory", gain, f"a /dev/shm of {amounts['need']}"))
         else:
             found.append(warning("limited", resource=need.resource, gain=gain))
-    proven = max((run.settings.num_workers for run in trials.runs), default=0)
+    proven = trials.most_workers
     if within > 2 * _WORTH_SAYING and fitting.num_workers > proven and trials.spent > 0.4:
         effect = f"left num_workers={fitting.num_workers} untried, which may be {within:.0%} faster"
         found.append(warning("short-budget", budget=trials.budget, effect=effect))

@@ -135,7 +135,7 @@ def _utilization(trials: Trials) -> dict[Settings, float]:
 
 def _toward(trials: Trials, target: Settings) -> Settings:
     """Goes up by at most four times what has run, and halves the way to a count that failed."""
-    good = max((run.settings.num_workers for run in trials.runs), default=0)
+    good = trials.most_workers
     bad = [s.num_workers for s, failure in trials.failures.items() if failure.fault == "workers"]
     most: float = max(16, 4 * good, trials.bench.limits.cpus / 2)
     if bad:
@@ -196,9 +196,8 @@ def finalists(trials: Trials) -> list[Settings]:
     """From the least change to the most: each has to beat the one before it."""
     baseline, forecast = trials.space.baseline, trials.forecast
     chain = [baseline] if is_viable(trials, baseline) else []
-    proven = max((run.settings.num_workers for run in trials.runs), default=0)
     for unchanged in (True, False):
-        if found := _outlooks(trials, unchanged, proven, timed=bool(chain)):
+        if found := _outlooks(trials, unchanged, trials.most_workers, timed=bool(chain)):
             best = _cheapest_of_best(trials, found)
             to_beat = GAIN * forecast.expected(chain[-1]) if chain else 0.0
             if found[best].expected > to_beat and best not in chain:

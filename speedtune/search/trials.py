@@ -47,6 +47,11 @@ class Trials:
         """The share of the budget that is gone."""
         return 1 - self.seconds_left / self.budget
 
+    @property
+    def most_workers(self) -> int:
+        """Of any run so far."""
+        return max((run.settings.num_workers for run in self.runs), default=0)
+
     @cached_property
     def pipeline(self) -> Pipeline:
         return Pipeline(self.probes, self.runs, self.bench.traits, self.bench.limits)
