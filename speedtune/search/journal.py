@@ -86,10 +86,11 @@ class Journal:
                     "Give a database URL or the path of a journal file."
                 ) from None
             self.study.set_metric_names(["samples_per_second"])
-            for attribute, value in {**(about or {}), "kind": kind and hashed(kind)}.items():
+            kind = kind and hashed(kind)
+            for attribute, value in {**(about or {}), "kind": kind}.items():
                 self.study.set_user_attr(attribute, value)
             for study in backend.get_all_studies() if kind else ():
-                if study.user_attrs.get("kind") == hashed(kind):
+                if study.user_attrs.get("kind") == kind:
                     with suppress(KeyError, TypeError):
                         self.earlier_winner = Settings(**study.user_attrs["winner"])
 

@@ -151,7 +151,8 @@ class Session:
 
         members = bench.members if isinstance(bench, ranks.TeamBench) else []
         machines = [member.machine for member in members] or [self.machine]
-        kind = subject.identity() and [machines, request.device.type, subject.identity()]
+        identity = subject.identity()
+        kind = identity and [machines, request.device.type, identity]
         cache = Cache(key(kind, request, space, bench.limits)) if kind and request.cache else None
         if cache and probe and (saved := cache.read(probe, bench.limits)):
             with suppress(KeyError, TypeError):
