@@ -86,9 +86,8 @@ def _ceiling(world: World, settings: Settings) -> float:
     step = world.step / gain + copy + (world.step_overhead + receive) / size
     if not workers:
         return 1 / (step + world.cpu + world.wait)
-    wait = world.wait * max(1, workers / world.readers) ** (1 + world.collapse)
     own = (world.cpu + world.wait + world.slow_share * world.slow_seconds) / workers
-    storage = world.wait / world.readers if wait else 0
+    storage = world.wait / world.readers
     each = max(step, own, storage, world.cpu / world.cores / (1 - world.hyperthreading))
     start = workers * world.fork_seconds + world.first_read_cpu + size * (world.cpu + world.wait)
     return world.samples / (start + (world.samples - workers * size) * each)
