@@ -1,0 +1,66 @@
+"""What users stored with format version 1 still opens whole."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import fsspec
+import optuna
+import pytest
+import torch
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from PIL import Image
+
+import speedtune
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def unpickled(name):
+    return pickle.loads((FIXTURES / f"{name}-v1.pickle").read_bytes())
+
+
+def test_a_pickled_config():
+    config, saved = unpickled("config"), speedtune.load(FIXTURES / "config-v1.yaml")
+    assert config == saved and config.to_dict() == saved.to_dict()
+
+
+def test_a_pickled_collate_function():
+    batch = unpickled("pad-collate")([{"labels": [1]}, {"labels": [2, 3]}])
+    assert batch["labels"].tolist() == [[1, -100, -100, -100], [2, 3, -100, -100]]
+    assert batch["attention_mask"].sum(1).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("kind", ["bucket", "tokens", "block"])
+def test_a_pickled_sampler_goes_on_with_its_second_epoch(kind):
+    sampler, second_epoch = unpickled("samplers")[kind]
+    assert list(sampler) == second_epoch
+
+
+@pytest.mark.parametrize("place", ["disk", "url"])
+def test_a_pickled_image_folder(place, tmp_path):
+    images = unpickled("image-folders")[place]
+    (tmp_path / "dogs").mkdir()
+    Image.new("RGB", (4, 4)).save(tmp_path / "dogs/1.png")
+    if place == "disk":
+        assert images._files._path == Path("/photos")
+        images._files._path = tmp_path
+    else:
+        fsspec.filesystem("memory").put(str(tmp_path / "dogs/1.png"), "/photos/dogs/1.png")
+    image, label = images[1]
+    assert (images.classes, image.shape, label) == (["cats", "dogs"], (3, 224, 224), 1)
+
+
+def test_pickled_loaders():
+    loaders = unpickled("loaders")
+    indexed, threaded = loaders["indexed"], loaders["threaded"]
+    assert torch.cat([rows for (rows,) in indexed]).tolist() == list(range(24))
+    assert sorted(torch.cat([rows[:, 0] for rows in threaded]).tolist()) == list(range(24))
+    assert (indexed.num_workers, threaded.num_workers, threaded.prefetch_factor) == (1, 2, 3)
+
+
+def test_a_journal(tmp_path):
+    path = shutil.copy(FIXTURES / "journal-v1.log", tmp_path)
+    study = optuna.load_study(study_name=None, storage=JournalStorage(JournalFileBackend(path)))
+    assert study.user_attrs["winner"]["prefetch_factor"] == 16
+    assert {trial.user_attrs["phase"] for trial in study.trials} == {"probe", "search", "confirm"}
