@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from speedtune.errors import SpeedtuneError, SpeedtuneWarning
     from speedtune.loading.config import Config, load
     from speedtune.loading.padding import PadCollate
-    from speedtune.report.result import Result
     from speedtune.sources.images import ImageFolder
+    from speedtune.tuning.result import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,7 +29,7 @@ _HOMES = {
     "Config": "loading.config",
     "ImageFolder": "sources.images",
     "PadCollate": "loading.padding",
-    "Result": "report.result",
+    "Result": "tuning.result",
     "SpeedtuneError": "errors",
     "SpeedtuneWarning": "errors",
     "auto": "api",

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 
-from speedtune.measure.crew import refuse_while_bootstrapping
-from speedtune.report.result import Result, announce, run_session
-from speedtune.search.request import parse
+from speedtune.measure.isolation.processes import refuse_while_bootstrapping
+from speedtune.tuning.request import parse
+from speedtune.tuning.result import Result, announce, run_session
 
 T = TypeVar("T")
 Searchable: TypeAlias = T | Sequence[T] | Literal["auto"]

@@ -65,7 +65,7 @@ def _check_writable(path: Path) -> None:
 
 def _auto(flags: dict[str, Any], as_json: bool, quiet: bool) -> int:
     from speedtune.api import tune
-    from speedtune.measure.team import own_rank
+    from speedtune.distributed.messaging import own_rank
     from speedtune.sources.options import read_options
     from speedtune.sources.targets import open_job
 
@@ -174,11 +174,11 @@ def run(
 
     speedtune's own options come before the script; everything after it is the script's.
     """
-    from speedtune.integrations.launch import launch
-    from speedtune.loading import values
+    from speedtune.common import parsers
+    from speedtune.script.launch import launch
 
     with _short_errors():
-        limit = values.budget(budget)
+        limit = parsers.budget(budget)
         if storage and "://" not in storage:
             storage = os.path.abspath(storage)
         launch(command, {"budget": limit, "cache": cache, "storage": storage, "verbose": not quiet})

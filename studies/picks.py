@@ -24,7 +24,7 @@ from stopwatch import Record, epoch_rate
 from workloads import WORKLOADS, Workload
 
 import speedtune
-from speedtune.search import search
+from speedtune.search import sampler
 
 SEEDS, RANDOM_SEEDS, REPEATS = 5, 2, 3
 NEAR = 0.8  # Picks above this share of the grid's best are timed again, interleaved.
@@ -85,11 +85,11 @@ def model_alone(workload: Workload) -> dict[str, Any]:
     found = {}
 
     def stop(trials: Any) -> None:
-        best = search._cheapest_of_best(trials, search._outlooks(trials))
+        best = sampler._cheapest_of_best(trials, sampler._outlooks(trials))
         found.update(pick=_pick(best), claimed=trials.forecast.expected(best))
         raise StopIteration
 
-    with mock.patch("speedtune.search.verdict.search", stop), suppress(StopIteration):
+    with mock.patch("speedtune.search.select_winner.search", stop), suppress(StopIteration):
         _tune(workload)
     return found
 

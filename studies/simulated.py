@@ -12,12 +12,12 @@ from typing import Any
 from simulator import SimulatedBench, World, epoch_rate
 from stopwatch import Record
 
-from speedtune.loading.settings import Settings
-from speedtune.search.fit import needs
-from speedtune.search.journal import Journal
+from speedtune.search.model.resources import needs
+from speedtune.search.runner import Trials
+from speedtune.search.select_winner import Selection, decide
 from speedtune.search.space import Space, worker_counts
-from speedtune.search.trials import Trials
-from speedtune.search.verdict import Verdict, decide
+from speedtune.search.study import Journal
+from speedtune.settings import Settings
 
 BUDGET = 30
 SIZES = (32, 64, 128)
@@ -72,7 +72,7 @@ def open_space(world: World) -> Space:
     return Space(batchings[0], batchings, worker_counts(world.cores), pin_memory=(False, True))
 
 
-def study(bench: SimulatedBench, space: Space, budget: float = BUDGET) -> tuple[Verdict, Trials]:
+def study(bench: SimulatedBench, space: Space, budget: float = BUDGET) -> tuple[Selection, Trials]:
     trials = Trials(bench, space, Journal(space, seed=0), budget, 0.98 * budget)
     return decide(trials), trials
 

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from speedtune.loading.settings import Settings
 from speedtune.machine.limits import Limits
-from speedtune.measure.records import Probe, Run, Traits, TrialFailed
+from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
+from speedtune.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import pytest
 from hazards import Healthy
 from helpers import tune
 
-from speedtune.loading.files import write_atomically
-from speedtune.loading.settings import Settings
+from speedtune.common.files import write_atomically
 from speedtune.machine.limits import Limits
-from speedtune.measure.records import Probe, Run
-from speedtune.search.cache import Cache
+from speedtune.records.measurements import Probe, Run
+from speedtune.settings import Settings
+from speedtune.tuning.result_cache import Cache
 
 COST = {"transform": 0.0, "step": 0.0}
 
@@ -57,7 +57,7 @@ def test_drift_is_a_hit_and_a_changed_cost_a_miss(old, new, hit):
 
 
 def test_a_second_call_is_answered_from_the_cache(monkeypatch):
-    monkeypatch.setattr("speedtune.search.cache._agree", lambda *_: True)  # Tested above.
+    monkeypatch.setattr("speedtune.tuning.result_cache._agree", lambda *_: True)  # Tested above.
     first, second = call(), call()
     assert second.cached
     assert not first.cached and second.study is None
@@ -73,7 +73,9 @@ def test_real_probes_of_an_unchanged_workload_agree():
 
 
 def test_a_result_with_a_large_gain_unconfirmed_is_not_kept(monkeypatch, own_cache):
-    monkeypatch.setattr("speedtune.search.verdict._unconfirmed", lambda *_: "left a gain open")
+    monkeypatch.setattr(
+        "speedtune.search.select_winner._unconfirmed", lambda *_: "left a gain open"
+    )
     assert "left a gain open" in " ".join(call(num_workers=0, prefetch_factor=None).warnings)
     assert not list(own_cache.iterdir())
 
@@ -93,7 +95,7 @@ def test_whatever_changes_the_answer_retunes(monkeypatch, own_cache):
             assert not cached()
         entry.write_bytes(saved)
     with monkeypatch.context() as patch:
-        patch.setattr("speedtune.search.session.fingerprint", lambda: {"cpus": 96})
+        patch.setattr("speedtune.tuning.session.fingerprint", lambda: {"cpus": 96})
         assert not cached()
     entry.write_bytes(saved[:50])
     assert not cached()

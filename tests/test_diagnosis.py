@@ -13,11 +13,11 @@ from simulator import SimulatedBench, World, epoch_rate
 from torchvision import datasets, transforms
 
 import speedtune
-from speedtune.loading.settings import Settings
-from speedtune.measure.profile import Profile
-from speedtune.search import advice
-from speedtune.search.diagnosis import diagnose
+from speedtune.diagnosis import advice
+from speedtune.diagnosis.bottleneck import diagnose
+from speedtune.diagnosis.profiler import Profile
 from speedtune.search.space import Space, worker_counts
+from speedtune.settings import Settings
 
 DEFAULT = Settings(batch_size=32, sampling="random")
 

@@ -75,7 +75,7 @@ def test_the_winner_fits_dockers_shared_memory(run_script, small_shm):
 def test_running_out_of_shared_memory_unforeseen_costs_one_trial(run_script, small_shm):
     source = """
         import time, torch, helpers
-        from speedtune.search import session
+        from speedtune.tuning import session
         from speedtune.machine.limits import Limits
         session.read_limits = lambda: Limits(2, 2**34)
         class Large(torch.utils.data.Dataset):

@@ -125,7 +125,7 @@ def test_ragged_samples_point_at_padding():
 
 def test_growing_memory_is_projected(monkeypatch):
     limits = Limits(cpus=8, memory_bytes=160 * 2**20)  # So that memory is what limits.
-    monkeypatch.setattr("speedtune.search.session.read_limits", lambda: limits)
+    monkeypatch.setattr("speedtune.tuning.session.read_limits", lambda: limits)
     result = tune(hazards.GrowingMemory(20_000, cap_mib=24), 16, budget=25)
     most = max(result.trials, key=lambda trial: trial.num_workers)
     assert 1 <= most.num_workers <= 160 // 24

@@ -58,7 +58,7 @@ def test_without_a_driver_nothing_is_measured(monkeypatch):
     [("aaaa", "7%, 1 GiB", set()), ("bbbb", "88%, 2 GiB", {"gpu-busy"})],
 )
 def test_every_trial_with_a_step_records_the_gpu(uuid, shown, warned, monkeypatch, capfd):
-    monkeypatch.setattr("speedtune.search.session.device_uuid", lambda device: uuid)
+    monkeypatch.setattr("speedtune.tuning.session.device_uuid", lambda device: uuid)
     result = tune(Healthy(), 8, num_workers=[0, 2], step=len, restore=[], verbose=True)
     assert result.config.num_workers == 2 and codes(result) == warned
     assert all(t.gpu_utilization_percent and t.gpu_memory_bytes for t in result.trials)

@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from speedtune.integrations import pause
-from speedtune.integrations.hooks import Hooks
+from speedtune.script import decision
+from speedtune.script.hooks import Hooks
 
 RUN = [sys.executable, "-m", "speedtune", "run"]
 SCRIPT = """
@@ -59,11 +59,11 @@ def test_modules_signals_and_mistakes(tmp_path):
 
 
 @pytest.fixture
-def watcher(monkeypatch):
-    monkeypatch.setattr(pause, "_WORTH_SECONDS", 0.5)  # So that small datasets will do.
+def registry(monkeypatch):
+    monkeypatch.setattr(decision, "_WORTH_SECONDS", 0.5)  # So that small datasets will do.
     hooks = Hooks()
     hooks.install()
-    yield hooks.watcher
+    yield hooks.registry
     hooks.uninstall()
 
 
@@ -85,13 +85,13 @@ class Counted(hazards.Healthy):
         return counting(super().__getitem__(index))
 
 
-def test_workers_hand_over_what_they_had_queued(watcher):
+def test_workers_hand_over_what_they_had_queued(registry):
     loader = DataLoader(Counted(1500), 10, num_workers=1, prefetch_factor=4)
     seen, workers = epoch(loader)
     assert seen == list(range(1500)) and workers > 1 and loader.num_workers == 1
 
 
-def test_a_stream_switches_at_the_next_epoch(watcher):
+def test_a_stream_switches_at_the_next_epoch(registry):
     class Stream(hazards.TwoShardStream):
         def __iter__(self):
             return map(counting, super().__iter__())
@@ -101,7 +101,7 @@ def test_a_stream_switches_at_the_next_epoch(watcher):
     assert sorted(first) == sorted(second) == list(range(1200)) and (before, after) == (0, 2)
 
 
-def test_a_file_that_the_first_batch_opened_is_not_shared(watcher, tmp_path):
+def test_a_file_that_the_first_batch_opened_is_not_shared(registry, tmp_path):
     class Lazy(hazards.LazyHandle):
         def __getitem__(self, index):
             return counting(super().__getitem__(index))
@@ -115,31 +115,31 @@ def test_a_file_that_the_first_batch_opened_is_not_shared(watcher, tmp_path):
     assert workers.max() > 1
 
 
-def test_training_goes_on_when_tuning_fails(watcher, monkeypatch, capsys):
-    monkeypatch.setattr("speedtune.report.result.run_session", lambda *_: 1 / 0)
+def test_training_goes_on_when_tuning_fails(registry, monkeypatch, capsys):
+    monkeypatch.setattr("speedtune.tuning.result.run_session", lambda *_: 1 / 0)
     assert epoch(DataLoader(Counted(400), 10)) == (list(range(400)), 0)
     assert "keeps its settings, as tuning failed: ZeroDivisionError" in capsys.readouterr().err
 
 
-def test_fast_and_short_loaders_are_left_alone(watcher, capsys):
+def test_fast_and_short_loaders_are_left_alone(registry, capsys):
     epoch(DataLoader([(0,)] * 20, 1), step=0.05)
     epoch(DataLoader(Counted(64), 4), step=0.03)
-    watcher.report()
+    registry.report()
     fast, short = capsys.readouterr().err.splitlines()
     assert "fast enough" in fast and "too short" in short
 
 
-def test_settings_that_were_kept_once_are_not_tuned_again(watcher, capsys):
+def test_settings_that_were_kept_once_are_not_tuned_again(registry, capsys):
     dataset = hazards.UnshardedStream(500)
     for _ in range(2):
-        watcher._by_kind.clear()  # As in a new process.
+        registry._by_kind.clear()  # As in a new process.
         epoch(DataLoader(dataset, 10, num_workers=1), step=0)
-    watcher.report()
+    registry.report()
     printed = capsys.readouterr().err
     assert printed.count("tuning the loader") == 1 and "in an earlier run" in printed
 
 
-def test_state_that_workers_would_get_wrong_keeps_them_away(watcher, capsys):
+def test_state_that_workers_would_get_wrong_keeps_them_away(registry, capsys):
     class Reshuffling(hazards.TwoShardStream):
         epoch = 0
 
@@ -167,12 +167,12 @@ def test_state_that_workers_would_get_wrong_keeps_them_away(watcher, capsys):
         DataLoader(Counted(400), 10, collate_fn=collate),
     ):
         assert epoch(loader)[1] == 0
-    watcher.report()
+    registry.report()
     named = re.findall(r"as (\S+) changes during an epoch", capsys.readouterr().err)
     assert named == ["dataset.epoch", "sampler.at", "vocabulary"]
 
 
-def test_a_dataset_that_the_loop_changes_is_handed_back(watcher, capsys):
+def test_a_dataset_that_the_loop_changes_is_handed_back(registry, capsys):
     loader, batches = DataLoader(Counted(1500), 10), []
     for batch in loader:
         time.sleep(0.01)
@@ -183,12 +183,12 @@ def test_a_dataset_that_the_loop_changes_is_handed_back(watcher, capsys):
     assert "the script changed dataset.size" in capsys.readouterr().err
 
 
-def test_epochs_of_one_batch_get_no_workers(watcher):
+def test_epochs_of_one_batch_get_no_workers(registry):
     loader = DataLoader(Counted(), 20, shuffle=True)
     assert not any(next(iter(loader))[2].any() for _ in range(20))
 
 
-def test_persistent_workers_and_a_subclass_that_cleans_up(watcher):
+def test_persistent_workers_and_a_subclass_that_cleans_up(registry):
     ended = []
 
     class Tidy(DataLoader):
@@ -200,7 +200,7 @@ def test_persistent_workers_and_a_subclass_that_cleans_up(watcher):
         samples = list(loader)
         assert [sample[0] for sample in samples] == list(range(1000)) and samples[-1][2] > 1
     assert not ended
-    watcher._by_kind.popitem()[1]._copies.clear()
+    registry._by_kind.popitem()[1]._copies.clear()
 
 
 def test_a_script_with_no_guard_is_not_run_again(script):

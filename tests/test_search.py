@@ -8,14 +8,14 @@ import pytest
 from simulated import REAL, judge, study
 from simulator import SimulatedBench, World, epoch_rate
 
-from speedtune.loading.settings import Settings
+from speedtune.diagnosis.advice import from_limits
+from speedtune.distributed.bench import DistributedBench, Rank
 from speedtune.machine.limits import Limits
 from speedtune.machine.nvml import Reading
-from speedtune.measure.projection import Tail, samples_per_second
-from speedtune.measure.records import Run
-from speedtune.search.advice import from_limits
-from speedtune.search.ranks import Member, TeamBench
+from speedtune.records.measurements import Run
+from speedtune.search.model.epoch_replay import Tail, samples_per_second
 from speedtune.search.space import Space, worker_counts
+from speedtune.settings import Settings
 
 DEFAULT = Settings(batch_size=32, sampling="random")
 
@@ -121,8 +121,8 @@ def test_a_fast_node_gets_fewer_workers_only_if_its_pace_holds(real_wait, expect
     worlds = [World(16, 10**5, wait=wait, step=0.001) for wait in (0.0005, 0.007)]
     benches = [SimulatedBench(world, 0) for world in worlds]
     space, winner = Space(DEFAULT, (DEFAULT,), worker_counts(16)), DEFAULT.but(num_workers=8)
-    members = [Member(str(n), {}, b.limits, b.traits, space, []) for n, b in enumerate(benches)]
-    team = TeamBench(benches[0], None, members)
+    members = [Rank(str(n), {}, b.limits, b.traits, space, []) for n, b in enumerate(benches)]
+    team = DistributedBench(benches[0], None, members)
     team._order = lambda method, settings, *arguments: [
         getattr(bench, method)(own, *arguments)
         for bench, own in zip(benches, settings, strict=True)

@@ -26,7 +26,7 @@ def test_studies_sit_side_by_side_and_like_machines_start_from_the_last(
     tune_on("node1", num_workers=2, prefetch_factor=16)  # No model would start from this.
     second = tune_on("node2")
     assert (second.trials[1].num_workers, second.trials[1].prefetch_factor) == (2, 16)
-    monkeypatch.setattr("speedtune.search.session.fingerprint", lambda: {"cpus": 96})
+    monkeypatch.setattr("speedtune.tuning.session.fingerprint", lambda: {"cpus": 96})
     assert tune_on("large", num_workers=[0, 2]).trials[1].prefetch_factor == 2
 
     storage = JournalStorage(JournalFileBackend(place)) if kind == "journal" else place

@@ -8,8 +8,8 @@ from helpers import assert_whole_epoch, codes, tune
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import speedtune
-from speedtune.measure.reader import Reader
-from speedtune.measure.streams import find_sharding
+from speedtune.measure.isolation.reader_process import Reader
+from speedtune.measure.survey.sharding import find_sharding
 
 
 class Stream(IterableDataset):

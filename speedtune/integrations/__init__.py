@@ -1,1 +1,1 @@
-"""Unchanged scripts, Lightning and transformers."""
+"""Adapters for Lightning and transformers."""

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from speedtune.common import parsers
 from speedtune.errors import UsageError
-from speedtune.integrations.hooks import Hooks
-from speedtune.loading import values
+from speedtune.script.hooks import Hooks
 
 try:
     from lightning.pytorch import Callback
@@ -22,7 +22,7 @@ class TuneLoaders(Callback):  # type: ignore[misc, unused-ignore]
         storage: str | None = None,
         verbose: bool = True,
     ) -> None:
-        budget = values.seconds("budget", budget)
+        budget = parsers.seconds("budget", budget)
         self._options = {"budget": budget, "cache": cache, "storage": storage, "verbose": verbose}
         self._hooks: Hooks | None = None
 
@@ -33,7 +33,7 @@ class TuneLoaders(Callback):  # type: ignore[misc, unused-ignore]
     def teardown(self, *_: Any, **__: Any) -> None:
         if self._hooks:
             self._hooks.uninstall()
-            self._hooks.watcher.report()
+            self._hooks.registry.report()
             self._hooks = None
 
     on_exception = teardown

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
+from speedtune.common.parsers import check_names
 from speedtune.errors import UsageError
 from speedtune.loading.build import copied
-from speedtune.loading.values import check_names
-from speedtune.measure.crew import refuse_while_bootstrapping
+from speedtune.measure.isolation.processes import refuse_while_bootstrapping
 from speedtune.notices import warning
-from speedtune.report.result import announce, run_session
-from speedtune.search.request import parse
+from speedtune.tuning.request import parse
+from speedtune.tuning.result import announce, run_session
 
 _ARGUMENTS = {
     "num_workers": "dataloader_num_workers",

@@ -23,12 +23,12 @@ from torch.utils.data import (
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from speedtune._compat.lightning import keep_through_rebuild
+from speedtune.common.parsers import SEARCHABLE
 from speedtune.errors import UsageError
 from speedtune.loading import fetching
-from speedtune.loading.rebuilds import keep_through_rebuild
 from speedtune.loading.samplers import SAMPLERS, Indices, is_plain_shuffle
-from speedtune.loading.settings import GROUPED, Settings
-from speedtune.loading.values import SEARCHABLE
+from speedtune.settings import GROUPED, Settings
 
 Loader = DataLoader[Any]
 CONTEXT = "_DataLoader__multiprocessing_context"

@@ -10,32 +10,33 @@ from typing import Any
 import yaml
 from torch.utils.data import DataLoader, default_collate, default_convert
 
+from speedtune.common import parsers
+from speedtune.common.files import read_yaml, write_atomically
 from speedtune.errors import SpeedtuneWarning, UsageError
-from speedtune.loading import build, functions, values
+from speedtune.loading import build, functions
 from speedtune.loading.fetching import collate_rows
-from speedtune.loading.files import read_yaml, write_atomically
 from speedtune.loading.lengths import find_lengths, token_budget
-from speedtune.loading.settings import BY_LENGTH, GROUPED, Settings
 from speedtune.machine.fingerprint import fingerprint
 from speedtune.notices import warning
+from speedtune.settings import BY_LENGTH, GROUPED, Settings
 
 VERSION = 1
 _REQUIRABLE = (
     *("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator"),
     *("lengths", "loader", "function"),
 )
-_BESIDE_LOADER: dict[str, values.Parser] = {
-    "sampling": values.SEARCHABLE["sampling"],
-    "token_budget": values.optional(values.whole(1)),
-    "fetch_threads": values.SEARCHABLE["fetch_threads"],
-    "batch_indexing": values.boolean,
+_BESIDE_LOADER: dict[str, parsers.Parser] = {
+    "sampling": parsers.SEARCHABLE["sampling"],
+    "token_budget": parsers.optional(parsers.whole(1)),
+    "fetch_threads": parsers.SEARCHABLE["fetch_threads"],
+    "batch_indexing": parsers.boolean,
 }
-_IN_LOADER: dict[str, values.Parser] = {
-    **{name: parse for name, parse in values.SEARCHABLE.items() if name not in _BESIDE_LOADER},
-    "shuffle": values.boolean,
-    "drop_last": values.boolean,
-    "timeout": values.seconds,
-    "multiprocessing_context": values.optional(values.one_of(("fork", "forkserver", "spawn"))),
+_IN_LOADER: dict[str, parsers.Parser] = {
+    **{name: parse for name, parse in parsers.SEARCHABLE.items() if name not in _BESIDE_LOADER},
+    "shuffle": parsers.boolean,
+    "drop_last": parsers.boolean,
+    "timeout": parsers.seconds,
+    "multiprocessing_context": parsers.optional(parsers.one_of(("fork", "forkserver", "spawn"))),
 }
 
 
@@ -97,12 +98,12 @@ class Config(Settings):
         """A loader for a Dataset, a DataLoader or a loader function. Explicit arguments win."""
         if functions.is_function(dataset):
             return functions.call(dataset, self, arguments)
-        parsers = {**values.SEARCHABLE, "token_budget": values.whole(1)}
-        known = {*build.PLAIN_ARGUMENTS, *parsers, "lengths", "cache"}
-        values.check_names(arguments, known, "argument")
+        checks = {**parsers.SEARCHABLE, "token_budget": parsers.whole(1)}
+        known = {*build.PLAIN_ARGUMENTS, *checks, "lengths", "cache"}
+        parsers.check_names(arguments, known, "argument")
         self._check_required(dataset, arguments)
         lengths, cache = arguments.pop("lengths", None), arguments.pop("cache", True)
-        explicit = {k: parse(k, arguments.pop(k)) for k, parse in parsers.items() if k in arguments}
+        explicit = {k: parse(k, arguments.pop(k)) for k, parse in checks.items() if k in arguments}
         passed = isinstance(dataset, DataLoader)
         if passed and (reason := build.why_fixed(dataset)):
             raise UsageError(reason)
@@ -161,22 +162,22 @@ class Config(Settings):
 
 
 def _parse(document: dict[str, Any]) -> Config:
-    if (version := values.whole(1)("version", document.get("version", 1))) > VERSION:
+    if (version := parsers.whole(1)("version", document.get("version", 1))) > VERSION:
         raise UsageError(
             f"Its format version is {version}, and this speedtune reads up to {VERSION}. "
             "Upgrade speedtune-loader, or tune again."
         )
     if "version" not in document or not isinstance(document.get("loader"), dict):
         raise UsageError("A config has `version` and `loader`. Write one with speedtune auto.")
-    values.check_names(
+    parsers.check_names(
         document, {"version", "loader", "requires", "machine", *_BESIDE_LOADER}, "key"
     )
-    values.check_names(document["loader"], _IN_LOADER, "loader key")
+    parsers.check_names(document["loader"], _IN_LOADER, "loader key")
     found = {name: _IN_LOADER[name](name, value) for name, value in document["loader"].items()}
     found |= {k: parse(k, document[k]) for k, parse in _BESIDE_LOADER.items() if k in document}
     listed = document.get("requires") or []
     listed = listed if isinstance(listed, list) else str(listed).split(",")
-    requires = tuple(values.one_of(_REQUIRABLE)("requires", name) for name in listed)
+    requires = tuple(parsers.one_of(_REQUIRABLE)("requires", name) for name in listed)
     machine = document.get("machine") or {}
     if not isinstance(machine, dict):
         raise UsageError("`machine` should hold `name: value` lines.")

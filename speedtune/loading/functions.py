@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from speedtune.errors import UsageError
-from speedtune.loading.settings import Settings
+from speedtune.settings import Settings
 
 Function = Callable[..., Any]
 NAMES = (

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset
 
+from speedtune.common.files import cache_folder, write_atomically
+from speedtune.common.identity import signature
+from speedtune.common.nested import sample_length
 from speedtune.errors import UsageError
 from speedtune.loading.build import Loader, copied, with_fetching
-from speedtune.loading.files import cache_folder, write_atomically
 from speedtune.loading.samplers import Indices
-from speedtune.loading.settings import Settings
-from speedtune.loading.signature import signature
-from speedtune.loading.structure import sample_length
+from speedtune.settings import Settings
 
 LengthOf = Callable[[Any], int]
 _COLUMNS = ("length", "lengths", "input_length")

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from speedtune.common import parsers
+from speedtune.common.nested import is_number_list
 from speedtune.errors import UsageError
-from speedtune.loading import values
-from speedtune.loading.structure import is_number_list
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class PadCollate:
     dim: int = 0
 
     def __post_init__(self) -> None:
-        values.whole(1)("multiple", self.multiple)
+        parsers.whole(1)("multiple", self.multiple)
         if isinstance(self.value, list | tuple):
             raise UsageError("Pass an instance, as in collate_fn=PadCollate(), and a number to it.")
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, RandomSampler
 
-from speedtune.loading.rebuilds import record_arguments
+from speedtune._compat.lightning import record_arguments
 
 Indices = NDArray[np.int64]
 NOISE = 0.1  # Lengths this close, as a share, may trade places.

@@ -1,1 +1,1 @@
-"""One timed trial, and the checks that make it safe."""
+"""Everything that reads samples or runs the step."""

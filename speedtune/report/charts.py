@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from speedtune.notices import size
-from speedtune.report import words
-from speedtune.report.words import Record
+from speedtune.report import formatting
+from speedtune.report.formatting import Record
 
 
 @dataclass(frozen=True)
@@ -24,20 +24,24 @@ class Group:
 
 
 def role_of(settings: Record, result: Record) -> str:
-    if words.same_settings(settings, result["config"]):
+    if formatting.same_settings(settings, result["config"]):
         return "winner"
-    return "baseline" if words.same_settings(settings, result["baseline"]) else "other"
+    return "baseline" if formatting.same_settings(settings, result["baseline"]) else "other"
 
 
 def groups(result: Record) -> list[Group]:
     timed = [trial for trial in result["trials"] if trial["samples_per_second"]]
     names = [
-        n for n in words.HEADINGS if n == "num_workers" or len({t[n] for t in timed} - {None}) > 1
+        n
+        for n in formatting.HEADINGS
+        if n == "num_workers" or len({t[n] for t in timed} - {None}) > 1
     ]
     found: dict[str, list[Record]] = {}
     for trial in sorted(timed, key=lambda trial: trial["num_workers"]):
         shown = (name for name in names if trial[name] is not None)
-        label = ", ".join(f"{words.HEADINGS[name]} {words.cell(trial[name])}" for name in shown)
+        label = ", ".join(
+            f"{formatting.HEADINGS[name]} {formatting.cell(trial[name])}" for name in shown
+        )
         found.setdefault(label, []).append(trial)
     return [
         Group(label, role_of(each[0], result), [t for t in each if t["phase"] == "confirm"] or each)
@@ -72,17 +76,18 @@ def throughput(result: Record) -> dict[str, Any] | None:
         nudge = (at - workers.index(count) + 1) / (workers.count(count) + 1) - 0.5
         rate, low, high = (100 * value / top for value in rates[at])
         x = width * (counts.index(count) + 0.5 + 0.7 * nudge)
-        title = f"{group.label}: {words.number(rates[at][0])} samples/s"
+        title = f"{group.label}: {formatting.number(rates[at][0])} samples/s"
         points.append(dict(x=x, y=rate, low=low, high=high, role=group.role, title=title))  # noqa: C408
     return {
         "points": points,
         "x_ticks": [(width * (at + 0.5), count) for at, count in enumerate(counts)],
         "y_ticks": [
-            (100 * n * step / top, words.number(n * step)) for n in range(round(top / step) + 1)
+            (100 * n * step / top, formatting.number(n * step))
+            for n in range(round(top / step) + 1)
         ],
         "ceiling": ceiling and (100 * ceiling / top if in_reach else 100),
         "ceiling_label": ceiling
-        and f"ceiling {words.number(ceiling)}" + " (off the scale)" * (not in_reach),
+        and f"ceiling {formatting.number(ceiling)}" + " (off the scale)" * (not in_reach),
     }
 
 
@@ -98,7 +103,7 @@ def _bars(
 
 def breakdown(result: Record) -> list[dict[str, Any]]:
     parts = (result["diagnosis"] or {}).get("sample_seconds", {})
-    return _bars([(name, "part", each, words.duration(each)) for name, each in parts.items()])
+    return _bars([(name, "part", each, formatting.duration(each)) for name, each in parts.items()])
 
 
 def memory(result: Record) -> list[dict[str, Any]]:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import jinja2
 
+from speedtune.common.files import read_yaml, write_atomically
 from speedtune.errors import UsageError
-from speedtune.loading.files import read_yaml, write_atomically
 from speedtune.notices import size
-from speedtune.report import charts, records, words
+from speedtune.report import charts, formatting, saved_run
 
 
 @cache
@@ -20,24 +20,24 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(size=size, number=words.number, cell=words.cell)
+    environment.filters.update(size=size, number=formatting.number, cell=formatting.cell)
     return environment.get_template("page.html")
 
 
-def render(result: words.Record, whole: bool = True) -> str:
+def render(result: formatting.Record, whole: bool = True) -> str:
     """A whole document, or a part for a notebook, whose styles stay inside it."""
-    return _template().render(result=result, whole=whole, charts=charts, words=words)
+    return _template().render(result=result, whole=whole, charts=charts, words=formatting)
 
 
 def write_report(config: Path, output: Path) -> str | None:
     """Returns a warning if the config is no longer the one that the run wrote."""
     if config.is_dir():
         raise UsageError(f"{config} is a folder. Name a config, such as speedtune.yaml.")
-    record_path = records.path_for(config)
+    record_path = saved_run.path_for(config)
     if output.resolve() in (config.resolve(), record_path.resolve()):
         raise UsageError(f"The report would overwrite {output}. Pass another path with -o.")
     saved = read_yaml(config) if config != record_path else None
-    result, stale = records.read(config), None
+    result, stale = saved_run.read(config), None
     try:
         if saved and saved.get("loader") != result["config"]["loader"]:
             stale = f"{config.name} has changed since the run that the report shows."

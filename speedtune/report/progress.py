@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from speedtune.search.result import Trial
+from speedtune.records.results import Trial
 
 
 def console() -> Console:

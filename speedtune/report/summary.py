@@ -7,11 +7,11 @@ from rich.table import Table
 from rich.text import Text
 
 from speedtune.loading.config import Config
-from speedtune.loading.settings import GROUPED, Settings
 from speedtune.notices import size
-from speedtune.report import words
+from speedtune.records.results import Outcome, Trial
+from speedtune.report import formatting
 from speedtune.report.progress import console
-from speedtune.search.result import Outcome, Trial
+from speedtune.settings import GROUPED, Settings
 
 
 def _gpu(trials: list[Trial]) -> str:
@@ -33,10 +33,10 @@ def _table(result: Outcome) -> Table:
     groups: dict[Settings, list[Trial]] = {}
     for trial in result.trials:
         groups.setdefault(Settings(**trial.values()), []).append(trial)
-    names = words.columns([each.values() for each in groups])
+    names = formatting.columns([each.values() for each in groups])
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
     gpu = ["GPU"] * _saw_gpu(result)
-    for heading in (*(words.HEADINGS[name] for name in names), "samples/s", "runs", *gpu):
+    for heading in (*(formatting.HEADINGS[name] for name in names), "samples/s", "runs", *gpu):
         table.add_column(heading, justify="right", overflow="fold")
     table.add_column("")
     winner = Settings(**result.config.values())
@@ -44,12 +44,12 @@ def _table(result: Outcome) -> Table:
         timed = [trial for trial in trials if trial.samples_per_second]
         timed = [trial for trial in timed if trial.phase == "confirm"] or timed
         rates = [trial.samples_per_second or 0.0 for trial in timed]
-        rate = words.number(statistics.harmonic_mean(rates)) if rates else "-"
+        rate = formatting.number(statistics.harmonic_mean(rates)) if rates else "-"
         labels = ["baseline"] * (settings == result.baseline) + ["winner"] * (settings == winner)
         if any(trial.failure for trial in trials) and not timed:
             labels.append("failed")
         table.add_row(
-            *(words.cell(getattr(settings, name)) for name in names),
+            *(formatting.cell(getattr(settings, name)) for name in names),
             "~" * any(trial.estimated for trial in timed) + rate,
             *(str(len(timed)), *[_gpu(timed)] * len(gpu), ", ".join(labels)),
             style="bold green" if settings == winner else None,
@@ -101,7 +101,7 @@ def print_summary(result: Outcome, paste: str) -> None:
         out.print()
     line(("Winner: ", "bold"), result.config.describe())
     record = result.to_dict()
-    for label, text in [*words.headline(record), *words.diagnosis(record)]:
+    for label, text in [*formatting.headline(record), *formatting.diagnosis(record)]:
         line((f"{label}: ", "bold"), text)
     line(("Paste: ", "bold"), (paste, "green"))
     for note in result.notes:

@@ -1,1 +1,1 @@
-"""From a probe to a confirmed winner."""
+"""Chooses trials and confirms a winner. It sees a machine only through `Bench`."""

@@ -1,11 +1,11 @@
 """Measures the finalists again, interleaved. Only these runs decide and are reported."""
 
-from speedtune.loading.settings import Settings
-from speedtune.measure.records import Run
-from speedtune.search.estimates import rate_of, speedup_of
-from speedtune.search.pipeline import Pipeline
-from speedtune.search.search import GAIN
-from speedtune.search.trials import Trials
+from speedtune.records.measurements import Run
+from speedtune.search.model.intervals import rate_of, speedup_of
+from speedtune.search.model.pipeline import Pipeline
+from speedtune.search.runner import Trials
+from speedtune.search.sampler import GAIN
+from speedtune.settings import Settings
 
 _MOST_ROUNDS = 6
 

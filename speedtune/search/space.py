@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from speedtune.loading.settings import Settings
+from speedtune.settings import Settings
 
 PREFETCH = (1, 2, 4, 8, 16, 32)
 _WORKERS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from speedtune.common.parsers import suggestion
 from speedtune.errors import UsageError
-from speedtune.loading.values import suggestion
 
 
 def _training(model: nn.Module, loss: Callable[[Any], torch.Tensor]) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from speedtune.common.parsers import suggestion
 from speedtune.errors import SpeedtuneError, UsageError, WorkloadError, user_traceback
 from speedtune.loading import functions
-from speedtune.loading.values import suggestion
 
 
 @contextmanager

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from speedtune.common import parsers
+from speedtune.common.files import read_yaml
 from speedtune.errors import UsageError
-from speedtune.loading import values
-from speedtune.loading.files import read_yaml
 
 
 def _searchable(name: str, value: Any) -> Any:
@@ -21,23 +21,25 @@ def _searchable(name: str, value: Any) -> Any:
             )
         value = re.split(r"[,;\s]+", value.strip(" [],"))
     parsed = [
-        values.SEARCHABLE[name](name, v) for v in (value if isinstance(value, list) else [value])
+        parsers.SEARCHABLE[name](name, v) for v in (value if isinstance(value, list) else [value])
     ]
     return parsed[0] if len(parsed) == 1 else parsed
 
 
 def _step(name: str, value: Any) -> Any:
-    return value.strip() if isinstance(value, str) and ":" in value else values.seconds(name, value)
+    return (
+        value.strip() if isinstance(value, str) and ":" in value else parsers.seconds(name, value)
+    )
 
 
 _PATHS = ("target", "step", "restore", "collate_fn", "lengths", "storage", "output")
-OPTIONS: dict[str, values.Parser] = {
-    **dict.fromkeys((*_PATHS, "model", "device", "tokenizer", "text_column"), values.text),
-    **dict.fromkeys(values.SEARCHABLE, _searchable),
-    **dict.fromkeys(("shuffle", "drop_last", "cache"), values.boolean),
-    **dict.fromkeys(("image_size", "max_length"), values.whole(1)),
+OPTIONS: dict[str, parsers.Parser] = {
+    **dict.fromkeys((*_PATHS, "model", "device", "tokenizer", "text_column"), parsers.text),
+    **dict.fromkeys(parsers.SEARCHABLE, _searchable),
+    **dict.fromkeys(("shuffle", "drop_last", "cache"), parsers.boolean),
+    **dict.fromkeys(("image_size", "max_length"), parsers.whole(1)),
     "step": _step,
-    "budget": values.seconds,
+    "budget": parsers.seconds,
 }
 
 
@@ -52,9 +54,9 @@ def _read_study(path: Path) -> dict[str, Any]:
     try:
         if "loader" in document:
             raise UsageError("This is a tuned config, not a study. Use it with speedtune.load().")
-        if values.whole(1)("version", document.pop("version", 1)) > 1:
+        if parsers.whole(1)("version", document.pop("version", 1)) > 1:
             raise UsageError("It is in a newer format. Upgrade speedtune-loader.")
-        values.check_names(document, OPTIONS, "key")
+        parsers.check_names(document, OPTIONS, "key")
         found = {k: OPTIONS[k](k, value) for k, value in document.items() if value is not None}
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None

@@ -8,10 +8,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from speedtune.common.files import decode
+from speedtune.common.nested import leaves
+from speedtune.common.parsers import suggestion
 from speedtune.errors import UsageError
-from speedtune.loading.files import decode
-from speedtune.loading.structure import leaves
-from speedtune.loading.values import suggestion
 
 SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv")
 _TEXT_NAMES = ("text", "content", "sentence", "body")

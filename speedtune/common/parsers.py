@@ -1,0 +1,103 @@
+"""Checks one value from an argument, a flag or a file, however people spell it."""
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Collection, Iterable
+from numbers import Integral
+from typing import Any
+
+from speedtune.errors import UsageError
+from speedtune.settings import SAMPLINGS
+
+Parser = Callable[[str, Any], Any]
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def _shown(value: Any) -> str:
+    return repr(value)[:60]
+
+
+def whole(least: int) -> Parser:
+    def parse(name: str, value: Any) -> int:
+        number = value
+        if isinstance(value, str) and re.fullmatch(r"[+-]?\d{1,18}(\.0+)?", value.strip()):
+            number = int(value.split(".")[0])
+        elif isinstance(value, float) and value.is_integer():
+            number = int(value)
+        if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < least:
+            raise UsageError(f"{name} must be a whole number from {least} up, not {_shown(value)}.")
+        return int(number)
+
+    return parse
+
+
+def seconds(name: str, value: Any) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise UsageError(f"{name} must be a number of seconds, such as 2.5, not {_shown(value)}.")
+    return number
+
+
+def budget(value: Any) -> float:
+    if not (limit := seconds("budget", value)):
+        raise UsageError("budget must be more than 0 seconds. The default is 30.")
+    return limit
+
+
+def boolean(name: str, value: Any) -> bool:
+    if (word := str(value).strip().lower()) not in _BOOLEANS:
+        raise UsageError(f"{name} must be true or false, not {_shown(value)}.")
+    return _BOOLEANS[word]
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise UsageError(f"{name} must be text, not {_shown(value)}.")
+    return value.strip()
+
+
+def one_of(choices: Collection[str]) -> Parser:
+    def parse(name: str, value: Any) -> str:
+        if (word := str(value).strip().lower()) not in choices:
+            raise UsageError(f"{name} must be one of {', '.join(choices)}; not {_shown(value)}.")
+        return word
+
+    return parse
+
+
+def optional(parser: Parser) -> Parser:
+    def parse(name: str, value: Any) -> Any:
+        absent = value is None or (
+            isinstance(value, str) and value.strip().lower() in ("none", "null")
+        )
+        return None if absent else parser(name, value)
+
+    return parse
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(sorted(known))}."
+
+
+def check_names(names: Iterable[str], known: Collection[str], kind: str) -> None:
+    for name in names:
+        if name not in known:
+            raise UsageError(f"Unknown {kind} {_shown(name)}. {suggestion(name, known)}")
+
+
+SEARCHABLE: dict[str, Parser] = {
+    "num_workers": whole(0),
+    "prefetch_factor": optional(whole(1)),
+    "pin_memory": boolean,
+    "batch_size": optional(whole(1)),
+    "sampling": optional(one_of(SAMPLINGS)),
+    "persistent_workers": boolean,
+    "in_order": boolean,
+    "fetch_threads": whole(1),
+}

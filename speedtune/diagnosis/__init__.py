@@ -1,0 +1,1 @@
+"""What limits the winner, and what to try next."""

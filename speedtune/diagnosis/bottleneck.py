@@ -1,0 +1,92 @@
+"""What holds the winner back, worked out from the runs that confirmed it."""
+
+import statistics
+from collections.abc import Sequence
+
+from speedtune.diagnosis.profiler import Profile
+from speedtune.records.measurements import Run
+from speedtune.records.results import Advice, Diagnosis
+from speedtune.search.model.pipeline import Pipeline
+from speedtune.search.select_winner import Selection
+
+_SATURATED = 0.85  # From this share of the ceiling on, the step is the bound.
+_MOST_ADVICE = 3
+
+
+def _ceiling(pipeline: Pipeline, runs: Sequence[Run], rate: float) -> float:
+    """The rate of the step on loaded batches. Runs without workers have timed just that."""
+    probe = pipeline.probes[runs[0].settings.batching]
+    steps = [probe.step_seconds] if runs[0].settings.num_workers else []
+    steps = steps or [run.consume_seconds for run in runs]
+    seconds = statistics.mean(float(each.mean()) for each in steps)
+    return max(rate, probe.run.samples_per_batch / max(seconds, 1e-9))
+
+
+def headroom(pipeline: Pipeline, selection: Selection) -> float:
+    """The gain that a loader with no cost at all would bring."""
+    assert selection.rate
+    return _ceiling(pipeline, selection.runs, selection.rate.value) / selection.rate.value - 1
+
+
+def _steady_bound(pipeline: Pipeline, runs: Sequence[Run], profile: Profile) -> str:
+    run = runs[-1]
+    probe, workers = pipeline.probes[run.settings.batching], run.settings.num_workers
+    load, transfer = float(probe.run.fetch_seconds.mean()), pipeline.transfer_seconds(run.settings)
+    if transfer > 0.7 * load:  # Also where that is why the winner has no workers.
+        return "transfer"
+    cores_full = workers and pipeline.cpu_share(run) > 0.85
+    if not cores_full and probe.load_cpu_seconds < load / 2 and not profile.mostly_computes:
+        return "storage"
+    return "transfer" if transfer > probe.load_cpu_seconds else "cpu"
+
+
+def bound(pipeline: Pipeline, selection: Selection, has_step: bool, profile: Profile) -> str:
+    """Names the largest share of the epoch that is not the step's."""
+    runs, step_share = selection.runs, 1 / (1 + headroom(pipeline, selection)) if has_step else 0.0
+
+    def share(without: list[float]) -> float:
+        return 1 - statistics.mean(
+            pipeline.rate(run) / rate for run, rate in zip(runs, without, strict=True)
+        )
+
+    stragglers = share([pipeline.rate(run, True, 0.0) for run in runs])
+    startup = share([pipeline.rate(pipeline.running(run)) for run in runs])
+    if step_share >= _SATURATED:
+        return "stragglers" if min(stragglers, 1 - step_share) > 0.03 else "step"
+    steady = 1 - step_share - stragglers - startup
+    if stragglers > max(startup, steady):
+        return "stragglers"
+    return "startup" if startup > max(steady, 0.0) else _steady_bound(pipeline, runs, profile)
+
+
+def _sample_seconds(pipeline: Pipeline, run: Run, profile: Profile) -> dict[str, float]:
+    """The profile's shares, scaled to the load time of the probe, which ran uninstrumented."""
+    probed = pipeline.probes[run.settings.batching].run
+    load = float(probed.fetch_seconds.mean()) / probed.samples_per_batch
+    parts = {name: share * load for name, share in (profile.parts or {"loading": 1.0}).items()}
+    if slow := pipeline.tail(run.settings).mean_seconds(1):
+        parts["rare slow samples"] = slow
+    if profile.transfer_seconds:
+        parts["transfer"] = profile.transfer_seconds
+    return parts
+
+
+def diagnose(
+    pipeline: Pipeline, selection: Selection, has_step: bool, profile: Profile, advice: list[Advice]
+) -> Diagnosis:
+    assert selection.rate
+    runs, rate, old = selection.runs, selection.rate.value, selection.baseline_rate
+    ceiling = _ceiling(pipeline, runs, rate) if has_step else None
+    before = None
+    if ceiling and old and selection.baseline_runs:
+        before = 1 - old / _ceiling(pipeline, selection.baseline_runs, old)
+    return Diagnosis(
+        verdict=bound(pipeline, selection, has_step, profile),
+        ceiling_samples_per_second=ceiling,
+        share_of_ceiling=ceiling and rate / ceiling,
+        waiting_share=ceiling and 1 - rate / ceiling,
+        baseline_waiting_share=before,
+        sample_seconds=_sample_seconds(pipeline, runs[-1], profile),
+        hot_functions=profile.hot_functions,
+        advice=sorted(advice, key=lambda each: -each.gain)[:_MOST_ADVICE],
+    )

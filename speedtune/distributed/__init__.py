@@ -1,0 +1,1 @@
+"""Tuning across the ranks of a process group."""

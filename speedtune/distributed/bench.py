@@ -1,0 +1,146 @@
+"""A study over several ranks. Rank 0 searches; all ranks run each trial, and the slowest counts."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from speedtune.distributed.synced_step import SyncedStep
+from speedtune.errors import SpeedtuneError
+from speedtune.machine.limits import Limits
+from speedtune.records.measurements import Bench, Probe, Run, Traits, TrialFailed, Unmeasurable
+from speedtune.search.model.pipeline import Pipeline
+from speedtune.search.space import Space
+from speedtune.settings import Settings
+
+_PACE_HOLDS = 0.97  # The share of the winner's rate that a rank with fewer workers must keep.
+
+
+@dataclass
+class Rank:
+    """One rank as rank 0 knows it."""
+
+    node: str
+    machine: dict[str, Any]
+    limits: Limits
+    traits: Traits
+    space: Space
+    warnings: list[str]
+    probes: dict[Settings, Probe] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+
+    def pipeline(self) -> Pipeline:
+        return Pipeline(self.probes, self.runs, self.traits, self.limits)
+
+
+def shared_space(members: list[Rank]) -> Space:
+    """The settings that every rank may use."""
+    first = members[0].space
+    if any(each.space.baseline.batching != first.baseline.batching for each in members):
+        raise Unmeasurable("the ranks differ in batch size or sampling. Give all of them the same.")
+    common: dict[str, Any] = {
+        name: tuple(v for v in values if all(v in getattr(each.space, name) for each in members))
+        for name, values in vars(first).items()
+        if name != "baseline"
+    }
+    if not all(common.values()):
+        raise Unmeasurable("no setting is open to every rank. Give all of them the same arguments.")
+    counts = common["num_workers"]
+    workers = max((n for n in counts if n <= first.baseline.num_workers), default=counts[0])
+    return Space(first.baseline.but(num_workers=workers), **common)
+
+
+def _obey(bench: Bench, runner: SyncedStep, order: tuple[Any, ...]) -> list[Any]:
+    method, settings, arguments, seconds_left = order
+    try:
+        deadline = bench.clock() + seconds_left
+        outcome = getattr(bench, method)(settings[runner.channel.rank], *arguments, deadline)
+    except TrialFailed as failure:
+        outcome = TrialFailed(failure.fault, str(failure))
+    except (SpeedtuneError, Unmeasurable) as error:
+        try:
+            runner.finish(failed=True)
+        finally:
+            raise error
+    runner.finish(isinstance(outcome, TrialFailed))
+    return runner.channel.gather(outcome, everywhere=False)
+
+
+def follow(bench: Bench, runner: SyncedStep) -> None:
+    """Runs what rank 0 orders, until that raises Settled."""
+    while True:
+        _obey(bench, runner, runner.channel.broadcast())
+
+
+def _each_field(pick: Any, records: list[Any], *names: str) -> dict[str, Any]:
+    return {name: pick(getattr(record, name) for record in records) for name in names}
+
+
+class DistributedBench:
+    """Rank 0's `Bench`."""
+
+    def __init__(self, own: Bench, runner: SyncedStep, members: list[Rank]) -> None:
+        self._own, self._runner, self.members, self.clock = own, runner, members, own.clock
+        self._probes: dict[Settings, Probe] = {}
+        limits, traits = [m.limits for m in members], [m.traits for m in members]
+        self.limits = Limits(**_each_field(min, limits, *vars(own.limits)))
+        costs = (name for name in vars(own.traits) if name != "epoch_samples")
+        self.traits = replace(own.traits, **_each_field(max, traits, *costs))
+
+    def _order(self, method: str, settings: list[Settings], *arguments: float) -> list[Any]:
+        order = (method, settings, arguments[:-1], arguments[-1] - self.clock())
+        outcomes = _obey(self._own, self._runner, self._runner.channel.broadcast(order))
+        failures = [(r, each) for r, each in enumerate(outcomes) if isinstance(each, TrialFailed)]
+        if failures:
+            rank, failure = min(failures, key=lambda pair: pair[1].fault == "peer")
+            raise TrialFailed(failure.fault, f"on rank {rank}, {failure}")
+        return outcomes
+
+    def probe(self, batching: Settings, seconds: float, deadline: float) -> Probe:
+        if batching not in self._probes:
+            probes = self._order("probe", [batching] * len(self.members), seconds, deadline)
+            for member, probe in zip(self.members, probes, strict=True):
+                member.probes[batching] = probe
+            slowest = max(probes, key=lambda p: p.run.fetch_seconds.mean() + p.step_seconds.mean())
+            sizes = _each_field(max, probes, "batch_bytes", "shared_bytes", "tensors", "seconds")
+            self._probes[batching] = replace(slowest, **sizes)
+        return self._probes[batching]
+
+    def _rates(
+        self, settings: list[Settings], seconds: float, rate: float, deadline: float
+    ) -> list[float]:
+        runs = self._order("run", settings, seconds, rate, deadline)
+        for member, run in zip(self.members, runs, strict=True):
+            member.runs.append(run)
+        return [member.pipeline().rate(member.runs[-1]) for member in self.members]
+
+    def run(self, settings: Settings, seconds: float, rate: float, deadline: float) -> Run:
+        rates = self._rates([settings] * len(self.members), seconds, rate, deadline)
+        runs = [member.runs[-1] for member in self.members]
+        most = _each_field(max, runs, "worker_memory_bytes")
+        return replace(runs[rates.index(min(rates))], **most)
+
+    def workers_by_rank(
+        self, winner: Settings, rate: float, space: Space, seconds: float, deadline: float
+    ) -> list[int] | None:
+        """Fewer workers for the nodes that need far fewer, if a run shows that the pace holds."""
+        needed: dict[str, int] = {}
+        for member in self.members:
+            model = member.pipeline()
+
+            def pace(workers: int, model: Pipeline = model) -> float:
+                return model.rate(model.predict_run(winner.but(num_workers=workers)))
+
+            enough = min(0.99 * pace(winner.num_workers), 1.15 * rate)
+            fewer = (n for n in space.num_workers if 0 < n <= winner.num_workers * 2 / 3)
+            count = next((n for n in fewer if pace(n) >= enough), winner.num_workers)
+            needed[member.node] = max(count, needed.get(member.node, 0))
+        if len(set(needed.values())) == 1:
+            return None
+        counts = [needed[member.node] for member in self.members]
+        try:
+            trial = [winner.but(num_workers=count) for count in counts]
+            rates = self._rates(trial, seconds, rate, deadline)
+        except TrialFailed:
+            return None
+        trimmed = (r for r, n in zip(rates, counts, strict=True) if n < winner.num_workers)
+        return counts if min(trimmed, default=math.inf) >= _PACE_HOLDS * rate else None

@@ -1,0 +1,107 @@
+"""Messages between the ranks of a process group while they tune.
+
+They go through the group's key-value store, not through collectives. So every wait can end, none
+can pair up with a collective in the user's step, and any backend will do.
+"""
+
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from speedtune.records.measurements import Unmeasurable
+
+_OUTCOME = "outcome"
+
+
+class TuningEnded(BaseException):
+    """Some rank has ended the work, and `Team.settle` tells how."""
+
+
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+class RankChannel:
+    """All ranks make the same calls in the same order, each wait lasting at most `patience`."""
+
+    def __init__(self, name: str, patience: float) -> None:
+        self.rank, self.size, self.patience = dist.get_rank(), dist.get_world_size(), patience
+        self._turn, store = 0, dist.distributed_c10d._get_default_store()
+        while True:  # Skips the meetings that the others gave up on before this rank came.
+            meeting = store.add(f"speedtune/{name}/rank{self.rank}", 1)
+            prefix = f"speedtune/{name}/{meeting}"
+            self._store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+            if not self._store.check([_OUTCOME]):
+                break
+
+    def _wait(self, key: str, meanwhile: Callable[[float], None] | None = None) -> bytes:
+        began = time.perf_counter()
+        while not self._store.check([key]):
+            waited = time.perf_counter() - began
+            if self._store.check([_OUTCOME]) and not self._store.check([key]):
+                raise TuningEnded
+            if waited > self.patience:
+                raise Unmeasurable(
+                    f"the other ranks gave no answer for {self.patience:g} s. In a process group, "
+                    "every rank has to make the same call."
+                )
+            if meanwhile:
+                meanwhile(waited)
+            time.sleep(min(0.005, 5e-5 + waited / 20))
+        return bytes(self._store.get(key))
+
+    def _arrive(self, key: str) -> bool:
+        """Whether this rank is the last one."""
+        return self._store.add(f"{key}/count", 1) == self.size
+
+    def _next_key(self) -> str:
+        self._turn += 1
+        return str(self._turn)
+
+    def gather(self, value: Any, everywhere: bool = True) -> list[Any]:
+        """Each rank's value. Without `everywhere`, only rank 0 waits for them and gets them."""
+        key = self._next_key()
+        self._store.set(f"{key}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
+        if self._arrive(key):
+            self._store.set(key, "whole")
+        if self.rank and not everywhere:
+            return []
+        self._wait(key)
+        return [pickle.loads(self._store.get(f"{key}/{rank}")) for rank in range(self.size)]
+
+    def broadcast(self, value: Any = None) -> Any:
+        """Rank 0's value."""
+        key = self._next_key()
+        if self.rank:
+            return pickle.loads(self._wait(key))
+        self._store.set(key, pickle.dumps(value))  # type: ignore[arg-type]
+        return value
+
+    def highest(self, level: int, meanwhile: Callable[[float], None] | None = None) -> int:
+        """The highest of the ranks' levels, from 0 to 2. Cheap enough to call before each step."""
+        key, base = self._next_key(), self.size + 1
+        total = self._store.add(f"{key}/count", 1 + (base**level if level else 0))
+        if total % base != self.size:
+            return int(self._wait(key, meanwhile))
+        found = (total >= base) + (total >= base**2)
+        self._store.set(key, str(found))
+        return found
+
+    def settle(self, outcome: Any) -> tuple[int, Any]:
+        """Ends the meeting. The first outcome offered holds for all; returns it, with its rank."""
+        offer: Any = pickle.dumps((self.rank, outcome))
+        rank, first = pickle.loads(self._store.compare_set(_OUTCOME, "", offer))
+        self._store.add("left", 1)
+        patience = time.perf_counter() + 1  # Rank 0 may hold the store, and exit next.
+        while not self.rank and self._store.add("left", 0) < self.size:
+            if time.perf_counter() > patience:
+                break
+            time.sleep(0.002)
+        return rank, first

@@ -1,0 +1,199 @@
+"""Times each batch inside the process that loads it, and logs that to shared memory."""
+
+import copy
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.sharedctypes import RawArray
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset, _DatasetKind, get_worker_info
+
+from speedtune.loading.fetching import Threaded, fetches_singly
+from speedtune.records.measurements import Seconds
+
+_WORKER = np.dtype([(name, "f8") for name in ("batches", "busy", "ended", "stop")])
+_BATCH = np.dtype(
+    [
+        (name, "f8")
+        for name in (
+            *("start", "finish", "cpu_clock", "samples", "reads", "slow_count", "slow_seconds"),
+            *("skipped_seconds", "skipped_cpu_seconds"),
+        )
+    ]
+)
+FAST_SAMPLE_SECONDS = 1e-4  # Timing samples faster than this one by one would distort them.
+
+
+class BatchLog:
+    """`workers[w]` is a worker's state, and `batches[w, k]` its k-th batch."""
+
+    def __init__(self, count: int, buffer: Any = None) -> None:
+        self.capacity = max(40, 4000 // count)
+        head = count * _WORKER.itemsize
+        self._buffer = buffer or RawArray("b", head + count * self.capacity * _BATCH.itemsize)
+        self.workers = np.frombuffer(self._buffer, _WORKER, count)
+        self.batches = np.frombuffer(self._buffer, _BATCH, offset=head).reshape(count, -1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BatchLog, (len(self.workers), self._buffer)
+
+    @property
+    def counts(self) -> Any:
+        return self.workers["batches"].astype(int)
+
+    def slow_samples(self) -> tuple[int, Seconds]:
+        """How many samples were read, and the delay of each slow one."""
+        rows = self.batches[self.batches["slow_count"] > 0]
+        each = np.repeat(rows["slow_seconds"] / rows["slow_count"], rows["slow_count"].astype(int))
+        return int(self.batches["reads"].sum()), each
+
+
+@dataclass(frozen=True)
+class SampleStride:
+    """How to time a dataset whose typical sample takes `sample_seconds`."""
+
+    sample_seconds: float
+    stride: int = 1  # Reads one sample in this many and repeats it, where batches are very slow.
+
+
+class _Stopped(Exception):
+    """The trial is over. Raised between samples, so that no read is cut off."""
+
+
+def _run_queue_seconds() -> float:
+    """How long this process has waited for a core, where the system tells."""
+    try:
+        with open("/proc/self/schedstat", "rb", buffering=0) as file:
+            return int(file.read(100).split()[1]) / 1e9
+    except (OSError, IndexError):
+        return 0.0
+
+
+class _Samples:
+    """Stands between a fetcher and the dataset or stream."""
+
+    def __init__(self, source: Any, stride: int, stop: Any) -> None:
+        self.source, self.stride, self.stop = source, stride, stop
+        self.times: list[float] = []
+        self.given, self.cpu_seconds, self.last = 0, 0.0, None
+
+    def _read(self, read: Callable[[Any], Any], key: Any) -> Any:
+        if self.stop[0]:
+            raise _Stopped
+        if self.stride > 1 and self.given % self.stride:
+            self.given += 1
+            return copy.copy(self.last)
+        start, cpu = time.perf_counter(), time.process_time() if self.stride > 1 else 0.0
+        sample = read(key)
+        self.times.append(time.perf_counter() - start)
+        self.given += 1
+        if self.stride > 1:
+            self.last, self.cpu_seconds = copy.copy(sample), time.process_time() - cpu
+        return sample
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read(self.source.__getitem__, index)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return self._read(next, self.source)
+
+
+class BatchTimer:
+    """Once installed, every DataLoader fetcher that this process makes writes to the log."""
+
+    def __init__(self, log: BatchLog, pace: SampleStride) -> None:
+        self.log, self.pace = log, pace
+
+    def install(self) -> Callable[[], None]:
+        """Returns the undo. Only ever called in a child."""
+        stock, here = _DatasetKind.create_fetcher, os.getpid()
+
+        def create_fetcher(*args: Any) -> Any:
+            # A loader inside the dataset is not ours to time.
+            undo()
+            fetcher = stock(*args)
+            if os.getpid() == here:
+                self._attach(fetcher)
+            return fetcher
+
+        def undo() -> None:
+            _DatasetKind.create_fetcher = staticmethod(stock)  # type: ignore[method-assign]
+
+        _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore
+        return undo
+
+    def _attach(self, fetcher: Any) -> None:
+        info = get_worker_info()
+        worker = info.id if info and len(self.log.workers) > 1 else 0
+        state, rows = self.log.workers[worker : worker + 1], self.log.batches[worker]
+        stop, busy, count = state["stop"], state["busy"], state["batches"]
+        dataset, fetch = fetcher.dataset, fetcher.fetch
+        stream = isinstance(dataset, IterableDataset)
+        samples = _Samples(dataset, self.pace.stride, stop)
+        slow_enough = self.pace.sample_seconds > FAST_SAMPLE_SECONDS
+        if stream:
+            samples.source, fetcher.dataset_iter = fetcher.dataset_iter, samples
+        elif type(dataset) is Threaded:
+            samples.source, samples.stride = dataset.__wrapped__, 1
+            fetcher.dataset = Threaded(samples, *dataset._options)
+        elif slow_enough and fetches_singly(dataset):
+            fetcher.dataset = samples
+
+        def timed_fetch(index: Any) -> Any:
+            if stop[0]:
+                return None
+            busy[0], samples.given, samples.times = 1, 0, []
+            start, queued = time.perf_counter(), _run_queue_seconds() if slow_enough else 0.0
+            k, batch, whole = int(count[0]), None, False
+            try:
+                batch, whole = fetch(index), True
+            except _Stopped:
+                pass
+            except StopIteration:
+                state["ended"] = 1
+                raise
+            finally:
+                if k < len(rows):
+                    size = samples.given if stream else len(index) if type(index) is list else 1
+                    parts = self._parts(samples, k == 0, queued, size if whole else 0)
+                    rows[k] = (start, time.perf_counter(), time.process_time(), size, *parts)
+                    count[0] += whole
+                busy[0] = 0
+            return batch
+
+        fetcher.fetch = timed_fetch
+
+    def _parts(self, samples: _Samples, first: bool, queued: float, size: int) -> tuple[float, ...]:
+        """Samples read, slow ones and their delay, and the time that a stride saved."""
+        times = samples.times[first:]  # A process's first read is part of its start-up.
+        typical = self.pace.sample_seconds
+        if not samples.times:
+            return size, 0, 0, 0, 0
+        slow: list[float] = []
+        if max(times, default=0) > (threshold := max(0.02, 8 * typical)):
+            # Neither congestion, which slows every sample, nor waiting for a core is a slow sample.
+            typical = statistics.median_low(times) if len(times) > 2 else typical
+            waited = _run_queue_seconds() - queued if queued else 0.0
+            threshold = max(threshold, 8 * typical) + waited
+            slow = [seconds for seconds in times if seconds > threshold]
+        usual = (
+            (sum(times) - sum(slow)) / (len(times) - len(slow))
+            if len(times) > len(slow)
+            else typical
+        )
+        skipped = samples.given - len(samples.times) if samples.stride > 1 else 0
+        delay = sum(slow) - usual * len(slow)
+        return (
+            len(times),
+            len(slow),
+            delay,
+            skipped * usual,
+            skipped * min(usual, samples.cpu_seconds),
+        )

@@ -1,0 +1,246 @@
+"""Times a loader from outside, for those that the user's function builds."""
+
+import math
+import os
+import pickle
+import signal
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import psutil
+import torch
+from torch.utils.data import DataLoader
+
+from speedtune.common.nested import leaves
+from speedtune.errors import UsageError, WorkloadError
+from speedtune.loading import functions
+from speedtune.loading.build import Loader, copied, is_stream
+from speedtune.machine.limits import Limits
+from speedtune.measure.bench import no_workers
+from speedtune.measure.isolation import descriptors
+from speedtune.measure.isolation.processes import start_method
+from speedtune.measure.isolation.read_samples import digest
+from speedtune.measure.isolation.reader_process import Reader, dumps
+from speedtune.measure.step.runner import StepRunner
+from speedtune.measure.survey.sample_costs import private_bytes
+from speedtune.measure.survey.sharding import Sharding, find_sharding
+from speedtune.records.measurements import Probe, Run, Traits, TrialFailed, Unmeasurable
+from speedtune.settings import Settings
+
+_SKIPPED_ROUNDS = 2  # They hold start-up, and what the early workers banked during it.
+
+
+@dataclass
+class _Seen:
+    loaded: no_workers.Loaded = field(default_factory=no_workers.Loaded)
+    rows: list[Any] = field(default_factory=list)  # A fingerprint of each early sample.
+    pace_seconds: float = 0.0  # For one batch, as are the next two.
+    cpu_seconds: float = 0.0
+    own_cpu_seconds: float = 0.0
+    start_seconds: float = 0.0
+    first_seconds: float = 0.0  # Until the first batch.
+    worker_bytes: int = 0
+    epoch_samples: int | None = None
+
+    @property
+    def repeated_share(self) -> float:
+        return 1 - len(set(self.rows)) / len(self.rows)
+
+
+def _arrays(batch: Any) -> list[Any]:
+    return [p for p in leaves(batch) if isinstance(p, torch.Tensor | np.ndarray) and p.ndim]
+
+
+def _size(batch: Any) -> int:
+    """The length of the first array, or else of the first column."""
+    if arrays := _arrays(batch):
+        return len(arrays[0])
+    if isinstance(batch, Mapping | tuple) and batch:
+        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+    return len(batch) if isinstance(batch, list | tuple) else 1
+
+
+def _rows(batch: Any) -> list[Any]:
+    size = _size(batch)
+    tables = [each.reshape(size, -1) for each in _arrays(batch) if len(each) == size > 0]
+    picks = [table[:, :: max(1, table.shape[1] // 31)].tolist() for table in tables]
+    return [repr(row) for row in zip(*picks, strict=True)] or [digest(batch)]
+
+
+def _clocks() -> np.ndarray:
+    """The time, the CPU time of this process and those under it, and that of this thread."""
+    cpu = time.process_time() + sum(os.times()[2:4])  # With the children that have ended.
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            cpu += sum(child.cpu_times()[:2])
+    return np.array([time.perf_counter(), cpu, time.thread_time()])
+
+
+def _watch(batches: Any, workers: int, seconds: float, keep: bool) -> _Seen:
+    seen, skip = _Seen(), _SKIPPED_ROUNDS * workers
+    began = opened = closed = _clocks()
+    count = samples = 0
+    iterator: Iterator[Any] = iter(batches)
+    _RUNNING.append(iterator)
+    for count, batch in enumerate(iterator, 1):
+        samples += _size(batch)
+        seen.first_seconds = seen.first_seconds or time.perf_counter() - began[0]
+        if count <= skip:
+            seen.rows += _rows(batch)
+            seen.loaded.weigh(batch)
+            seen.loaded.kept += [dumps(batch)] if keep else []
+        if count == skip:
+            opened = _clocks()
+            children = psutil.Process().children()
+            seen.worker_bytes = private_bytes(children[-1]) if children else 0
+        elif count > skip and not count % workers and time.perf_counter() > opened[0] + seconds:
+            closed = _clocks()
+            break
+    else:
+        seen.epoch_samples, closed = samples, _clocks()
+        opened, skip = began, 0  # A whole epoch needs no projection.
+    if not count:
+        raise UsageError("The loader function's iterable is empty. Check its source.")
+    seen.pace_seconds, seen.cpu_seconds, seen.own_cpu_seconds = (closed - opened) / (count - skip)
+    seen.start_seconds = max(0.0, opened[0] - began[0] - skip * seen.pace_seconds)
+    seen.loaded.samples_per_batch = samples / count
+    with suppress(TypeError, NotImplementedError):
+        seen.epoch_samples = seen.epoch_samples or round(len(batches) * samples / count)
+    return seen
+
+
+_RUNNING: list[Any] = []  # Never freed: a library's own shutdown of a running epoch takes seconds.
+
+
+def _time(carrier: Loader, settings: Settings, seconds: float, keep: bool) -> _Seen:
+    """Runs in a child, which is used once."""
+    function, others = vars(carrier)["_function"]
+    batches = functions.call(function, settings.but(pin_memory=False), others)
+    seen = _watch(batches, max(1, settings.num_workers), seconds, keep)
+    if seen.first_seconds > 1 and not seen.worker_bytes and _RUNNING[-1] is not batches:
+        # No worker processes explain that. It may be compiling, which later epochs are spared.
+        seen = _watch(batches, max(1, settings.num_workers), seconds, keep)
+    if not settings.num_workers:  # torch's idle threads spin, which would look like full cores.
+        seen.cpu_seconds = min(seen.cpu_seconds, seen.pace_seconds)
+    return seen
+
+
+def _streams(carrier: Loader, settings: Settings, seconds: float) -> list[tuple[Sharding, bool]]:
+    """Checks each stream that the function hands to one of torch's loaders; and its drop_last."""
+    function, others = vars(carrier)["_function"]
+    made, stock = list[Loader](), DataLoader.__setattr__
+
+    def noting(loader: Loader, name: str, value: Any) -> None:
+        made.extend([loader] * (name == "dataset"))
+        stock(loader, name, value)
+
+    with mock.patch.object(DataLoader, "__setattr__", noting):
+        functions.call(function, settings.but(pin_memory=False), others)
+    found = []
+    for loader in {id(each): each for each in made if is_stream(each)}.values():
+        try:
+            sharding = find_sharding(loader, seconds, False)
+        except Exception as error:
+            sharding = Sharding(None, evidence=f"reading it as a worker raised {error!r:.80}")
+        found.append((sharding, bool(loader.drop_last)))
+    return found
+
+
+def _end_workers(carrier: Loader) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise.
+    children = psutil.Process().children(recursive=True)
+    for child in children:
+        with suppress(psutil.Error):
+            child.kill()
+    psutil.wait_procs(children, 1)
+
+
+class FunctionBench:
+    """Each trial builds the loader in a new child. The step is timed in the probe, and added."""
+
+    clock = staticmethod(time.perf_counter)
+
+    def __init__(
+        self,
+        function: functions.Function,
+        others: Mapping[str, Any],
+        fewest_workers: int,
+        runner: StepRunner,
+        limits: Limits,
+    ) -> None:
+        self._carrier = copied(DataLoader([]), _function=(function, others))  # type: ignore
+        self._fewest, self._runner, self.limits = fewest_workers, runner, limits
+        self.traits = Traits(None, 0.02)
+        self._probes: dict[Settings, tuple[Probe, _Seen]] = {}
+
+    def _reader(self, deadline: float) -> Reader:
+        return Reader(self._carrier, start_method(None), descriptors.inherited(()), deadline)
+
+    def streams(
+        self, settings: Settings, seconds: float, deadline: float
+    ) -> list[tuple[Sharding, bool]]:
+        with self._reader(deadline) as reader:
+            return reader.call(_streams, settings, seconds)
+
+    def _see(self, settings: Settings, seconds: float, deadline: float, keep: bool) -> _Seen:
+        with self._reader(deadline) as reader:
+            seen = reader.call(_time, settings, seconds, keep)
+            reader.deadline += 1
+            reader.call(_end_workers)
+        self.traits = replace(
+            self.traits,
+            epoch_samples=self.traits.epoch_samples or seen.epoch_samples,
+            worker_start_seconds=reader.start_seconds,
+        )
+        return seen
+
+    def _run(self, settings: Settings, seen: _Seen, step: no_workers.Stepped, workers: int) -> Run:
+        fetch = np.array([max(1, workers) * seen.pace_seconds])
+        return Run(
+            settings,
+            seen.loaded.samples_per_batch,
+            fetch,
+            step.seconds + (seen.own_cpu_seconds if settings.num_workers else 0.0) + 1e-9,
+            seen.cpu_seconds + step.cpu_seconds + 1e-9,
+            fetch,
+            seen.start_seconds,
+            worker_memory_bytes=seen.worker_bytes,
+            cold=not self._probes,
+            estimated=bool(step.seconds.any()),
+        )
+
+    def probe(self, batching: Settings, seconds: float, deadline: float) -> Probe:
+        if batching not in self._probes:
+            began, runner = self.clock(), self._runner
+            lone = batching.but(num_workers=self._fewest)
+            seen = self._see(lone, seconds, deadline, runner.needs_batches)
+            loaded, step = seen.loaded, no_workers.Stepped(np.zeros(1), 0.0)
+            if loaded.kept:
+                with runner.trial():
+                    runner.take(pickle.loads(loaded.kept[0]))
+                    step = no_workers.step_on(runner, loaded.kept, seconds, deadline, math.inf)
+            step = replace(step, seconds=step.seconds + runner.given_seconds)
+            run = replace(self._run(batching, seen, step, self._fewest), gpu=step.gpu)
+            costs = (seen.cpu_seconds + 1e-9, step.seconds + 1e-9, step.cpu_seconds)
+            weights = (loaded.batch_bytes, loaded.shared_bytes, loaded.tensors)
+            self._probes[batching] = Probe(run, *costs, *weights, self.clock() - began), seen
+        return self._probes[batching][0]
+
+    def run(self, settings: Settings, seconds: float, rate: float, deadline: float) -> Run:
+        probe, first = self._probes[settings.batching]
+        try:
+            seen = self._see(settings, seconds, deadline, False)
+        except (WorkloadError, Unmeasurable) as error:
+            if settings.num_workers <= self._fewest:
+                raise
+            last_line = str(error).strip().splitlines()[-1]
+            raise TrialFailed("workers", f"it raised where fewer do not ({last_line})") from None
+        if settings.num_workers > 1 and seen.repeated_share > first.repeated_share + 0.45:
+            raise TrialFailed("workers", "its workers repeat each other's samples")
+        step = no_workers.Stepped(probe.step_seconds - 1e-9, probe.step_cpu_seconds)
+        return self._run(settings, seen, step, settings.num_workers)

@@ -1,0 +1,255 @@
+"""Times settings on this machine."""
+
+import math
+import pickle
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from speedtune.errors import WorkloadError
+from speedtune.loading.build import is_stream
+from speedtune.loading.fetching import fetches_singly
+from speedtune.machine.limits import Limits
+from speedtune.machine.nvml import AVERAGING_SECONDS, Reading
+from speedtune.measure.bench import no_workers
+from speedtune.measure.bench.batch_timer import (
+    FAST_SAMPLE_SECONDS,
+    BatchLog,
+    BatchTimer,
+    SampleStride,
+)
+from speedtune.measure.bench.merge_timings import summarise
+from speedtune.measure.bench.watchdog import WatchedWorkers
+from speedtune.measure.bench.with_workers import LoaderRaised, run_with_workers
+from speedtune.measure.isolation.processes import ChildProcesses
+from speedtune.measure.isolation.read_samples import raise_if_batch_fails
+from speedtune.measure.step.runner import StepRunner
+from speedtune.measure.survey.sample_picker import Plan
+from speedtune.measure.survey.survey import Survey
+from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
+from speedtune.settings import Settings
+
+_SLOW = 1 / 30  # A batch or a step longer than this share of the budget is not run in full.
+
+
+class LoaderBench:
+    """The real `Bench`. A batching is probed before any other run of it."""
+
+    clock = staticmethod(time.perf_counter)
+
+    def __init__(self, survey: Survey, traits: Traits, runner: StepRunner, limits: Limits) -> None:
+        self.survey, self.traits, self.runner, self.limits = survey, traits, runner, limits
+        self.unpinned: str | None = None
+        self._probes: dict[Settings, Probe] = {}
+        self._slow_seconds = _SLOW * survey.budget
+
+    def _pace(self, settings: Settings) -> SampleStride:
+        each, size = self.survey.seen.typical_seconds, settings.batch_size or 1
+        loader = self.survey.loader
+        can_skip = each > FAST_SAMPLE_SECONDS and settings.fetch_threads == 1
+        can_skip = can_skip and (is_stream(loader) or fetches_singly(loader.dataset))
+        if can_skip and each * size > self._slow_seconds * 0.75:
+            return SampleStride(each, min(size, math.ceil(2 * each * size / self._slow_seconds)))
+        return SampleStride(each)
+
+    def _plan(self, settings: Settings, expected: float) -> Plan | None:
+        if is_stream(self.survey.loader):
+            return None
+        size = settings.batch_size or self.survey.picker.typical_item_size
+        expected += 2 * max(1, settings.num_workers) * size
+        samples = 3 * expected + (settings.queue_depth + 8) * size
+        return self.survey.picker.plan(settings, int(samples), int(expected))
+
+    def _window(self, seconds: float) -> float:
+        monitor = self.runner.step and self.runner.card.read().utilization_percent is not None
+        return max(seconds, min(1.2 * AVERAGING_SECONDS, 3 * seconds)) if monitor else seconds
+
+    def _load(
+        self, settings: Settings, seconds: float, rate: float, keep: bool
+    ) -> tuple[no_workers.Loaded, Run]:
+        """Loads in the child. The run that this returns has no step in it yet."""
+        survey, pace = self.survey, self._pace(settings)
+        plan = self._plan(settings, rate * pace.stride * seconds)
+        loaded = survey.reader.call(
+            no_workers.load, settings, plan.batches if plan else None, pace, seconds, keep
+        )
+        self.unpinned = self.unpinned or loaded.unpinned
+        if loaded.stream_samples and not self.traits.epoch_samples:
+            self.traits = replace(self.traits, epoch_samples=loaded.stream_samples)
+        sampler_seconds = survey.order.seconds_per_sample * loaded.samples_per_batch
+        return loaded, Run(
+            settings,
+            loaded.samples_per_batch,
+            loaded.fetch_seconds,
+            np.array([sampler_seconds]),
+            loaded.cpu_seconds + sampler_seconds,
+            samples_read=loaded.samples_read,
+            slow_seconds=loaded.slow_seconds,
+            load_cpu_seconds=loaded.cpu_seconds,
+            cold=survey.picker.mark_read(plan.slots[: loaded.batches_read] if plan else []),
+            estimated=pace.stride > 1,
+        )
+
+    def _step(
+        self, run: Run, kept: list[bytes], seconds: float, deadline: float, waits: bool
+    ) -> no_workers.Stepped:
+        runner, samples = self.runner, self.traits.epoch_samples
+        if not kept:
+            given = np.array([runner.given_seconds])
+            return no_workers.Stepped(given, runner.given_cpu_seconds, Reading())
+        most = math.ceil(samples / run.samples_per_batch) if samples else math.inf
+        wait = min(float(run.fetch_seconds.mean()), self._slow_seconds) if waits else 0.0
+        pin = waits and run.settings.pin_memory and runner.device.type != "mps"
+        with runner.trial():
+            stepped = no_workers.step_on(runner, kept, seconds, deadline, most, wait, pin)
+        return no_workers.Stepped(
+            stepped.seconds + runner.given_seconds,
+            stepped.cpu_seconds + runner.given_cpu_seconds,
+            stepped.gpu,
+        )
+
+    def _with_step(self, run: Run, stepped: no_workers.Stepped) -> Run:
+        return replace(
+            run,
+            consume_seconds=run.consume_seconds + stepped.seconds,
+            cpu_seconds=run.cpu_seconds + stepped.cpu_seconds,
+            gpu=stepped.gpu,
+            estimated=run.estimated or bool(stepped.seconds.any()),
+        )
+
+    def _warm_up(self, batching: Settings, first: bytes, deadline: float) -> no_workers.Stepped:
+        """Runs the longest batch where it is known, so that a size that can't fit fails here."""
+        batches = [first]
+        if longest := self.survey.picker.longest_batch(batching):
+            pace = self._pace(batching)
+            batches += self.survey.reader.call(
+                no_workers.load, batching, [longest], pace, 0, True
+            ).kept
+        with self.runner.trial():
+            for batch in map(pickle.loads, reversed(batches)):
+                start, cpu = time.perf_counter(), time.process_time()
+                start += self.runner.take(batch)
+                self.runner.synchronize()
+                took, cpu = time.perf_counter() - start, time.process_time() - cpu
+                if time.perf_counter() + 2 * took > deadline:
+                    break
+        return no_workers.Stepped(np.array([took + self.runner.given_seconds]), cpu, Reading())
+
+    def probe(self, batching: Settings, seconds: float, deadline: float) -> Probe:
+        if batching in self._probes:
+            return self._probes[batching]
+        runner, began = self.runner, self.clock()
+        rate = (20 if batching.batch_indexing else 1) / (self.survey.seen.typical_seconds + 1e-6)
+        loaded, run = self._load(batching, seconds, rate, runner.needs_batches)
+        in_loop = ceiling = self._step(run, [], 0, 0, False)
+        warmed = True
+        if loaded.kept:
+            in_loop = ceiling = self._warm_up(batching, loaded.kept[0], deadline)
+            step_seconds = ceiling.seconds[0] - runner.given_seconds
+            if warmed := bool(self.clock() + step_seconds < deadline):
+                in_loop = ceiling = self._step(run, loaded.kept, seconds, deadline, False)
+            if runner.accelerated and self.clock() + 2 * step_seconds < deadline:
+                in_loop = self._step(run, loaded.kept, self._window(seconds), deadline, True)
+        step = float(ceiling.seconds.mean())
+        if not runner.step:
+            step = step - runner.given_seconds + runner.sleep_seconds
+        self._probes[batching] = Probe(
+            self._with_step(run, in_loop),
+            loaded.cpu_seconds,
+            ceiling.seconds + run.consume_seconds,
+            ceiling.cpu_seconds,
+            loaded.batch_bytes,
+            loaded.shared_bytes,
+            loaded.tensors,
+            self.clock() - began,
+            self._pace(batching).stride,
+            0.0 if runner.step and step > self._slow_seconds else step,
+            warmed,
+        )
+        return self._probes[batching]
+
+    def run(self, settings: Settings, seconds: float, rate: float, deadline: float) -> Run:
+        probe, runner = self._probes[settings.batching], self.runner
+        step_too_slow = runner.step is not None and not probe.trial_step_seconds
+        if settings.num_workers:
+            return self._parallel(settings, probe, step_too_slow, seconds, rate, deadline)
+        keep = runner.needs_batches and not step_too_slow
+        share = float(probe.run.fetch_seconds.mean())
+        share = max(0.3, share / (share + probe.trial_step_seconds)) if keep else 1.0
+        alone = (
+            probe.run.samples_per_batch / probe.run.fetch_seconds.mean() * settings.fetch_threads
+        )
+        loaded, run = self._load(settings, seconds * share, alone, keep)
+        if step_too_slow:
+            known = probe.run.consume_seconds - run.consume_seconds
+            return self._with_step(
+                run, no_workers.Stepped(known, probe.step_cpu_seconds, Reading())
+            )
+        seconds = self._window(seconds) if runner.accelerated else seconds * max(0.3, 1 - share)
+        return self._with_step(
+            run, self._step(run, loaded.kept, seconds, deadline, runner.accelerated)
+        )
+
+    def _parallel(
+        self,
+        settings: Settings,
+        probe: Probe,
+        step_too_slow: bool,
+        seconds: float,
+        rate: float,
+        deadline: float,
+    ) -> Run:
+        survey, runner, pace = self.survey, self.runner, self._pace(settings)
+        seconds, size = self._window(seconds), probe.run.samples_per_batch
+        step = float(probe.step_seconds.mean())
+        sped_up = max(pace.stride, step / max(probe.trial_step_seconds, 1e-3))
+        plan = self._plan(settings, min(rate * sped_up, size / 2e-5) * seconds)
+        log = BatchLog(settings.num_workers)
+        start = self.traits.worker_start_seconds + self.traits.first_read_seconds
+        batch = float(probe.run.fetch_seconds.mean()) / pace.stride
+        crowding = max(1.0, settings.num_workers / self.limits.cpus)
+        patience = max(survey.budget / 8, 2.0, 3 * crowding * (start + batch))
+        patience += 3 * max([*survey.seen.seconds, *probe.run.slow_seconds])
+        if settings.num_workers <= survey.own.num_workers:  # These have worked for the user.
+            patience = max(patience, survey.budget / 2)
+        real = runner.step is not None and not step_too_slow
+        loader = no_workers.trial_loader(survey.loader, settings, plan.batches if plan else None)
+        prepare = BatchTimer(log, pace).install
+        try:
+            with (
+                ChildProcesses(survey.method, survey.inherited, prepare, deadline) as processes,
+                runner.trial(),
+            ):
+                running = WatchedWorkers(loader, processes, log, deadline, patience)
+                take = runner.take if real else runner.stand_in
+                trace = run_with_workers(running, runner, take, seconds)
+        except LoaderRaised as error:
+            if plan is None and "in DataLoader worker process" in str(error):
+                raise WorkloadError(f"The stream raised an error:\n{error}") from None
+            reach = 0 if settings.in_order else settings.num_workers
+            near = slice(max(0, error.batch - reach), error.batch + reach + 1)
+            survey.reader.call(raise_if_batch_fails, plan.batches[near] if plan else [])
+            last_line = str(error).strip().splitlines()[-1]
+            raise TrialFailed(
+                "workers", f"it raised where one reader does not ({last_line})"
+            ) from None
+
+        run = summarise(settings, trace, log)
+        added = np.array([survey.order.seconds_per_sample * size])
+        if step_too_slow:
+            added = probe.step_seconds.mean(keepdims=True)
+        elif not real:
+            added += runner.given_seconds - runner.sleep_seconds
+        workers = settings.num_workers
+        slots = plan.slots if plan else []
+        read = [s for at, s in enumerate(slots) if at // workers < trace.counts[at % workers]]
+        return replace(
+            run,
+            consume_seconds=run.consume_seconds + added,
+            cpu_seconds=run.cpu_seconds
+            + (probe.step_cpu_seconds if step_too_slow else runner.given_cpu_seconds),
+            gpu=run.gpu if not step_too_slow else Reading(),
+            cold=survey.picker.mark_read(read),
+            estimated=pace.stride > 1 or step_too_slow or runner.given_seconds > 0,
+        )

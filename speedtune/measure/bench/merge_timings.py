@@ -1,0 +1,79 @@
+"""Joins the caller's trace and the workers' log into per-batch times."""
+
+import numpy as np
+
+from speedtune.measure.bench.batch_timer import BatchLog
+from speedtune.measure.bench.with_workers import Trace
+from speedtune.records.measurements import Run, Seconds
+from speedtune.settings import Settings
+
+
+def _fetch_seconds(settings: Settings, trace: Trace, log: BatchLog) -> Seconds:
+    """A worker's time for a batch runs from when it was both free and asked for it."""
+    workers, rows, got = settings.num_workers, log.batches, np.array(trace.got)
+    start = rows["start"].copy()
+    if settings.in_order:
+        batch = np.arange(log.capacity) * workers + np.arange(workers)[:, None]
+        issuer = batch - settings.queue_depth
+        issued = np.where(issuer < 0, trace.launched, got[issuer.clip(0, len(got) - 1)])
+        start = np.minimum(start, np.maximum(issued, np.roll(rows["finish"], 1, axis=1)))
+    start[:, 0] = trace.launched
+    working = np.maximum(1e-9, rows["finish"] - start - rows["slow_seconds"])
+    return np.asarray(working + rows["skipped_seconds"])
+
+
+def _caller_side(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Seconds, float, Seconds]:
+    """The time and the CPU time for a steady batch, and the first one's extra receive and step."""
+    asked, got, done = map(np.array, (trace.asked, trace.got, trace.done))
+    ready = log.batches["finish"].T[(np.arange(log.capacity) < trace.counts[:, None]).T]
+    ready = np.resize(ready if settings.in_order else np.sort(ready), len(got))
+    receive = got - np.minimum(got, np.maximum(asked, ready))  # Once it is ready and wanted.
+    step = done - got - trace.waited + trace.queued_seconds / max(1, len(got) - 1)
+    if len(got) == 1:
+        return receive + step, 0.0, np.zeros(2)
+
+    # A worker's first transfer is a slow one. Batches that come early are received on the way to
+    # the one that is due, so receiving is shared out over all that arrived.
+    workers = settings.num_workers
+    first = max(1, workers * min(2, (len(got) - 2) // (2 * workers)))
+    arrived = max(trace.arrived[-1] - trace.arrived[first - 1], (len(got) - first) / 2)
+    cpu_got, cpu_done = np.array(trace.cpu).T
+    cpu = (cpu_got[first:] - cpu_done[first - 1 : -1]).sum() / arrived
+    each = receive[first:].sum() / arrived
+    extra = np.maximum(0.0, [receive[0] - each, step[0] - step[1:].mean()])
+    return each + step[1:], float(cpu + (cpu_done - cpu_got)[1:].mean()), extra
+
+
+def summarise(settings: Settings, trace: Trace, log: BatchLog) -> Run:
+    rows, counts, rounds = log.batches, trace.counts, np.arange(log.capacity)
+    fetch = _fetch_seconds(settings, trace, log)
+
+    # A worker's second batch still overlaps its first transfer, so it is start-up if there is more.
+    skip = np.broadcast_to(trace.skip, counts.shape)[:, None]
+    skip = np.maximum(skip, 2) if (counts[:, None] > np.maximum(skip, 2)).all() else skip
+    # Whole rounds only: the batches that happen to be finished early are the quick ones.
+    whole = (rounds >= skip) & (rounds - skip < (counts[:, None] - skip).min())
+    finished = rounds < counts[:, None]
+    steady = next(mask for mask in (whole, finished & (rounds > 0), finished) if mask.any())
+    usual = float(fetch[steady].mean())
+    warming = finished & (rounds > 0) & (rounds < skip)
+    first = fetch[counts > 0, 0] + max(0.0, (fetch[warming] - usual).sum() / len(counts))
+
+    consume, caller_cpu, (late_receive, late_step) = _caller_side(settings, trace, log)
+    worker_cpu = np.diff(rows["cpu_clock"], prepend=0.0) + rows["skipped_cpu_seconds"]
+    # Workers go on through their queues while the caller is late.
+    late = late_step + max(0.0, late_receive - usual * ((settings.prefetch_factor or 2) - 1))
+    samples_read, slow_seconds = log.slow_samples()
+    return Run(
+        settings=settings,
+        samples_per_batch=float(rows["samples"][steady].mean()),
+        fetch_seconds=fetch[steady],
+        consume_seconds=consume,
+        cpu_seconds=float(worker_cpu[steady].mean()) + caller_cpu,
+        first_fetch_seconds=first,
+        overhead_seconds=float(trace.launched - trace.began + late + trace.shutdown_seconds),
+        samples_read=samples_read,
+        slow_seconds=slow_seconds,
+        worker_memory_bytes=trace.worker_memory_bytes,
+        gpu=trace.gpu,
+    )

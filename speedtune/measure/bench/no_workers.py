@@ -1,0 +1,225 @@
+"""A trial without workers: a child loads, and the caller steps on what it loaded."""
+
+import copy
+import itertools
+import pickle
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from speedtune.common.nested import leaves
+from speedtune.loading.build import Loader, copied, is_stream, with_fetching
+from speedtune.machine.nvml import Reading
+from speedtune.measure.bench.batch_timer import (
+    FAST_SAMPLE_SECONDS,
+    BatchLog,
+    BatchTimer,
+    SampleStride,
+)
+from speedtune.measure.isolation.read_samples import raise_if_batch_fails
+from speedtune.measure.isolation.reader_process import dumps
+from speedtune.measure.step.runner import StepRunner
+from speedtune.measure.survey.sample_picker import spread
+from speedtune.records.measurements import Seconds, Unmeasurable
+from speedtune.settings import Settings
+
+_KEPT_BYTES = 48 * 2**20
+_KEPT_BATCHES = 200
+
+
+def trial_loader(base: Loader, settings: Settings, plan: list[Any] | None) -> Loader:
+    """The user's loader on a plan of ours, so that their sampler and generator stay untouched."""
+    loader = with_fetching(base, settings.but(persistent_workers=False))
+    attributes: dict[str, Any] = {"timeout": 0, "generator": torch.Generator()}
+    attributes["generator"].seed()
+    if settings.batch_size:
+        attributes["batch_size"] = settings.batch_size
+    if not is_stream(base):
+        attributes["sampler" if base.batch_sampler is None else "batch_sampler"] = plan
+    elif settings.batch_size:
+        attributes["batch_sampler"] = BatchSampler(
+            base.sampler, settings.batch_size, base.drop_last
+        )
+    return copied(loader, **attributes)
+
+
+def unpinned_kind(batch: Any) -> str | None:
+    """The class of a container in `batch` whose tensors pinning would skip."""
+    if hasattr(batch, "pin_memory"):
+        return None
+    if isinstance(batch, Mapping | list | tuple):
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        return next(filter(None, map(unpinned_kind, parts)), None)
+    has_tensors = any(isinstance(leaf, torch.Tensor) for leaf in leaves(batch))
+    return type(batch).__name__ if has_tensors else None
+
+
+@dataclass
+class Loaded:
+    """What the child saw."""
+
+    batches_read: int = 0
+    samples_per_batch: float = 0.0
+    fetch_seconds: Seconds = field(default_factory=lambda: np.zeros(0))
+    cpu_seconds: float = 0.0
+    samples_read: int = 0
+    slow_seconds: Seconds = field(default_factory=lambda: np.zeros(0))
+    stream_samples: int | None = None  # Where a stream was read to its end.
+    kept: list[bytes] = field(default_factory=list)
+    batch_bytes: int = 0
+    shared_bytes: int = 0
+    tensors: int = 0
+    unpinned: str | None = None
+
+    def weigh(self, batch: Any) -> None:
+        parts = list(leaves(batch))
+        tensors = [p for p in parts if isinstance(p, torch.Tensor) and p.layout == torch.strided]
+        shared = sum(4096 + tensor.nbytes for tensor in tensors)
+        piped = sum(
+            p.nbytes if isinstance(p, np.ndarray) else len(p) * (8 if isinstance(p, list) else 1)
+            for p in parts
+            if isinstance(p, np.ndarray | list | str | bytes)
+        )
+        self.batch_bytes = max(self.batch_bytes, shared + piped)
+        self.shared_bytes = max(self.shared_bytes, shared)
+        self.tensors = max(self.tensors, len(tensors))
+
+
+def load(
+    base: Loader,
+    settings: Settings,
+    plan: list[Any] | None,
+    pace: SampleStride,
+    seconds: float,
+    keep: bool,
+) -> Loaded:
+    """Runs in the child: loads batches for about `seconds`."""
+    settings = settings.but(num_workers=0, pin_memory=False)
+    if plan and pace.sample_seconds < FAST_SAMPLE_SECONDS:
+        # Data in memory: a forked child pays for copying each page that it touches first, which
+        # the caller would not. An untimed pass takes that cost out.
+        seconds /= 2
+        plan = plan[: _load(base, settings, plan, pace, seconds, False).batches_read]
+    return _load(base, settings, plan, pace, seconds, keep)
+
+
+def _load(
+    base: Loader,
+    settings: Settings,
+    plan: list[Any] | None,
+    pace: SampleStride,
+    seconds: float,
+    keep: bool,
+) -> Loaded:
+    loader, log, loaded = trial_loader(base, settings, plan), BatchLog(1), Loaded()
+    started, stock = list[bool](), loader._get_iterator
+    vars(loader)["_get_iterator"] = lambda: started.append(True) or stock()  # type: ignore
+    uninstall = BatchTimer(log, pace).install()
+    wall, cpu, spent, kept_bytes = list[float](), list[float](), 0.0, 0
+    try:
+        # This thread's CPU time alone: torch's other threads spin while they have no work.
+        start, cpu_start = time.perf_counter(), time.thread_time()
+        for batch in loader:
+            wall.append(time.perf_counter() - start)
+            cpu.append(time.thread_time() - cpu_start)
+            if len(wall) <= 8:
+                loaded.weigh(batch)
+                loaded.unpinned = loaded.unpinned or unpinned_kind(batch)
+            if keep and kept_bytes < _KEPT_BYTES and len(loaded.kept) < _KEPT_BATCHES:
+                loaded.kept.append(_packed(batch))
+                kept_bytes += len(loaded.kept[-1])
+            spent += wall[-1]
+            if (spent >= seconds and len(wall) > is_stream(base)) or len(wall) == log.capacity:
+                break
+            start, cpu_start = time.perf_counter(), time.thread_time()
+        else:
+            loaded.stream_samples = int(log.batches["samples"].sum()) if is_stream(base) else None
+    except Unmeasurable:
+        raise
+    except Exception as error:
+        raise_if_batch_fails(base, (plan or [])[log.counts[0] :][:1])
+        if type(base).__iter__ is DataLoader.__iter__ or is_stream(base):
+            raise
+        raise Unmeasurable(f"a copy of the {type(base).__name__} failed ({error!r}).") from None
+    finally:
+        uninstall()
+    if not wall:
+        raise Unmeasurable("the loader gave no batch when it was read again.")
+    if not started or not log.counts[0]:
+        raise Unmeasurable(
+            f"{type(base).__name__} loads in its own way, so it can't be rebuilt with other "
+            "settings. Tune a plain DataLoader, then pass the settings to your class."
+        )
+
+    count = loaded.batches_read = min(len(wall), log.counts[0])
+    rows = log.batches[0, :count]
+    steady = slice(1 if count > 2 or (count == 2 and is_stream(base)) else 0, count)
+    loaded.samples_per_batch = float(rows["samples"][steady].mean())
+    loaded.fetch_seconds = (wall[:count] - rows["slow_seconds"] + rows["skipped_seconds"])[steady]
+    loaded.cpu_seconds = float((cpu[:count] + rows["skipped_cpu_seconds"])[steady].mean())
+    loaded.samples_read, loaded.slow_seconds = log.slow_samples()
+    return loaded
+
+
+def _packed(batch: Any) -> bytes:
+    try:
+        return dumps(batch)
+    except Exception as error:
+        raise Unmeasurable(f"a batch can't be sent between processes ({error}).", True) from None
+
+
+@dataclass(frozen=True)
+class Stepped:
+    seconds: Seconds
+    cpu_seconds: float  # For one step.
+    gpu: Reading = field(default_factory=Reading)
+
+
+def step_on(
+    runner: StepRunner,
+    kept: list[bytes],
+    seconds: float,
+    deadline: float,
+    most_steps: float,
+    load_seconds: float = 0.0,
+    pin: bool = False,
+) -> Stepped:
+    """Times steps on loaded batches, waiting `load_seconds` before each and not counting it.
+
+    The wait lets an accelerator work through its queue, as it does while a real batch loads.
+    """
+    kept = [kept[at] for at in spread([len(each) for each in kept])]
+    batches = [pickle.loads(each) for each in kept]
+    times: list[float] = []
+    runner.synchronize()
+    began, cpu_start = time.perf_counter(), time.process_time()
+    with runner.card.watch() as gpu:
+        for at, batch in itertools.cycle(enumerate(batches)):
+            # A step may change its batch. An accelerator would work on, unseen, during unpickling.
+            fresh = len(times) < len(batches) or runner.accelerated
+            batch = copy.copy(batch) if fresh else pickle.loads(kept[at])
+            time.sleep(load_seconds)
+            start = time.perf_counter()
+            waited = runner.take(pin_memory(batch) if pin else batch)
+            now, began = time.perf_counter(), began + waited
+            times.append(now - start - waited)
+            if len(times) >= most_steps or now + times[-1] > deadline:
+                break
+            if now - began > seconds and (now - began > 3 * seconds or _settled(times)):
+                break
+        start = time.perf_counter()
+        runner.synchronize()
+        queued = time.perf_counter() - start
+    cpu = (time.process_time() - cpu_start) / len(times)
+    return Stepped(np.array(times) + queued / len(times), cpu, gpu)
+
+
+def _settled(times: list[float]) -> bool:
+    """Whether the mean is known to within 4%."""
+    return len(times) > 2 and bool(np.std(times) / np.mean(times) < 0.04 * len(times) ** 0.5)

@@ -1,0 +1,1 @@
+"""Child processes, which keep reading away from the caller."""

@@ -1,0 +1,119 @@
+"""Reading inside a child: single samples, the index behind an error, and posing as a worker."""
+
+import hashlib
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe
+from torch.utils.data._utils import worker
+from torch.utils.data.dataloader import _sharding_worker_init_fn
+
+from speedtune.common.nested import leaves
+from speedtune.errors import UsageError, WorkloadError, user_traceback
+from speedtune.loading.build import Loader, is_stream
+from speedtune.loading.fetching import fetches_singly
+
+
+def read_one(loader: Loader, key: Any) -> Any:
+    dataset: Any = loader.dataset
+    try:
+        if loader.batch_sampler is None or fetches_singly(dataset):
+            return dataset[key]
+        return dataset.__getitems__([key])
+    except UsageError as error:  # From a dataset of ours, which says what is wrong.
+        raise UsageError(f"Index {key}: {error}") from None
+    except Exception as error:
+        raise WorkloadError(
+            f"The dataset raised an error at index {key!r}:\n{user_traceback(error)}"
+        ) from None
+
+
+def samples(loader: Loader, keys: Sequence[Any]) -> Iterator[Any]:
+    """The samples at `keys`, or those of a stream from its start."""
+    if is_stream(loader):
+        yield from loader.dataset  # type: ignore[misc]
+    else:
+        yield from (read_one(loader, key) for key in keys)
+
+
+def raise_if_batch_fails(loader: Loader, batches: Sequence[Any]) -> None:
+    """Raises if one of these batches fails in a single process, whatever the settings."""
+    for batch in batches:
+        if loader.batch_sampler is None:
+            read = read_one(loader, batch)
+        else:
+            read = [read_one(loader, key) for key in batch]
+            if not fetches_singly(loader.dataset):
+                read = loader.dataset.__getitems__(batch)  # type: ignore[attr-defined]
+        try:
+            loader.collate_fn(read)
+        except Exception as error:
+            ragged = "equal size" in str(error) or "not resizable" in str(error)
+            hint = "\nSamples differ in length: try collate_fn=speedtune.PadCollate()." * ragged
+            raise WorkloadError(
+                f"Collating indices {str(batch)[:200]} raised an error:\n"
+                f"{user_traceback(error)}{hint}"
+            ) from None
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+class FakeWorkerInfo:
+    """Stands in for torch's WorkerInfo, and notes whether anyone asks for the worker count."""
+
+    def __init__(self, dataset: Any, id: int, count: int, seed: int) -> None:
+        self.dataset, self.id, self.seed, self._count = dataset, id, seed, count
+        self.asked = False
+
+    @property
+    def num_workers(self) -> int:
+        self.asked = True
+        return self._count
+
+
+def pose_as_worker(loader: Loader, id: int, count: int, seed: int) -> FakeWorkerInfo:
+    """Sets this process up as DataLoader does a worker."""
+    pose = worker._worker_info = FakeWorkerInfo(loader.dataset, id, count, seed)  # type: ignore[assignment]
+    torch.set_num_threads(1)
+    seed_globals(seed)
+    if isinstance(loader.dataset, IterDataPipe):
+        _sharding_worker_init_fn(loader.worker_init_fn, 1, 0, id)
+    elif loader.worker_init_fn:
+        loader.worker_init_fn(id)
+    return pose
+
+
+def become_worker(loader: Loader) -> None:
+    pose_as_worker(loader, 0, 1, 0)
+
+
+def digest(sample: Any) -> bytes:
+    """The same for equal samples in any process."""
+    hashed = hashlib.blake2b(digest_size=12)
+    for leaf in leaves(sample):
+        if isinstance(leaf, torch.Tensor):
+            leaf = leaf.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        if hasattr(leaf, "tobytes") and getattr(leaf, "dtype", None) != np.dtype(object):
+            hashed.update(leaf.tobytes())
+        else:
+            hashed.update(repr(leaf).split(" at 0x")[0].encode(errors="replace"))
+    return hashed.digest()
+
+
+def seeded_digests(loader: Loader, keys: Sequence[Any], start: int = 0) -> list[bytes]:
+    """Reads `keys` from `start` round, each under its own seed, which pins random augmentation."""
+    digests, threads = [b""] * len(keys), torch.get_num_threads()
+    torch.set_num_threads(1)  # Sums round differently on more threads than a worker has.
+    for at in itertools.islice(itertools.cycle(range(len(keys))), start, start + len(keys)):
+        seed_globals(at)
+        digests[at] = digest(read_one(loader, keys[at]))
+    torch.set_num_threads(threads)
+    return digests

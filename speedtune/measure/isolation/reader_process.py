@@ -1,0 +1,178 @@
+"""A child process that reads samples on request, because the caller must never read one."""
+
+import ctypes
+import gc
+import io
+import pickle
+import re
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+
+from speedtune.errors import SpeedtuneError, WorkloadError, user_traceback
+from speedtune.loading.build import CONTEXT, Loader, copied
+from speedtune.measure.isolation.descriptors import Inherited
+from speedtune.measure.isolation.processes import UNGUARDED_EXIT, ChildProcesses
+from speedtune.records.measurements import TrialFailed, Unmeasurable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Sends a view of a large tensor without the rest of its storage."""
+        is_dense = type(value) is torch.Tensor and value.layout == torch.strided
+        if is_dense and value.untyped_storage().nbytes() > 2 * value.nbytes:
+            return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
+def dumps(value: Any) -> bytes:
+    """A pickle that uses no shared memory."""
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+class _Parcel:
+    """Pickles the loader while a process is spawned, as locks and shared arrays require, but
+    keeps the bytes back. Writing them to a child that has already died would block for good."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader, self.packed = loader, b""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        loader = self.loader
+        try:
+            self.packed = bytes(ForkingPickler.dumps(loader))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            try:
+                ForkingPickler.dumps((loader.dataset, loader.collate_fn, loader.worker_init_fn))
+            except Exception:
+                raise Unmeasurable(
+                    f"workers that are not forked need a dataset that pickles ({cause}). Replace "
+                    "lambdas, local functions and open files with module-level ones and paths.",
+                    workers_fail=True,
+                ) from None
+            raise Unmeasurable(f"the sampler or the loader can't be pickled ({cause}).") from None
+        return tuple, ()
+
+
+def _release_openmp() -> bool:
+    """Stops torch's idle OpenMP threads. A child forked while they exist hangs if it uses any."""
+    try:
+        return bool(ctypes.CDLL(None).omp_pause_resource_all(1) == 0)
+    except (AttributeError, OSError, TypeError):
+        return False
+
+
+def _serve(pipe: Any, parcel: Any, threads: int) -> None:
+    torch.set_num_threads(threads)
+    gc.freeze()  # One full collection would copy the whole inherited heap, inside a timed window.
+    pipe.send_bytes(b"")
+    try:
+        loader = parcel.loader if parcel else pickle.loads(pipe.recv_bytes())
+        reply: Any = None
+    except Exception as error:
+        loader, reply = (
+            None,
+            Unmeasurable(
+                f"a new process can't rebuild the dataset ({type(error).__name__}: {error}). "
+                "Define its class in a module that can be imported.",
+                True,
+            ),
+        )
+    while True:
+        pipe.send_bytes(dumps(reply))
+        try:
+            function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            reply = function(loader, *args, **kwargs)
+        except (SpeedtuneError, Unmeasurable) as error:
+            reply = error
+        except Exception as error:
+            reply = WorkloadError(f"Loading data raised an error:\n{user_traceback(error)}")
+
+
+class Reader:
+    """Calls `function(loader, ...)` in a child, with the deadline held from outside."""
+
+    def __init__(self, loader: Loader, method: str, inherited: Inherited, deadline: float) -> None:
+        self._parcel = _Parcel(copied(loader, **{CONTEXT: None}))
+        self._processes = ChildProcesses(method, inherited)
+        self._forks = method == "fork"
+        self.deadline = deadline
+
+    def __enter__(self) -> "Reader":
+        with ExitStack() as stack:
+            processes = stack.enter_context(self._processes)
+            began = time.perf_counter()
+            self._pipe, far = processes.Pipe()
+            stack.callback(self._pipe.close)
+            with far:
+                threads = torch.get_num_threads() if not self._forks or _release_openmp() else 1
+                processes.Process(_serve, (far, self._parcel, threads)).start()
+            self._wait()
+            if not self._forks:
+                self._pipe.send_bytes(self._parcel.packed)
+                self._parcel.packed = b""
+            self.collect()
+            self.start_seconds = time.perf_counter() - began
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def _wait(self) -> bytes:
+        child = self._processes.children[0]
+        try:
+            while not self._pipe.poll(0.05) and child.is_alive():
+                if time.perf_counter() > self.deadline:
+                    self._processes.kill()
+                    raise TrialFailed("time", "a child process gave no answer within the budget")
+            if self._pipe.poll():
+                return bytes(self._pipe.recv_bytes())
+        except (EOFError, OSError):
+            child.join(2)
+        if child.exitcode == UNGUARDED_EXIT:
+            raise Unmeasurable(
+                "new processes run this script again from the top. "
+                "Put it under `if __name__ == '__main__':`.",
+                workers_fail=True,
+            )
+        raise Unmeasurable(
+            f"the process that read the dataset {self._processes.death() or 'ended'}."
+        )
+
+    def submit(
+        self, function: Callable[Concatenate[Loader, P], Any], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        if not self._processes.children[0].is_alive():
+            raise TrialFailed("time", "the reading process is gone")
+        self._pipe.send_bytes(dumps((function, args, kwargs)))
+
+    def collect(self) -> Any:
+        reply = pickle.loads(self._wait())
+        if isinstance(reply, WorkloadError):
+            last_line = str(reply).splitlines()[-1]
+            if re.search(r"\bfork(ed|ing)?\b|(another|different) process", last_line, re.I):
+                raise Unmeasurable(f"the dataset can't be read in a child process ({last_line}).")
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def call(
+        self, function: Callable[Concatenate[Loader, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        self.submit(function, *args, **kwargs)
+        result: T = self.collect()
+        return result

@@ -1,0 +1,1 @@
+"""Runs the training step, and undoes it."""

@@ -1,0 +1,1 @@
+"""Inspects the dataset before the first trial."""

@@ -1,0 +1,184 @@
+"""Everything that is learnt about a dataset before the first trial."""
+
+import multiprocessing
+import statistics
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import psutil
+from torch.multiprocessing import get_sharing_strategy
+
+from speedtune.errors import UsageError, WorkloadError
+from speedtune.loading.build import Loader, is_stream, why_fixed
+from speedtune.machine.limits import Limits
+from speedtune.measure.isolation import descriptors
+from speedtune.measure.isolation.processes import start_method
+from speedtune.measure.isolation.read_samples import become_worker
+from speedtune.measure.isolation.reader_process import Reader
+from speedtune.measure.survey.sample_costs import (
+    SampleCosts,
+    heap_bytes,
+    read_seconds,
+    sample_costs,
+)
+from speedtune.measure.survey.sample_picker import SamplePicker, draw
+from speedtune.measure.survey.shared_state import find_shared_state
+from speedtune.measure.survey.worker_checks import Findings, WorkerChecks
+from speedtune.notices import size, warning
+from speedtune.records.measurements import Traits, Unmeasurable
+from speedtune.settings import Settings
+
+_SURVEY_SAMPLES = 1000
+
+
+class Survey:
+    """Starts the reading child, which lasts as long as `stack`, and runs the checks."""
+
+    def __init__(self, stack: ExitStack, loader: Loader, own: Settings, budget: float) -> None:
+        self.loader, self.own, self.budget = loader, own, budget
+        self._stack, self.method = stack, start_method(loader.multiprocessing_context)
+        self.findings, self._init_seconds = Findings(), 0.0
+        if own.num_workers and (loader.worker_init_fn or own.persistent_workers):
+            self.findings.least_workers = 1
+
+    def new_reader(self) -> Reader:
+        return Reader(self.loader, self.method, self.inherited, self.deadline)
+
+    def run(self, limits: Limits, may_persist: bool, deadline: float) -> Traits:
+        self.deadline = deadline
+        self._start()
+        self.order = self.reader.call(draw)
+        if self.order.epoch_samples == 0:
+            raise UsageError("The loader gives no samples. Check the dataset and the sampler.")
+        self.picker = SamplePicker(self.order)
+        seen, keys = self._first_sample_costs()
+        self.seen, samples = seen, self.order.epoch_samples
+        if seen.on_device:
+            raise self._on_device()
+
+        checks = WorkerChecks(
+            self.loader,
+            self.own,
+            self.shared,
+            seen,
+            keys,
+            self.reader,
+            self.new_reader,
+            self.findings,
+        )
+        if self.method == "fork":
+            checks.handles()
+        if is_stream(self.loader):
+            checks.stream(self.budget / 10, samples is not None)
+        checks.generators()
+        self.picker.warms_up = checks.repeats(samples, limits.memory_bytes, may_persist)
+
+        grown = seen
+        steep = seen.leak_bytes > 1024 or seen.copy_bytes > 2**15
+        growth = (seen.leak_bytes + seen.copy_bytes) * (samples or 0)
+        if steep and growth > min(2**27, limits.memory_bytes / 10):
+            # Believe steady growth only after a longer look: many caches have a cap.
+            grown = self._sample_costs(self.budget / 20, 8 * _SURVEY_SAMPLES)[0]
+        leak = grown.leak_bytes if grown.leak_bytes > 1024 else 0.0
+        if samples and leak * samples > limits.memory_bytes / 4:
+            amounts = {"per_sample": size(leak), "per_epoch": size(leak * samples)}
+            self.findings.warnings.append(warning("growing-memory", **amounts))
+        return Traits(
+            epoch_samples=samples,
+            worker_start_seconds=self.reader.start_seconds,
+            first_read_seconds=self._init_seconds
+            + max(0.0, seen.seconds[0] - seen.typical_seconds),
+            worker_memory_bytes=grown.memory_bytes,
+            leak_bytes_per_sample=leak,
+            copy_bytes_per_sample=grown.copy_bytes if self.method == "fork" else 0.0,
+            heap_bytes=heap_bytes(psutil.Process()),
+            tensors_hold_descriptors=get_sharing_strategy() == "file_descriptor",
+            warms_up=self.picker.warms_up,
+        )
+
+    def _start(self) -> None:
+        if reason := why_fixed(self.loader):
+            raise Unmeasurable(reason)
+        if multiprocessing.current_process().daemon:
+            raise Unmeasurable(
+                "a daemonic process can't start workers. Tune outside the pool.", True
+            )
+        self.shared = find_shared_state(self.loader)
+        forks = self.method == "fork"
+        self.inherited = descriptors.inherited(self.shared.connections) if forks else {}
+        self.reader = self._stack.enter_context(self.new_reader())
+        if self.loader.worker_init_fn and self.own.num_workers:
+            began = time.perf_counter()
+            self.reader.call(become_worker)
+            self._init_seconds = time.perf_counter() - began
+
+    def _on_device(self) -> Unmeasurable:
+        holder = next(iter(self.shared.on_device), "a sample")
+        return Unmeasurable(
+            f"{holder} is on a device, where workers can't help. Keep the data on the CPU."
+        )
+
+    def fresh_keys(self, most: int) -> tuple[Sequence[Any], Any]:
+        """Keys of single samples, unread if possible, and their slots where they have any."""
+        keys: Sequence[Any] = range(most)
+        slots = None
+        if not is_stream(self.loader):
+            slots = self.picker.take(most, self.own.sampling != "sequential", 1)
+            keys = self.picker.keys(slots)
+            if self.own.batch_size is None and self.loader.batch_sampler is not None:
+                keys, slots = [key for batch in keys[:most] for key in batch][:most], None
+        return keys, slots
+
+    def _sample_costs(self, seconds: float, most: int) -> tuple[SampleCosts, Sequence[Any]]:
+        keys, slots = self.fresh_keys(most)
+        seen = self.reader.call(sample_costs, keys, seconds, self.budget / 8, list(self.inherited))
+        if slots is not None:
+            self.picker.mark_read([slots[: len(seen.seconds)]])
+        return seen, keys[: len(seen.seconds)]
+
+    def _first_sample_costs(self) -> tuple[SampleCosts, Sequence[Any]]:
+        seconds = min(0.15, self.budget / 40)
+        connection = next(iter(self.shared.connections.values()), None)
+        severed = Unmeasurable(
+            f"reading needs the open connection {connection}, which no other process may use. "
+            "Connect on first use inside the dataset."
+        )
+        try:
+            seen, keys = self._sample_costs(seconds, _SURVEY_SAMPLES)
+        except WorkloadError as error:
+            if self.shared.on_device and "CUDA" in str(error):
+                raise self._on_device() from None
+            if connection and self.method == "fork":
+                raise severed from None
+            if not self.own.num_workers or "NoneType" not in str(error):
+                raise
+            # It may be written for workers only, and count on get_worker_info().
+            self.reader.call(become_worker)
+            seen, keys = self._sample_costs(seconds, _SURVEY_SAMPLES)
+            self.findings.least_workers = 1
+        if not seen.seconds:
+            raise severed if connection else UsageError("The stream is empty. Check its source.")
+        return seen, keys
+
+    def lengths_vary(self) -> bool:
+        return statistics.pstdev(self.seen.lengths) > 0.1 * statistics.mean(self.seen.lengths)
+
+    def padding_in_samples(self) -> float:
+        """The share of padding, where samples come padded to one length."""
+        shares = self.seen.padding
+        padded = len(set(self.seen.lengths)) == 1 and len(set(shares)) > len(shares) / 4 > 1
+        return statistics.mean(shares) if padded else 0.0
+
+    def neighbours_are_faster(self) -> bool:
+        """Whether reading in order clearly beats reading at random."""
+        if self.picker.items is not None and not isinstance(self.picker.items[0], int):
+            return False
+        first = int(np.random.default_rng().integers(max(1, len(self.loader.dataset) - 64)))  # type: ignore
+        keys = range(first, min(first + 64, len(self.loader.dataset)))  # type: ignore[arg-type]
+        in_order = statistics.median(self.reader.call(read_seconds, keys, 0.1))
+        scattered = self.picker.keys(self.picker.take(64, True, 1))
+        at_random = statistics.median(self.reader.call(read_seconds, scattered, 0.1))
+        return at_random > max(5e-5, 1.5 * in_order)

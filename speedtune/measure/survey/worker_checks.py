@@ -1,0 +1,165 @@
+"""Decides which worker counts leave the data as it is, before any worker starts."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from speedtune.errors import WorkloadError
+from speedtune.loading.build import Loader, is_stream
+from speedtune.measure.bench.batch_timer import FAST_SAMPLE_SECONDS
+from speedtune.measure.isolation import descriptors
+from speedtune.measure.isolation.read_samples import pose_as_worker, seeded_digests
+from speedtune.measure.isolation.reader_process import Reader
+from speedtune.measure.survey.sample_costs import SampleCosts, read_seconds
+from speedtune.measure.survey.sharding import MOST_SHARDS, Sharding, find_sharding
+from speedtune.measure.survey.shared_state import SharedState, generator_states
+from speedtune.notices import warning
+from speedtune.records.measurements import Unmeasurable
+from speedtune.settings import Settings
+
+
+@dataclass
+class Findings:
+    """Worker counts outside `least_workers` to `most_workers` would change the training."""
+
+    least_workers: int = 0
+    most_workers: float = math.inf
+    shards: int | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def limit(self, workers: int, code: str, **values: object) -> None:
+        self.most_workers = min(self.most_workers, workers)
+        count = f"{workers} worker" + "s" * (workers != 1)
+        self.warnings.append(warning(code, limit=count, **values))
+
+    def limit_stream(self, sharding: Sharding, own: int, drop_last: bool) -> None:
+        if sharding.shards is None:
+            limit = 1 if sharding.repeats else max(1, own)
+            self.limit(limit, "unsharded-stream", evidence=sharding.evidence)
+        elif drop_last and sharding.shards > 1:
+            self.limit(max(1, own), "stream-drops-last")
+        elif sharding.exact:
+            self.shards = self.most_workers = int(min(sharding.shards, self.most_workers))
+        elif sharding.shards < MOST_SHARDS:
+            self.most_workers = min(self.most_workers, max(own, sharding.shards))
+
+
+def _lower_quartile(values: Sequence[float]) -> float:
+    return sorted(values)[len(values) // 4]
+
+
+def _draws_as_worker(loader: Loader, id: int, keys: Sequence[Any]) -> dict[str, bytes]:
+    """The final state of each generator that reading advances."""
+    pose_as_worker(loader, id, 2, id + 1)
+    before = generator_states(loader)
+    read_seconds(loader, keys, math.inf)
+    return {path: s for path, s in generator_states(loader).items() if s != before.get(path, s)}
+
+
+def _digests_as_worker(loader: Loader, id: int, keys: Sequence[Any]) -> list[bytes]:
+    pose_as_worker(loader, id, 3, id)
+    return seeded_digests(loader, keys, id * len(keys) // 3)
+
+
+@dataclass
+class WorkerChecks:
+    """`keys` are those that the glance read through `reader`; `new_reader` starts another child."""
+
+    loader: Loader
+    own: Settings
+    shared: SharedState
+    seen: SampleCosts
+    keys: Sequence[Any]
+    reader: Reader
+    new_reader: Callable[[], Reader]
+    findings: Findings
+
+    def stream(self, seconds: float, sized: bool) -> None:
+        with self.new_reader() as reader:
+            sharding = reader.call(find_sharding, seconds, sized)
+        self.findings.limit_stream(sharding, self.own.num_workers, self.loader.drop_last)
+
+    def handles(self) -> None:
+        """Only forked workers inherit handles."""
+        shared, found = self.shared, self.findings
+        names = shared.files | shared.connections
+        # Even one worker is unsafe: it moves the position behind the back of the caller's buffer.
+        safe = min(self.own.num_workers, 1) if self.own.num_workers == 1 else found.least_workers
+        if used := self.seen.moved or (set(shared.files) if is_stream(self.loader) else ()):
+            fd = min(used, key=lambda fd: fd not in names)
+            handle = f"{names.get(fd, 'A file')} ({descriptors.name_of(fd)})"
+            evidence = "workers would share its position and read each other's data"
+            found.limit(safe, "shared-handle", handle=handle, evidence=evidence)
+        elif (shared.databases or shared.files) and not is_stream(self.loader):
+            handle = (shared.databases or list(shared.files.values()))[0]
+            agree = self._workers_agree()
+            if agree is False:
+                evidence = "workers returned other data than a single reader"
+                found.limit(safe, "shared-handle", handle=handle, evidence=evidence)
+            elif shared.databases and agree is None:
+                evidence = "its samples never repeat, so workers can't be checked"
+                found.limit(self.own.num_workers, "shared-handle", handle=handle, evidence=evidence)
+            elif shared.databases:
+                count = len(self.keys[:96])
+                found.warnings.append(warning("inherited-handle", handle=handle, count=count))
+
+    def _workers_agree(self) -> bool | None:
+        keys = self.keys[:96]
+        truth = self.reader.call(seeded_digests, keys)
+        with ExitStack() as stack:
+            readers = [stack.enter_context(self.new_reader()) for _ in range(3)]
+            for id, reader in enumerate(readers):
+                reader.submit(_digests_as_worker, id, keys)
+            try:
+                if all(reader.collect() == truth for reader in readers):
+                    return True
+            except (WorkloadError, Unmeasurable):
+                return False
+        with self.new_reader() as reader:
+            return False if reader.call(seeded_digests, keys) == truth else None
+
+    def generators(self) -> None:
+        """Two workers with different seeds must not end up in the same state."""
+        if not self.seen.drew:
+            return
+        keys, states = self.keys[:8], []
+        # A generator that is seeded for each index ends up there after the last index alone too.
+        for id, read in ((0, keys), (1, keys), (1, keys[-1:])):
+            with self.new_reader() as reader:
+                states.append(reader.call(_draws_as_worker, id, read))
+        first, second, alone = states
+        for path, state in first.items():
+            if second.get(path) == state and (is_stream(self.loader) or alone.get(path) != state):
+                self.findings.limit(self.own.num_workers, "own-generator", path=path)
+                return
+
+    def repeats(self, epoch_samples: int | None, memory_bytes: float, persists: bool) -> bool:
+        """Times repeat reads. Returns whether they are faster in other processes too."""
+        if is_stream(self.loader) or len(self.keys) < 4:
+            return False
+        again = self.reader.call(read_seconds, self.keys[:32], 0.05)
+        first = statistics.median(self.seen.seconds[1 : len(again)])
+        factor = first / max(1e-7, statistics.median(again[1:]))
+        if first < FAST_SAMPLE_SECONDS or factor < 3:
+            return first > FAST_SAMPLE_SECONDS and factor > 1.5
+        with self.new_reader() as reader:
+            elsewhere = reader.call(read_seconds, self.keys[: len(again)], 0.05)
+        if statistics.median(elsewhere[1:]) < first / 2:
+            return True
+        read, last = {key for key in self.keys if type(key) is int}, (epoch_samples or 0) - 1
+        neighbours = [key + 1 for key in read if key + 1 not in read and key < last][:16]
+        # Quartiles, since some neighbours lie across a shard's edge.
+        near = self.reader.call(read_seconds, neighbours, 0.05) if neighbours else []
+        if near and _lower_quartile(near) < _lower_quartile(self.seen.seconds) / 2:
+            return False  # What was kept is an open shard or chunk, which a worker soon has too.
+        count = epoch_samples or math.inf
+        growth = self.seen.leak_bytes + self.seen.copy_bytes
+        holds_all = count * growth < memory_bytes and count <= max(
+            self.shared.cache_sizes, default=10**8
+        )
+        if holds_all and not persists:
+            self.findings.limit(self.own.num_workers, "own-cache", factor=factor)
+        return False

@@ -1,0 +1,100 @@
+"""What measurement hands to the search. A real machine and a simulated one both speak this."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speedtune.machine.limits import Limits
+from speedtune.machine.nvml import Reading
+from speedtune.settings import Settings
+
+Seconds = NDArray[np.float64]
+Fault = Literal["workers", "queue", "batch", "time", "peer"]
+
+
+class TrialFailed(Exception):
+    """A setting could not be timed. `fault` is what there was too much of, or too little time."""
+
+    def __init__(self, fault: Fault, reason: str) -> None:
+        super().__init__(reason)
+        self.fault = fault
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TrialFailed, (self.fault, str(self))
+
+
+class Unmeasurable(Exception):
+    """No setting can be timed safely. With `workers_fail`, training can't use workers either."""
+
+    def __init__(self, reason: str, workers_fail: bool = False) -> None:
+        super().__init__(reason)
+        self.workers_fail = workers_fail
+
+
+@dataclass(frozen=True)
+class Run:
+    """One short run, batch by batch. Rare slow samples are set apart, to be pooled over runs."""
+
+    settings: Settings
+    samples_per_batch: float
+    fetch_seconds: Seconds  # A loading process's time for each steady batch.
+    consume_seconds: Seconds  # The caller's time to receive each batch and step on it.
+    cpu_seconds: float  # For one batch, over all processes.
+    first_fetch_seconds: Seconds = field(default_factory=lambda: np.zeros(0))  # One a worker.
+    overhead_seconds: float = 0.0  # Starting workers and stopping them.
+    samples_read: int = 0
+    slow_seconds: Seconds = field(default_factory=lambda: np.zeros(0))
+    load_cpu_seconds: float = 0.0  # Without workers: the part of `cpu_seconds` that loads.
+    worker_memory_bytes: int = 0
+    gpu: Reading = field(default_factory=Reading)
+    cold: bool = True  # Whether most samples were being read for the first time.
+    estimated: bool = False  # Whether a part was calculated rather than run.
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What one way of batching costs, from a run without workers."""
+
+    run: Run
+    load_cpu_seconds: float  # For one batch.
+    step_seconds: Seconds  # On batches that are already loaded: the ceiling.
+    step_cpu_seconds: float
+    batch_bytes: int  # Of the largest batch seen.
+    shared_bytes: int  # The part of it that travels through shared memory.
+    tensors: int  # Each one in a queue holds a file descriptor.
+    seconds: float  # What the probe itself took.
+    stride: int = 1  # Trials read one sample in this many, because whole batches are too slow.
+    trial_step_seconds: float = 0.0  # What trials really spend on a step; the rest is added.
+    warmed: bool = True  # Otherwise there was time for the first step only.
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What holds for the dataset under any setting."""
+
+    epoch_samples: int | None
+    worker_start_seconds: float  # Until a new process is ready to read.
+    first_read_seconds: float = 0.0  # What a process's first sample costs beyond the others.
+    worker_memory_bytes: int = 0
+    leak_bytes_per_sample: float = 0.0  # Growth without a bound.
+    copy_bytes_per_sample: float = 0.0  # Pages that a forked worker copies from its parent...
+    heap_bytes: int = 0  # ...until it has all of these.
+    tensors_hold_descriptors: bool = True
+    warms_up: bool = False  # Whether a second read of a sample is faster.
+    gpu_shared: bool = False  # Whether another job keeps the GPU busy.
+
+
+class Bench(Protocol):
+    """Times settings. Both methods end by `deadline` on `clock`, or raise TrialFailed."""
+
+    limits: Limits
+    traits: Traits
+
+    def clock(self) -> float: ...
+
+    def probe(self, batching: Settings, seconds: float, deadline: float) -> Probe: ...
+
+    def run(self, settings: Settings, seconds: float, rate: float, deadline: float) -> Run:
+        """`rate` is the expected samples per second, which sizes the run."""

@@ -1,0 +1,1 @@
+"""`speedtune run`: tunes the loaders of an unedited script while it runs."""

@@ -1,0 +1,19 @@
+"""Python imports this at start-up, while `speedtune run` has its folder on PYTHONPATH."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]
+
+# The script may start a Python that has no speedtune.
+if importlib.util.find_spec("speedtune"):
+    from speedtune.script.launch import boot
+
+    boot()
+
+# This file hides the installation's own.
+if (spec := importlib.machinery.PathFinder.find_spec("sitecustomize")) and spec.loader:
+    sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["sitecustomize"])

@@ -1,0 +1,59 @@
+"""Hooks into DataLoader. This runs while a script imports torch, so it imports little itself."""
+
+import functools
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+MADE_AT = "_speedtune_made_at"
+LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *(str(Path(__file__).parents[1]) + os.sep, "<frozen"),
+)
+
+
+def callers() -> tuple[str, ...]:
+    """The user's own lines on the stack, innermost first; for an installed program, all lines."""
+    places, frame = list[str](), sys._getframe(2)
+    while frame:
+        places.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+        frame = frame.f_back  # type: ignore[assignment]
+    return tuple([place for place in places if not place.startswith(LIBRARIES)] or places)
+
+
+class Hooks:
+    """While installed, each loader notes where it was made, and a Watcher sees each epoch."""
+
+    def __init__(self, **options: Any) -> None:
+        from torch.utils.data import DataLoader
+
+        self._class: Any = DataLoader
+        self._options, self._stock = options, (DataLoader.__init__, DataLoader.__iter__)
+
+    @functools.cached_property
+    def registry(self) -> Any:
+        from speedtune.script.registry import LoaderRegistry
+
+        return LoaderRegistry(self._stock[1], **self._options)
+
+    def install(self) -> None:
+        init, iterate = self._stock
+        if hasattr(iterate, "watched"):  # As by a callback under `speedtune run`.
+            return
+
+        @functools.wraps(init)
+        def noting_init(loader: Any, *args: Any, **kwargs: Any) -> None:
+            init(loader, *args, **kwargs)
+            vars(loader)[MADE_AT] = callers()
+
+        @functools.wraps(iterate)
+        def watching_iter(loader: Any) -> Any:
+            return self.registry.iterate(loader)
+
+        vars(watching_iter)["watched"] = True
+        self._class.__init__, self._class.__iter__ = noting_init, watching_iter
+
+    def uninstall(self) -> None:
+        self._class.__init__, self._class.__iter__ = self._stock

@@ -1,0 +1,164 @@
+"""One loader of a running script, from its first batch to the line that says what became of it."""
+
+import sys
+import weakref
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from speedtune.common.identity import hashed
+from speedtune.distributed.messaging import has_peers, own_rank
+from speedtune.loading.build import Loader, settings_of, with_fetching
+from speedtune.measure.step.runner import ObservedStep
+from speedtune.report.formatting import duration
+from speedtune.script import decision, worker_safety
+from speedtune.script.lazy_handles import LazyHandles, with_own_files
+from speedtune.script.timings import BatchTimings, Window
+
+_SYNCED_STEPS = 8
+_TUNED = ("num_workers", "prefetch_factor", "pin_memory", "batch_indexing")
+
+
+class LoaderMonitor:
+    """It is reviewed after 4, 8, 16, ... batches: counts that all ranks reach together."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        callers: tuple[str, ...],
+        ordinal: int,
+        kind: str,
+        options: decision.Options,
+    ) -> None:
+        self.callers, self._options, self._memo = callers, options, decision.Memo(kind, options)
+        self._shared_name = hashed([callers[0].rpartition("/")[2], ordinal])
+        self.own = self.settings = settings_of(loader)
+        self.rank, self._name = own_rank(), type(loader.dataset).__name__
+        self.handles, self.before, self.after = (
+            LazyHandles(loader.dataset),
+            BatchTimings(),
+            BatchTimings(),
+        )
+        self.cut_short_at: int | None = None  # Where the script broke off its last epoch.
+        self.given: int | None = None  # The batches of an epoch that has not reached its end.
+        self._copies = weakref.WeakKeyDictionary[Loader, Loader]()
+        self._next_review, self._seen = 4, Window(0, 0.0, ObservedStep(0.0, 0.0))
+        self.decided, self._status = False, "it gave too few batches to judge"
+        if worker_safety.loads_its_own_way(loader):
+            self.keep(f"{type(loader).__name__} loads in its own way")
+
+    @property
+    def is_done(self) -> bool:
+        return self.decided and self.settings == self.own
+
+    @property
+    def is_due(self) -> bool:
+        return not self.decided and self.before.batches >= self._next_review
+
+    @property
+    def wants_true_step(self) -> bool:
+        """Whether to wait for the device, which otherwise works on during the next load."""
+        return not self.decided and self.before.batches > self._next_review - _SYNCED_STEPS
+
+    def keep(self, reason: str, warn: bool = False) -> None:
+        """The script's own settings hold from here on."""
+        self.decided, self._status, self.settings = True, reason, self.own
+        if warn:
+            self._say(
+                f"warning: the loader made at {self.callers[0]} keeps its settings, as {reason}",
+                True,
+            )
+
+    def _say(self, text: str, always: bool = False) -> None:
+        if not self.rank and (always or self._options.verbose):
+            print(f"speedtune: {text}", file=sys.stderr, flush=True)
+
+    def for_epoch(self, loader: Loader) -> Loader:
+        """The loader to start workers from. The script's own object is never changed."""
+        after = self.after
+        if after.batches >= 4 and after.seconds > 1.25 * after.batches * self._seen.seconds + 1:
+            self.keep("the tuned ones were slower in this script")
+            self._memo.write(True, 0, self._seen.wait_seconds)
+        if self.settings == self.own:
+            return loader
+        kept = self._copies.get(loader)
+        if kept is None or not kept.persistent_workers:
+            kept = self._copies[loader] = with_fetching(decision.plain(loader), self.settings)
+        if self.settings.num_workers and not self.own.num_workers:
+            self.handles.forget()
+            kept.worker_init_fn = partial(with_own_files, loader.worker_init_fn)
+        return kept
+
+    def review(self, loader: Loader, position: int, moved: str | None) -> None:
+        """`moved` names state that has changed during this epoch, if any has."""
+        recent, self._next_review = self._next_review // 2, 2 * self._next_review
+        seen = self.before.window(
+            recent, min(recent, _SYNCED_STEPS) if torch.cuda.is_initialized() else recent
+        )
+        try:
+            at_stake = self.before.waited_seconds  # How many epochs follow is unknown.
+            with suppress(TypeError, NotImplementedError):
+                at_stake += seen.wait_seconds * max(
+                    0, (self.cut_short_at or len(loader)) - position
+                )
+            budget = decision.budget_for(seen, self.own.queue_depth, at_stake, self._memo)
+            obstacle = self._obstacle(loader, position, moved)
+            self._status = (
+                budget if isinstance(budget, str) else obstacle or "another rank can't be tuned"
+            )
+            wanted = 0.0 if isinstance(budget, str) else budget
+            agreed = decision.agree(self._shared_name, wanted, bool(obstacle), seen.step)
+            if agreed is None:
+                self._status = "the other ranks did not read it at the same time"
+                self._next_review *= 4  # Each such try costs the whole patience.
+            elif agreed[0]:
+                self._tune(loader, Window(seen.batches, seen.wait_seconds, agreed[1]), agreed[0])
+                self._seen = seen
+            elif (
+                budget == decision.KEPT_EARLIER and not has_peers()
+            ):  # Ranks stop watching together.
+                self.keep(decision.KEPT_EARLIER)
+        except Exception as error:
+            cause = "".join(str(error).strip().splitlines()[-1:])
+            self.keep(f"tuning failed: {type(error).__name__}: {cause}", warn=True)
+
+    def _obstacle(self, loader: Loader, position: int, moved: str | None) -> str | None:
+        if moved:
+            return f"{moved} changes during an epoch, which workers would get wrong"
+        if position < 2:
+            return "its epochs are too short for workers"
+        if worker_safety.would_run_again(loader):
+            return "workers would run the script again; put it under `if __name__ == '__main__':`"
+        return None
+
+    def _tune(self, loader: Loader, seen: Window, budget: float) -> None:
+        doing = "checking the earlier result for" if self._memo.read() else "tuning"
+        self._say(f"{doing} the loader made at {self.callers[0]}, for at most {budget:g} s")
+        with self.handles.hidden():
+            result = decision.tune(loader, self.cut_short_at, seen.step, budget, self._options)
+        for text in result.warnings:
+            self._say(f"warning: {text}", always=True)
+        if result.samples_per_second is None:
+            return self.keep("it could not be measured")
+        source = "from the cache" if result.cached else f"tuned in {result.seconds:.1f} s"
+        self.settings = self.own.but(**{name: getattr(result.config, name) for name in _TUNED})
+        kept = self.settings == self.own
+        self.decided, self._status = True, f"nothing beat them ({source})" if kept else source
+        if kept and any(text.endswith("[short-budget]") for text in result.warnings):
+            kept, budget = False, min(2 * budget, self._options.budget)  # For the next run.
+        self._memo.write(kept, budget, seen.wait_seconds)
+
+    def describe(self) -> str:
+        values = ((name, getattr(self.settings, name)) for name in _TUNED[:3])
+        paste = ", ".join(f"{name}={value}" for name, value in values if value is not None)
+        head = f"speedtune: {self.callers[0]} ({self._name}): {paste}"
+        if self.settings == self.own:
+            return f"{head}; unchanged, as {self._status}"
+        notes = [self._status]
+        if self.settings.batch_indexing:
+            notes.append("with whole-batch indexing, which needs speedtune.auto()")
+        if self.after.batches:
+            before, after = self._seen.seconds, self.after.seconds / self.after.batches
+            notes.append(f"a batch took {duration(before)} before and {duration(after)} after")
+        return f"{head}; {'; '.join(notes)}"

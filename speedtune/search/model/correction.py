@@ -1,0 +1,115 @@
+"""The pipeline model, corrected by what was measured: a rate for every setting worth a thought."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from speedtune.search.model.pipeline import Pipeline
+from speedtune.settings import SAMPLINGS, Settings
+
+_LEAST_DOUBT = 0.03
+
+
+@dataclass(frozen=True)
+class Outlook:
+    expected: float
+    hopeful: float  # As fast as the setting might yet turn out to be.
+
+
+def place(settings: Settings) -> list[float]:
+    """Coordinates in which a distance of 1 is about as far as one measurement carries."""
+    return [
+        math.log2(settings.num_workers) if settings.num_workers else -4.0,
+        math.log2(settings.fetch_threads),
+        math.log2(settings.prefetch_factor or 2) / 16,
+        math.log2(settings.batch_size or 1) / 1.5,
+        *(1.5 * flag for flag in (settings.pin_memory, settings.batch_indexing)),
+        *(0.5 * flag for flag in (settings.persistent_workers, settings.in_order)),
+        *(float(settings.sampling == kind) for kind in SAMPLINGS),
+    ]
+
+
+def _likeness(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    distance = ((one[:, None] - other[None]) ** 2).sum(axis=2)
+    same_side = (one[:, None, 0] < 0) == (other[None, :, 0] < 0)  # Both with workers, or neither.
+    return np.asarray(0.7 * np.exp(-distance / 2) + 0.3 * same_side)
+
+
+class Forecast:
+    """A Gaussian process over the model's errors. The worse the model did, the more it doubts."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline, runs = pipeline, pipeline.runs
+        self._rates: dict[Settings, float] = {}
+        measured = np.array([pipeline.rate(run) for run in runs])
+        errors = np.log(measured / [self._modelled(run.settings) for run in runs])
+        # How far runs fell short of a machine on which nothing congests.
+        shortfalls = [
+            math.log(self._smooth(run.settings, math.inf) / self._smooth(run.settings))
+            for run in runs
+        ]
+        self.doubt = max(_LEAST_DOUBT, *np.abs(errors), *np.divide(shortfalls, 2), 0.0)
+        self._best_error = max([0.0, *errors])
+        self._places = np.array([place(run.settings) for run in runs]).reshape(
+            -1, len(place(Settings()))
+        )
+        noise = np.diag([(pipeline.noise(run) / self.doubt) ** 2 for run in runs])
+        self._inverse = np.linalg.inv(_likeness(self._places, self._places) + noise)
+        self._weights = self._inverse @ errors
+
+    def _modelled(self, settings: Settings) -> float:
+        if settings not in self._rates:
+            self._rates[settings] = self.pipeline.rate(self.pipeline.predict_run(settings))
+        return self._rates[settings]
+
+    def _smooth(self, settings: Settings, congests_at: float = 2) -> float:
+        return self.pipeline.rate(self.pipeline.predict_run(settings, congests_at), stalls=False)
+
+    def _ideal(self, settings: Settings) -> float:
+        """If nothing stalls, and only as many readers congest as have been seen to."""
+        return self._smooth(settings, self.pipeline.congested_at)
+
+    def _correction(self, settings: Settings) -> tuple[float, float]:
+        """The factor to apply to the model, and the doubt that is left."""
+        likeness = _likeness(np.array([place(settings)]), self._places)[0]
+        known = float(likeness @ self._inverse @ likeness)
+        return math.exp(likeness @ self._weights), self.doubt * math.sqrt(max(0.0, 1 - known))
+
+    def expected(self, settings: Settings) -> float:
+        return self._modelled(settings) * self._correction(settings)[0]
+
+    def outlook(self, settings: Settings) -> Outlook:
+        expected, doubt = self.expected(settings), self._correction(settings)[1]
+        limit = self._ideal(settings) * math.exp(self._best_error)
+        return Outlook(expected, max(expected, min(expected * math.exp(1.5 * doubt), limit)))
+
+    def outlooks(
+        self, ladders: Iterable[list[Settings]], worth: Callable[[Settings], float]
+    ) -> dict[Settings, Outlook]:
+        """Skips the settings that can't be near the best, and queues deeper than is of any use."""
+        ranked = sorted(
+            ((self._ideal(ladder[0]) * worth(ladder[0]), ladder) for ladder in ladders if ladder),
+            key=lambda pair: -pair[0],
+        )
+        found, best, enough = {}, 0.0, dict[Settings, int]()
+        for ideal, ladder in ranked:
+            if ideal * math.exp(self._best_error) < 0.97 * best:
+                break
+            # Far more workers than the best count of an ideal machine can only win by luck.
+            if workers := ladder[0].num_workers:
+                kind = ladder[0].but(num_workers=1, prefetch_factor=2)
+                has_tail = len(self.pipeline.tail(kind).seconds) > 1
+                if workers > enough.setdefault(kind, workers) * (4 if has_tail else 1.5) + 1:
+                    continue
+            smooth = self._smooth(ladder[0])
+            factor, doubt = self._correction(ladder[0])
+            if smooth * worth(ladder[0]) * factor * math.exp(1.5 * doubt) < 0.97 * best:
+                continue
+            for settings in ladder[1:] if ladder[1:] and ladder[0].prefetch_factor == 1 else ladder:
+                found[settings] = self.outlook(settings)
+                best = max(best, found[settings].expected * worth(settings))
+                if self._modelled(settings) > 0.993 * smooth:
+                    break
+        return found

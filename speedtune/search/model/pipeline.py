@@ -1,0 +1,186 @@
+"""A small model of workers, cores, queue and step. It imagines the run that a setting would give.
+
+It starts from the probes alone, and refits its few free costs to the runs made so far.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from speedtune.machine.limits import Limits
+from speedtune.records.measurements import Probe, Run, Traits
+from speedtune.search.model.epoch_replay import Tail, samples_per_second
+from speedtune.settings import Settings
+
+# First guesses, until a run has measured them.
+_SEND_SECONDS = 3e-4  # For each tensor of a batch, on each side of the queue.
+_SHARE_BYTES_PER_SECOND = 2e9
+_PAGED_COPY_BYTES_PER_SECOND = 5e9  # To the device, from memory that is not pinned.
+_THREAD_SECONDS = 3e-5  # For each sample that a thread pool hands over.
+
+
+@lru_cache(maxsize=4096)
+def _fetch_seconds(workers: int, cpu: float, wait: float, cores: float) -> float:
+    """One batch's time when `workers` processes alternate between waiting and shared cores."""
+    busy = np.minimum(np.arange(1, workers + 1), cores)  # Cores in use when n processes want one.
+    odds = np.cumsum(np.log(np.arange(workers, 0, -1) * cpu / max(wait, 1e-9) / busy))
+    shares = np.exp(np.append(0.0, odds) - max(0.0, odds.max()))
+    return float(workers * cpu * shares.sum() / (shares[1:] @ busy))
+
+
+def _startup(run: Run) -> float:
+    lead = run.first_fetch_seconds.mean() - run.fetch_seconds.mean()
+    return float(run.overhead_seconds + max(0.0, lead))
+
+
+class Pipeline:
+    def __init__(
+        self, probes: Mapping[Settings, Probe], runs: Sequence[Run], traits: Traits, limits: Limits
+    ) -> None:
+        self.probes, self.traits, self.cpus = probes, traits, limits.cpus
+        everything = [*(probe.run for probe in probes.values()), *runs]
+        self._tails = {
+            ordered: Tail.pooled(r for r in everything if _is_ordered(r.settings) == ordered)
+            for ordered in (False, True)
+        }
+        if traits.warms_up and runs:  # Cold and warm runs don't compare.
+            runs = [run for run in runs if run.cold == runs[-1].cold]
+        self.runs = runs
+
+        parallel = sorted(
+            (run for run in runs if run.settings.num_workers), key=lambda r: r.settings.num_workers
+        )
+        self._counts = [math.log(run.settings.num_workers) for run in parallel]
+        self._start_factors = [_startup(r) / self._start_guess(r.settings) for r in parallel]
+        self._cpu_factor, self._receive_factor, self._fetch_ceiling = 1.0, 1.0, dict[bool, float]()
+        self.congested_at = math.inf
+        if parallel:
+            self._fit(parallel)
+
+    def _fit(self, runs: list[Run]) -> None:
+        guesses = [self.predict_run(run.settings) for run in runs]
+        self._cpu_factor = statistics.median(
+            run.cpu_seconds / guess.cpu_seconds for run, guess in zip(runs, guesses, strict=True)
+        )
+        receives = (
+            (run.consume_seconds.mean() - self._step_seconds(run.settings).mean())
+            / self._receive_guess(run.settings)
+            for run in runs
+        )
+        self._receive_factor = min(max(0.2, float(min(receives))), 5.0)
+        # Batches that take longer than the cores explain mean that something else is shared.
+        congested = [
+            run.settings
+            for run in runs
+            if run.settings.num_workers * run.settings.fetch_threads > 1
+            and run.fetch_seconds.mean() > 1.3 * self.predict_run(run.settings).fetch_seconds.mean()
+        ]
+        for settings in congested:
+            ordered = _is_ordered(settings)
+            self.congested_at = min(
+                self.congested_at, settings.num_workers * settings.fetch_threads
+            )
+            self._fetch_ceiling[ordered] = max(
+                run.settings.num_workers * run.samples_per_batch / run.fetch_seconds.mean()
+                for run in runs
+                if _is_ordered(run.settings) == ordered
+            )
+
+    def _start_guess(self, settings: Settings) -> float:
+        workers, start = settings.num_workers, self.traits.worker_start_seconds
+        crowding = max(1.0, workers / self.cpus)
+        # Forks happen one after another; slow starts are imports, which share the cores.
+        launch = start * workers if start < 0.3 else start * crowding
+        return launch + self.traits.first_read_seconds * crowding + 1e-3
+
+    def _receive_guess(self, settings: Settings) -> float:
+        return _SEND_SECONDS * (1 + self.probes[settings.batching].tensors)
+
+    def _step_seconds(self, settings: Settings) -> np.ndarray:
+        probe = self.probes[settings.batching]
+        saved = settings.pin_memory * probe.shared_bytes / _PAGED_COPY_BYTES_PER_SECOND
+        return np.maximum(probe.step_seconds - saved, probe.step_seconds / 4)
+
+    def predict_run(self, settings: Settings, congests_at: float = 2) -> Run:
+        """Storage is taken to congest from `congests_at` readers on, if it was seen to."""
+        probe = self.probes[settings.batching]
+        size, workers, threads = (
+            probe.run.samples_per_batch,
+            settings.num_workers,
+            settings.fetch_threads,
+        )
+        alone = float(probe.run.fetch_seconds.mean())
+        cpu = probe.load_cpu_seconds
+        wait = max(0.0, alone - cpu) * math.ceil(size / threads) / math.ceil(size)
+        extra = _THREAD_SECONDS * size * (threads > 1)
+        if workers:
+            receive = self._receive_guess(settings)
+            sharing = (1 + settings.pin_memory) * probe.batch_bytes / _SHARE_BYTES_PER_SECOND
+            cpu = (cpu + extra + receive + sharing) * self._cpu_factor
+            fetch = _fetch_seconds(workers, cpu, wait, self.cpus)
+            consume = self._step_seconds(settings) + receive * self._receive_factor
+            cpu += (receive + probe.step_cpu_seconds) * self._cpu_factor
+        else:
+            fetch, consume = min(cpu, alone) + extra + wait, probe.run.consume_seconds
+            cpu = probe.run.cpu_seconds + extra
+        ceiling = self._fetch_ceiling.get(_is_ordered(settings))
+        readers = max(1, workers) * threads
+        if ceiling and readers >= congests_at:
+            fetch = max(fetch, max(1, workers) * size / ceiling)
+        start = self._start_guess(settings) if workers else 0.0
+        if workers and self._counts:
+            start *= float(np.interp(math.log(workers), self._counts, self._start_factors))
+        spread = probe.run.fetch_seconds / alone
+        return Run(settings, size, spread * fetch, consume, cpu, np.array([fetch]), start)
+
+    def transfer_seconds(self, settings: Settings) -> float:
+        """The CPU time that it takes to pass one batch between processes, on both sides."""
+        sharing = self.probes[settings.batching].batch_bytes / _SHARE_BYTES_PER_SECOND
+        return (2 * self._receive_guess(settings) + sharing) * self._cpu_factor
+
+    def running(self, run: Run) -> Run:
+        """`run`, had its workers been running already."""
+        return replace(run, settings=run.settings.but(persistent_workers=True))
+
+    def tail(self, settings: Settings) -> Tail:
+        return self._tails[_is_ordered(settings)]
+
+    def rate(self, run: Run, stalls: bool = True, tail_factor: float = 1.0) -> float:
+        """Samples per second over an epoch, for a real or an imagined run."""
+        tail = self.tail(run.settings).scaled(tail_factor)
+        return samples_per_second(run, tail, self.traits.epoch_samples, self.cpus, stalls)
+
+    def cpu_share(self, run: Run) -> float:
+        """How much a run's pace hangs on the CPU, from 0 to 1. Such runs are the noisy ones."""
+        cores = min(self.cpus, max(1, run.settings.num_workers))
+        return min(1.0, run.cpu_seconds * self.rate(run, False) / run.samples_per_batch / cores)
+
+    def noise(self, run: Run) -> float:
+        """The expected scatter of the logarithm of this run's rate."""
+        pace = run.samples_per_batch / self.rate(run, False)
+        workers = max(1, run.settings.num_workers)
+        sampling = sum(
+            float(part.var()) / len(part) / (share * pace) ** 2
+            for part, share in ((run.fetch_seconds, workers), (run.consume_seconds, 1))
+            if part.mean() > 0.7 * share * pace or not run.settings.num_workers
+        )
+        return math.sqrt((0.01 + 0.06 * self.cpu_share(run)) ** 2 + min(sampling, 0.04))
+
+    def trial_seconds(self, settings: Settings, window: float) -> float:
+        """How long a trial of `settings` should take."""
+        probe, run = self.probes[settings.batching], self.predict_run(settings)
+        stride = probe.stride if settings.fetch_threads == 1 else 1
+        fetch, step = float(run.fetch_seconds.mean()) / stride, probe.trial_step_seconds
+        if not settings.num_workers:
+            return 1.2 * max(window, fetch + step)
+        steady = max(window, 1.2 * fetch, 3 * (step + fetch / settings.num_workers))
+        return run.overhead_seconds + fetch + step + steady
+
+
+def _is_ordered(settings: Settings) -> bool:
+    """Reading in order and at random meet storage differently, so they share no estimate."""
+    return settings.sampling in ("sequential", "block")

@@ -1,0 +1,51 @@
+"""Whether a setting fits the machine for a whole epoch, with its queue full."""
+
+from typing import NamedTuple
+
+from speedtune.machine.limits import Limits
+from speedtune.records.measurements import Probe, Traits
+from speedtune.settings import Settings
+
+SHARED_MEMORY, MEMORY, DESCRIPTORS = "shared memory", "memory", "file descriptors"
+_USABLE = {SHARED_MEMORY: 0.95, MEMORY: 0.8, DESCRIPTORS: 0.9}  # Shares of what is free.
+
+
+class Need(NamedTuple):
+    resource: str
+    amount: float
+
+    @property
+    def with_margin(self) -> float:
+        return self.amount / _USABLE[self.resource]
+
+    def free(self, limits: Limits) -> float:
+        if self.resource == DESCRIPTORS:
+            return limits.open_files
+        return limits.memory_bytes if self.resource == MEMORY else limits.shared_memory_bytes
+
+    def met(self, limits: Limits) -> bool:
+        return self.with_margin <= self.free(limits)
+
+
+def needs(settings: Settings, probe: Probe, traits: Traits, worker_bytes: int) -> list[Need]:
+    workers, samples = settings.num_workers, traits.epoch_samples or 0
+    if not workers:
+        return []
+    batches = settings.queue_depth + 2  # The step holds one, and the one before may linger.
+    if samples:
+        batches = min(batches, int(samples / probe.run.samples_per_batch) + 1)
+    copied = min(traits.copy_bytes_per_sample * samples / workers, traits.heap_bytes)
+    if settings.persistent_workers and traits.copy_bytes_per_sample:
+        copied = min(traits.copy_bytes_per_sample * samples, traits.heap_bytes)
+    each = max(worker_bytes, traits.worker_memory_bytes + probe.batch_bytes) + copied
+    queue = batches * probe.batch_bytes * (1 + settings.pin_memory)
+    memory = workers * each + queue + traits.leak_bytes_per_sample * samples
+    return [
+        Need(SHARED_MEMORY, batches * probe.shared_bytes + 2**19),
+        Need(MEMORY, memory),
+        # A worker costs the caller two pipes, and each queued tensor holds a descriptor.
+        Need(
+            DESCRIPTORS,
+            16 + 4 * workers + batches * probe.tensors * traits.tensors_hold_descriptors,
+        ),
+    ]

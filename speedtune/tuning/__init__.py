@@ -1,0 +1,1 @@
+"""One tuning run, from its request to its result."""

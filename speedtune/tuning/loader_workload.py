@@ -1,0 +1,164 @@
+"""What a session tunes: a DataLoader here, and a loader function in function_subject.py."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from speedtune.common.identity import signature
+from speedtune.diagnosis import advice, bucket_gain
+from speedtune.diagnosis.profiler import Profile, profile
+from speedtune.distributed.synced_step import SyncedStep
+from speedtune.errors import SpeedtuneError
+from speedtune.loading import build
+from speedtune.loading.config import Config, unsavable
+from speedtune.loading.lengths import find_lengths, token_budget
+from speedtune.loading.samplers import Indices
+from speedtune.machine.limits import Limits
+from speedtune.measure.bench.loader_bench import LoaderBench
+from speedtune.measure.step.runner import ObservedStep, StepRunner
+from speedtune.measure.survey.survey import Survey
+from speedtune.notices import redacted, warning
+from speedtune.records.measurements import Bench, TrialFailed, Unmeasurable
+from speedtune.records.results import Advice
+from speedtune.search.model.resources import MEMORY, Need
+from speedtune.search.runner import Trials
+from speedtune.search.space import Space
+from speedtune.settings import BY_LENGTH, Settings
+from speedtune.tuning import notes
+from speedtune.tuning.request import Request
+from speedtune.tuning.space_builder import THREADS, SpaceBuilder, safe_workers
+
+_LOOK_FAILED = (
+    TrialFailed,
+    Unmeasurable,
+    SpeedtuneError,
+)  # The result stands without a closer look.
+
+
+def _loader(request: Request, settings: Settings, lengths: Indices | None) -> build.Loader:
+    base, untouched = request.base, request.base is request.source
+    if untouched and (settings == request.own or build.why_fixed(base)):
+        return base
+    if settings.sampling in BY_LENGTH and lengths is None:
+        lengths = find_lengths(base, request.lengths, settings.num_workers, request.cache)
+        settings = settings.but(token_budget=token_budget(lengths, settings.batch_size or 1))
+    return build.configure(base, settings, lengths)
+
+
+class LoaderWorkload:
+    def __init__(self, request: Request, stack: ExitStack) -> None:
+        self.request = request
+        self._lengths: Indices | None = None
+        self._survey = Survey(stack, request.base, request.baseline, request.budget)
+        self.warnings = self._survey.findings.warnings
+        self._notes: list[str] = []
+
+    @property
+    def name(self) -> str:
+        dataset = self.request.base.dataset
+        root = getattr(dataset, "__dict__", {}).get("root")
+        place = f" ({redacted(str(root))})" if isinstance(root, str | os.PathLike) else ""
+        return type(dataset).__name__ + place
+
+    def prepare(
+        self, runner: StepRunner, limits: Limits, deadline: float, doing: Callable[[str], None]
+    ) -> tuple[Bench, Space]:
+        request, survey = self.request, self._survey
+        doing("looking at the dataset")
+        traits = survey.run(limits, request.choices["persistent_workers"] != (False,), deadline)
+        bounds = SpaceBuilder(request, survey, limits.cpus, doing)
+        space, self._notes = bounds.space(), bounds.notes
+        self._lengths = survey.picker.lengths
+        leaked = traits.leak_bytes_per_sample * (traits.epoch_samples or 0)
+        if not Need(MEMORY, leaked).met(limits):
+            # No setting fits, and fewer workers would only move the growth into the caller.
+            space = replace(space, num_workers=(space.baseline.num_workers,))
+            traits = replace(traits, leak_bytes_per_sample=0.0)
+        self._bench = LoaderBench(survey, traits, runner, limits)
+        return self._bench, space
+
+    def after_probe(self, space: Space) -> Space:
+        if self._bench.unpinned and self.request.choices["pin_memory"] != (False,):
+            self.warnings.append(warning("unpinned-batch", kind=self._bench.unpinned))
+            return replace(space, pin_memory=(space.baseline.pin_memory,))
+        return space
+
+    def identity(self) -> Any:
+        """What tells this workload from others, or None if nothing does."""
+        base, step = self.request.base, self.request.step
+        known = (
+            "observed" if isinstance(step, ObservedStep) else step
+        )  # The probe compares its time.
+        workload = (base.dataset, base.collate_fn, base.worker_init_fn, known)
+        return [
+            [type(each).__qualname__ for each in (base, base.sampler, base.batch_sampler)],
+            [self._survey.method, self._survey.order.epoch_samples, base.drop_last],
+            [signature(each) for each in workload],
+        ]
+
+    def config(self, settings: Settings, machine: dict[str, Any]) -> Config:
+        base = self.request.base
+        given_lengths = settings.sampling in BY_LENGTH and self.request.lengths is not None
+        context = base.multiprocessing_context if settings.num_workers else None
+        return Config(
+            **settings.values(),
+            drop_last=bool(base.drop_last),
+            timeout=base.timeout if settings.num_workers else 0,
+            multiprocessing_context=context.get_start_method() if context else None,
+            requires=(*unsavable(base), *["lengths"] * given_lengths),
+            machine=machine,
+        )
+
+    def builder(self, settings: Settings) -> Callable[[], Any]:
+        return partial(_loader, self.request, settings, self._lengths)
+
+    def safe_workers(self, cpus: float) -> int:
+        return safe_workers(self.request, self._survey.findings, cpus)[1]
+
+    @property
+    def shards(self) -> int | None:
+        return self._survey.findings.shards
+
+    def notes(self, winner: Settings) -> list[str]:
+        return [*self._notes, *notes.on_the_data(self.request, self._survey, winner)]
+
+    def look_closer(
+        self, trials: Trials, winner: Settings, seconds: float
+    ) -> tuple[Profile, list[Advice]]:
+        """A profile of a sample, and the advice that is for DataLoaders alone."""
+        survey, found = self._survey, Profile()
+        threads = THREADS[1:] if build.can_thread(self.request.base) and not self.warnings else ()
+        tips = advice.from_opt_ins(trials, winner, threads)
+        seconds = min(seconds, trials.seconds_left / 2)
+        if survey.seen.typical_seconds > seconds / 2 or winner.batch_indexing:
+            return found, tips
+        with suppress(*_LOOK_FAILED):
+            if self._may_bucket(winner):
+                seconds /= 3
+                tips += self._try_buckets(trials, winner, seconds)
+            keys, sends = survey.fresh_keys(2000)[0], winner.num_workers > 0
+            found = survey.reader.call(profile, keys, winner.batch_size, sends, seconds)
+        if found.uint8_saving is not None:
+            tips += advice.from_uint8(trials, winner, found.uint8_saving)
+        return found, tips
+
+    def _may_bucket(self, winner: Settings) -> bool:
+        request = self.request
+        pads = request.base.collate_fn is not default_collate and not build.is_stream(request.base)
+        untried = self._lengths is None or request.is_fixed("sampling")
+        shuffled = winner.sampling in ("random", None) and (winner.batch_size or 0) > 1
+        return bool(request.step and pads and untried and shuffled and self._survey.lengths_vary())
+
+    def _try_buckets(self, trials: Trials, winner: Settings, seconds: float) -> list[Advice]:
+        survey, runner = self._survey, self._bench.runner
+        keys = survey.fresh_keys(4000)[0]
+        found = survey.reader.call(bucket_gain.widths, keys, winner.batch_size or 1, seconds)
+        step = float(trials.probes[winner.batching].step_seconds.mean())
+        can_time = runner.step and not isinstance(runner, SyncedStep) and step < 3 * seconds
+        share = bucket_gain.step_share(found, runner if can_time else None, step)
+        return advice.from_buckets(trials, winner, share)

@@ -1,0 +1,67 @@
+"""What a reader of the result should know about the winner and its figures."""
+
+from speedtune.measure.survey.survey import Survey
+from speedtune.notices import warning
+from speedtune.search.runner import Trials
+from speedtune.settings import Settings
+from speedtune.tuning.request import Request
+
+_EFFECTS = {
+    "sequential": "samples are no longer shuffled",
+    "random": "samples are now shuffled",
+    "bucket": "each batch holds samples of similar length",
+    "tokens": "batches hold samples of similar length, and vary in size",
+    "block": "the shuffle is weaker, since neighbours stay close",
+}
+
+
+def changes(request: Request, winner: Settings) -> list[str]:
+    """A warning for each change to the training that the search, not the user, chose."""
+    own, found = request.own, []
+    if winner.batch_size != own.batch_size and request.choices["batch_size"] != (
+        winner.batch_size,
+    ):
+        new = f"about {winner.batch_size}" if winner.token_budget else winner.batch_size
+        found.append(warning("batch-size-changed", old=own.batch_size, new=new))
+    if winner.sampling and winner.sampling != own.sampling and not request.is_fixed("sampling"):
+        old, effect = own.sampling or "your sampler's", _EFFECTS[winner.sampling]
+        found.append(warning("sampling-changed", old=old, new=winner.sampling, effect=effect))
+    return found
+
+
+def on_the_rates(request: Request, trials: Trials, winner: Settings) -> list[str]:
+    found, probe = [], trials.probes.get(winner.batching)
+    if request.step is None:
+        found.append("No step was given, so the rates are those of the loader alone.")
+    elif isinstance(request.step, float) and "batch_size" in trials.space.searched():
+        found.append(f"The step was taken to last {request.step:g} s at every batch size.")
+    elif callable(request.step) and probe and not probe.trial_step_seconds:
+        found.append("The step did not run in every trial; its measured time was added.")
+    if probe and probe.stride > 1:
+        found.append(f"Batches are slow, so trials read 1 sample in {probe.stride} and scaled up.")
+    if not (samples := trials.bench.traits.epoch_samples):
+        found.append("The epoch's length is unknown, so the rates leave start-up out.")
+    elif probe and (batches := samples / probe.run.samples_per_batch) < 10:
+        found.append(f"An epoch is only {batches:.1f} batches, so the rates are rough.")
+    if winner.persistent_workers:
+        found.append("With persistent workers, the rate is that of the second epoch on.")
+    return found
+
+
+def on_the_data(request: Request, survey: Survey, winner: Settings) -> list[str]:
+    found = []
+    if winner.sampling == "block" and request.is_fixed("sampling"):
+        found.append(f"With block sampling, {_EFFECTS['block']}.")
+    if (share := survey.picker.padding_share(winner)) is not None:
+        before = survey.picker.padding_share(request.own)
+        was = (
+            f" ({before:.0%} before)" if before and winner.sampling != request.own.sampling else ""
+        )
+        found.append(f"Padding is {share:.0%} of each batch{was}.")
+    if (padded := survey.padding_in_samples()) > 0.2:
+        found.append(
+            f"Samples come padded to one length, and {padded:.0%} of that is padding. Unpadded, "
+            "with PadCollate and sampling='auto', a step would do up to "
+            f"{1 / (1 - padded):.1f}x less work."
+        )
+    return found

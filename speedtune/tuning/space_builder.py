@@ -1,0 +1,138 @@
+"""Turns a request, and what the survey found, into the space to search."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from speedtune.errors import UsageError
+from speedtune.loading import build
+from speedtune.loading.lengths import token_budget
+from speedtune.measure.survey.length_scan import NoLengths, scan_lengths
+from speedtune.measure.survey.survey import Survey
+from speedtune.measure.survey.worker_checks import Findings
+from speedtune.notices import warning
+from speedtune.search.space import PREFETCH, Space, worker_counts
+from speedtune.settings import BY_LENGTH, Settings
+from speedtune.tuning.request import AUTO, Request
+
+THREADS = (1, 2, 4, 8, 16, 32)
+
+
+def safe_workers(request: Request, findings: Findings, cpus: float) -> tuple[tuple[int, ...], int]:
+    """The worker counts to search, and the baseline's. Adds a warning where these are limited."""
+    asked: Any = request.choices["num_workers"]
+    own, shards = request.baseline.num_workers, findings.shards
+    counts = {*worker_counts(cpus), own} if asked == AUTO else set(asked)
+    if asked == AUTO and findings.most_workers < max(counts):
+        counts.add(int(findings.most_workers))
+    if asked == AUTO and shards:  # The worker with the most shards ends the epoch.
+        counts = {n for n in counts if n in (0, own) or n * math.ceil(shards / n) <= 1.1 * shards}
+    safe = sorted(n for n in counts if findings.least_workers <= n <= findings.most_workers)
+    if not safe:
+        safe = [min(counts)]
+        if safe[0] > findings.most_workers and not shards:
+            limit = int(findings.most_workers)
+            findings.warnings.append(warning("fixed-workers-unsafe", fixed=safe[0], limit=limit))
+    return tuple(safe), max((n for n in safe if n <= own), default=safe[0])
+
+
+@dataclass
+class SpaceBuilder:
+    """`space()` also leaves notes on what was left out of the search, and why."""
+
+    request: Request
+    survey: Survey
+    cpus: float
+    progress: Callable[[str], None]
+    notes: list[str] = field(default_factory=list)
+
+    def _values(self, name: str, auto: tuple[Any, ...]) -> tuple[Any, ...]:
+        choice = self.request.choices[name]
+        return choice if isinstance(choice, tuple) else auto
+
+    def _samplings(self) -> list[str | None]:
+        request, survey = self.request, self.survey
+        auto = request.choices["sampling"] == AUTO
+        kinds = list(self._values("sampling", (request.baseline.sampling,)))
+        groups = request.baseline.batch_size and not build.is_stream(request.base)
+        if auto and groups and survey.order.epoch_samples:
+            if request.lengths is not None or survey.lengths_vary():
+                kinds += BY_LENGTH
+            if survey.neighbours_are_faster():
+                kinds.append("block")
+        if auto and len(kinds) == 1:
+            self.notes.append("sampling was not searched: no other order suits this data.")
+        if request.lengths is not None or set(kinds) & set(BY_LENGTH):
+            try:
+                survey.picker.lengths = scan_lengths(
+                    survey, request.lengths, self.cpus, request.cache, self.progress
+                )
+            except NoLengths as reason:
+                if request.baseline.sampling in BY_LENGTH:
+                    raise UsageError(
+                        f"sampling={request.baseline.sampling!r} needs lengths, and {reason}. "
+                        "Pass lengths=, or raise budget."
+                    ) from None
+                survey.findings.warnings.append(warning("no-lengths", reason=reason))
+                kinds = [kind for kind in kinds if kind not in BY_LENGTH]
+        return kinds
+
+    def _with_budget(self, settings: Settings) -> Settings:
+        lengths = self.survey.picker.lengths
+        if settings.sampling != "tokens" or lengths is None or not settings.batch_size:
+            return settings
+        budget = token_budget(lengths, settings.batch_size)  # It grows to fit the longest sample.
+        size = max(settings.batch_size, int(budget / max(1.0, 1.05 * float(lengths.mean())) - 0.5))
+        return settings.but(token_budget=budget, batch_size=size)
+
+    def _batchings(self) -> tuple[Settings, ...]:
+        request, own = self.request, self.request.baseline.batch_size
+        samples = self.survey.order.epoch_samples or math.inf
+        auto: list[int | None] = [own]
+        if own and not (build.is_stream(request.base) and request.base.drop_last):
+            auto += [size for size in (own // 2, 2 * own, 4 * own) if 0 < size <= samples / 4]
+        sizes = self._values("batch_size", tuple(auto))
+        if request.base.drop_last:
+            sizes = tuple(size for size in sizes if size is None or size <= samples)
+        threads = self._values("fetch_threads", (1,))
+        indexed = build.can_index_batches(request.base) and 1 in threads
+        batchings = []
+        for sampling in self._samplings():
+            each = sizes
+            if (
+                sampling == "tokens"
+                and own
+                and len(sizes) == 1
+                and request.choices["sampling"] != AUTO
+            ):
+                each = (own, max(1, own // 2), 2 * own)  # Asking for tokens opens the budget.
+            batchings += [
+                self._with_budget(
+                    Settings(batch_size=size, sampling=sampling, batch_indexing=indexed)
+                )
+                for size in each
+            ]
+        return tuple(dict.fromkeys(batchings))
+
+    def space(self) -> Space:
+        request, baseline = self.request, self.request.baseline
+        workers, own_workers = safe_workers(request, self.survey.findings, self.cpus)
+        batchings = self._batchings()
+        pin = self._values("pin_memory", (False, True))
+        if len(pin) > 1 and request.device.type in ("cpu", "mps"):
+            pin = (baseline.pin_memory,)
+            self.notes.append("pin_memory was not searched: there is no accelerator that it helps.")
+        threads = tuple(n for n in THREADS if n <= (baseline.batch_size or THREADS[-1]))
+        prefetch = self._values("prefetch_factor", (*PREFETCH, baseline.prefetch_factor or 2))
+        own_prefetch = baseline.prefetch_factor or (2 if 2 in prefetch else prefetch[0])
+        return Space(
+            self._with_budget(baseline.but(num_workers=own_workers, prefetch_factor=own_prefetch)),
+            batchings,
+            workers,
+            tuple(sorted(set(prefetch))),
+            pin,
+            self._values("persistent_workers", (False, True)),
+            self._values("in_order", (True, False)),
+            self._values("fetch_threads", threads if build.can_thread(request.base) else (1,)),
+        )
