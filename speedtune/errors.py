@@ -16,8 +16,21 @@ class WorkloadError(SpeedtuneError):
     """The user's dataset, step or script raised. The message carries their traceback."""
 
 
+class Unmeasurable(Exception):
+    """No setting can be timed safely. With `workers_fail`, training can't use workers either."""
+
+    def __init__(self, reason: str, workers_fail: bool = False) -> None:
+        super().__init__(reason)
+        self.workers_fail = workers_fail
+
+
 class SpeedtuneWarning(UserWarning):
     """The category of every warning that speedtune issues."""
+
+
+def last_line(error: BaseException) -> str:
+    """The cause in an error whose text is a traceback."""
+    return str(error).strip().rpartition("\n")[2]
 
 
 def user_traceback(error: BaseException) -> str:

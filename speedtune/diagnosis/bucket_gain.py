@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import sample_length
-from speedtune.loading.build import Loader
 from speedtune.loading.samplers import BucketSampler
 from speedtune.measure.isolation.read_samples import samples
 from speedtune.measure.isolation.reader_process import dumps
@@ -57,7 +57,7 @@ def step_share(found: Widths, runner: StepRunner | None, step_seconds: float) ->
             for width, batch in [next(iter(found.batches.items())), *found.batches.items()]:
                 loaded, start = pickle.loads(batch), time.perf_counter()
                 runner.take(loaded)
-                runner.synchronize()
+                runner.device.synchronize()
                 known[width] = time.perf_counter() - start
         del known[0]
     known = {width: seconds for width, seconds in known.items() if width < usual}

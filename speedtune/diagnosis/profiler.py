@@ -19,8 +19,9 @@ import torch
 from PIL import Image, ImageFile
 from torch.utils.data import Dataset
 
+from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import leaves
-from speedtune.loading.build import Loader, is_stream
+from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
 from speedtune.measure.isolation.read_samples import samples
 

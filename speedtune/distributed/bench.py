@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from speedtune.distributed.synced_step import SyncedStep
-from speedtune.errors import SpeedtuneError
+from speedtune.errors import SpeedtuneError, Unmeasurable
 from speedtune.machine.limits import Limits
-from speedtune.records.measurements import Bench, Probe, Run, Traits, TrialFailed, Unmeasurable
+from speedtune.records.measurements import Bench, Probe, Run, Traits, TrialFailed
 from speedtune.search.model.pipeline import Pipeline
 from speedtune.search.space import Space
 from speedtune.settings import Settings

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from speedtune.records.measurements import Unmeasurable
+from speedtune._compat.torch_state import process_group_store
+from speedtune.errors import Unmeasurable
 
 _OUTCOME = "outcome"
 
@@ -33,7 +34,7 @@ class RankChannel:
 
     def __init__(self, name: str, patience: float) -> None:
         self.rank, self.size, self.patience = dist.get_rank(), dist.get_world_size(), patience
-        self._turn, store = 0, dist.distributed_c10d._get_default_store()
+        self._turn, store = 0, process_group_store()
         while True:  # Skips the meetings that the others gave up on before this rank came.
             meeting = store.add(f"speedtune/{name}/rank{self.rank}", 1)
             prefix = f"speedtune/{name}/{meeting}"

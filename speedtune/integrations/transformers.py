@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
+from speedtune._compat.dataloader import copied
 from speedtune.common.parsers import check_names
 from speedtune.errors import UsageError
-from speedtune.loading.build import copied
 from speedtune.measure.isolation.processes import refuse_while_bootstrapping
 from speedtune.notices import warning
 from speedtune.tuning.request import parse

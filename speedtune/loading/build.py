@@ -4,7 +4,6 @@ A passed loader is copied and never built again, so its class, its constructor's
 attributes all carry over.
 """
 
-import copy
 import inspect
 import os
 import types
@@ -21,8 +20,8 @@ from torch.utils.data import (
     default_collate,
     default_convert,
 )
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from speedtune._compat.dataloader import Loader, copied, name_of_inner_loader
 from speedtune._compat.lightning import keep_through_rebuild
 from speedtune.common.parsers import SEARCHABLE
 from speedtune.errors import UsageError
@@ -30,18 +29,9 @@ from speedtune.loading import fetching
 from speedtune.loading.samplers import SAMPLERS, Indices, is_plain_shuffle
 from speedtune.settings import GROUPED, Settings
 
-Loader = DataLoader[Any]
-CONTEXT = "_DataLoader__multiprocessing_context"
 PLAIN_ARGUMENTS = frozenset(inspect.signature(DataLoader).parameters) - {"dataset", *SEARCHABLE}
 _BATCHING = {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator"}
 _BATCHING_ATTRIBUTES = ("batch_size", "sampler", "batch_sampler", "drop_last")
-
-
-def copied(loader: Loader, **attributes: Any) -> Loader:
-    """A copy with other attributes, those that DataLoader freezes included."""
-    twin = copy.copy(loader)
-    vars(twin).update(attributes, _iterator=None)
-    return twin
 
 
 def is_stream(loader: Loader) -> bool:
@@ -91,12 +81,11 @@ def can_index_batches(loader: Loader) -> bool:
 
 def why_fixed(loader: Loader) -> str | None:
     """Why new settings on a copy of `loader` would have no effect."""
-    for name, value in vars(loader).items():
-        if name != "_iterator" and isinstance(value, DataLoader | _BaseDataLoaderIter):
-            return (
-                f"{type(loader).__name__} hands its work to its attribute {name!r}, so it can't be "
-                "rebuilt. Tune the plain DataLoader first, then wrap it."
-            )
+    if name := name_of_inner_loader(loader):
+        return (
+            f"{type(loader).__name__} hands its work to its attribute {name!r}, so it can't be "
+            "rebuilt. Tune the plain DataLoader first, then wrap it."
+        )
     return None
 
 
@@ -150,13 +139,12 @@ def base_loader(source: Any, arguments: Mapping[str, Any]) -> Loader:
             merged["shuffle"] = own_order == "random"
         else:
             merged["sampler"] = source.sampler
-    fresh = vars(_construct(source.dataset, {**merged, **arguments}))
-    names = {CONTEXT if name == "multiprocessing_context" else name for name in arguments}
+    fresh, names = _construct(source.dataset, {**merged, **arguments}), set(arguments)
     if source.collate_fn in (default_collate, default_convert):  # It depends on batching.
         names.add("collate_fn")
     if names & _BATCHING:
         names.update(_BATCHING_ATTRIBUTES)
-    return copied(source, **{name: fresh[name] for name in names if name in fresh})
+    return copied(source, **{name: getattr(fresh, name) for name in names if hasattr(fresh, name)})
 
 
 def _batching(base: Loader, settings: Settings, lengths: Indices | None) -> dict[str, Any]:
@@ -190,7 +178,7 @@ def with_fetching(base: Loader, settings: Settings) -> Loader:
     attributes = {name: getattr(settings, name) for name in names}
     attributes["check_worker_number_rationality"] = _measured_here
     if not settings.num_workers:
-        attributes |= {"timeout": 0, CONTEXT: None}
+        attributes |= {"timeout": 0, "multiprocessing_context": None}
     if settings.batch_indexing and can_index_batches(base):
         attributes["dataset"] = fetching.BatchIndexed(base.dataset)
         attributes["collate_fn"] = fetching.collate_rows

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from torch.utils.data import DataLoader, default_collate, default_convert
 
+from speedtune._compat.dataloader import Loader
 from speedtune.common import parsers
 from speedtune.common.files import read_yaml, write_atomically
 from speedtune.errors import SpeedtuneWarning, UsageError
@@ -40,7 +41,7 @@ _IN_LOADER: dict[str, parsers.Parser] = {
 }
 
 
-def unsavable(loader: build.Loader) -> list[str]:
+def unsavable(loader: Loader) -> list[str]:
     """What `loader` was given that a file can't hold."""
     own_batches = build.has_own_batches(loader)
     has = {
@@ -131,7 +132,7 @@ class Config(Settings):
         budget = settings.token_budget or token_budget(found, settings.batch_size or 1)
         return build.configure(base, settings.but(token_budget=budget), found)
 
-    def _order_for(self, base: build.Loader, reordered: bool) -> dict[str, Any]:
+    def _order_for(self, base: Loader, reordered: bool) -> dict[str, Any]:
         """An order that the caller brought wins. Only a shuffled one may still be regrouped."""
         own = build.settings_of(base)
         if build.is_stream(base) or not self.sampling or build.has_own_batches(base):

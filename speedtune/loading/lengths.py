@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset
 
+from speedtune._compat.dataloader import Loader, copied
 from speedtune.common.files import cache_folder, write_atomically
 from speedtune.common.identity import signature
 from speedtune.common.nested import sample_length
 from speedtune.errors import UsageError
-from speedtune.loading.build import Loader, copied, with_fetching
+from speedtune.loading.build import with_fetching
 from speedtune.loading.samplers import Indices
 from speedtune.settings import Settings
 

@@ -25,14 +25,6 @@ class TrialFailed(Exception):
         return TrialFailed, (self.fault, str(self))
 
 
-class Unmeasurable(Exception):
-    """No setting can be timed safely. With `workers_fail`, training can't use workers either."""
-
-    def __init__(self, reason: str, workers_fail: bool = False) -> None:
-        super().__init__(reason)
-        self.workers_fail = workers_fail
-
-
 @dataclass(frozen=True)
 class Run:
     """One short run, batch by batch. Rare slow samples are set apart, to be pooled over runs."""

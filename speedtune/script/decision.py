@@ -8,17 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch.utils.data import DataLoader
-
+from speedtune._compat.dataloader import Loader, without_subclass
 from speedtune.common.files import cache_folder, write_atomically
 from speedtune.common.identity import hashed
 from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers, own_rank
-from speedtune.errors import UsageError
-from speedtune.loading.build import Loader, is_stream
+from speedtune.errors import Unmeasurable, UsageError
+from speedtune.loading.build import is_stream
+from speedtune.machine.device import device_in_use
 from speedtune.machine.fingerprint import fingerprint
 from speedtune.measure.step.runner import ObservedStep
-from speedtune.records.measurements import Unmeasurable
 from speedtune.script.timings import Window
 
 if TYPE_CHECKING:
@@ -97,13 +95,6 @@ def agree(
     return offer and (offer[0], offer[1])
 
 
-def plain(loader: Loader, **attributes: Any) -> Loader:
-    """A copy without its subclass: only DataLoader's own part of an epoch is replaced."""
-    twin = object.__new__(DataLoader)
-    vars(twin).update(vars(loader), _iterator=None, **attributes)
-    return twin
-
-
 @dataclass
 class _First:
     """The part of a sampler's epoch that a script takes before it breaks off."""
@@ -131,8 +122,10 @@ def tune(
 
     began, cut = time.perf_counter(), {}
     if batches and not is_stream(loader):
-        cut = {order_name(loader): _First(loader._index_sampler, batches)}
-    device = "cuda" if torch.cuda.is_initialized() else "cpu"
+        cut = {order_name(loader): _First(getattr(loader, order_name(loader)), batches)}
+    device = device_in_use()
     storing = {"cache": options.cache, "storage": options.storage}
-    request = parse(plain(loader, **cut), {}, step=step, device=device, budget=budget, **storing)
+    request = parse(
+        without_subclass(loader, **cut), {}, step=step, device=device, budget=budget, **storing
+    )
     return run_session(request, False, began)

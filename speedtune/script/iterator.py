@@ -6,9 +6,17 @@ from typing import Any
 
 import torch
 
-from speedtune.loading.build import Loader, is_stream
+from speedtune._compat.dataloader import (
+    Loader,
+    end_persistent_workers,
+    start_epoch,
+    take_over_sampler,
+    without_subclass,
+)
+from speedtune.errors import Unmeasurable
+from speedtune.loading.build import is_stream
 from speedtune.script import worker_safety
-from speedtune.script.decision import order_name, plain
+from speedtune.script.decision import order_name
 from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.timings import BatchTimings
 
@@ -60,7 +68,7 @@ class MonitoredIterator:
         return getattr(vars(self).get("_inner"), name)
 
     def __len__(self) -> int:
-        return len(self._loader._index_sampler)
+        return len(getattr(self._loader, order_name(self._loader)))
 
     def __iter__(self) -> "MonitoredIterator":
         return self
@@ -73,8 +81,8 @@ class MonitoredIterator:
     def __next__(self) -> Any:
         monitor, stopwatch = self._monitor, self._stopwatch
         if self._left:
-            if monitor.wants_true_step and torch.cuda.is_initialized():
-                torch.cuda.synchronize()
+            if monitor.wants_true_step:
+                monitor.device.synchronize()
             now, cpu = stopwatch.outside()
             self._pace.stepped(now - self._left[0], cpu - self._left[1])
         self._left = monitor.given = None
@@ -103,7 +111,11 @@ class MonitoredIterator:
                 monitor.keep(f"the script changed {path}, which workers saw late", warn=True)
             self._checked_at = now + 100 * (time.perf_counter() - now)  # At most 1% of the time.
         if monitor.settings != self._settings and self._rest is None and not is_stream(loader):
-            self._rest, self._inner._sampler_iter = self._inner._sampler_iter, iter(())
+            try:
+                self._rest, self._seed = take_over_sampler(self._inner)
+            except Unmeasurable as reason:
+                monitor.keep(str(reason), warn=True)
+                self._settings = monitor.settings
 
     def _fetch(self) -> Any:
         try:
@@ -112,10 +124,12 @@ class MonitoredIterator:
             if self._rest is None:
                 raise
         # Its own generator, so that the script's random numbers stay as they would have been.
-        generator = torch.Generator().manual_seed((self._inner._base_seed + 2**32) % 2**63)
+        generator = torch.Generator().manual_seed((self._seed + 2**32) % 2**63)
         changes = {order_name(self._loader): self._rest, "persistent_workers": False}
-        rest = plain(self._monitor.for_epoch(self._loader), generator=generator, **changes)
-        vars(self._loader)["_iterator"] = None  # Ends persistent workers of the old settings.
+        rest = without_subclass(
+            self._monitor.for_epoch(self._loader), generator=generator, **changes
+        )
+        end_persistent_workers(self._loader)
         self._rest, self._settings = None, self._monitor.settings
-        self._inner = rest._get_iterator()
+        self._inner = start_epoch(rest)
         return next(self._inner)

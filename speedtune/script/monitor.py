@@ -5,11 +5,13 @@ import weakref
 from contextlib import suppress
 from functools import partial
 
-import torch
-
+from speedtune._compat.contracts import check_contracts
+from speedtune._compat.dataloader import Loader, has_own_iterator, without_subclass
 from speedtune.common.identity import hashed
 from speedtune.distributed.messaging import has_peers, own_rank
-from speedtune.loading.build import Loader, settings_of, with_fetching
+from speedtune.errors import Unmeasurable, last_line
+from speedtune.loading.build import settings_of, with_fetching
+from speedtune.machine.device import Device, device_in_use
 from speedtune.measure.step.runner import ObservedStep
 from speedtune.report.formatting import duration
 from speedtune.script import decision, worker_safety
@@ -45,8 +47,16 @@ class LoaderMonitor:
         self._copies = weakref.WeakKeyDictionary[Loader, Loader]()
         self._next_review, self._seen = 4, Window(0, 0.0, ObservedStep(0.0, 0.0))
         self.decided, self._status = False, "it gave too few batches to judge"
-        if worker_safety.loads_its_own_way(loader):
-            self.keep(f"{type(loader).__name__} loads in its own way")
+        try:
+            check_contracts()
+            if has_own_iterator(loader):
+                self.keep(f"{type(loader).__name__} loads in its own way")
+        except Unmeasurable as reason:
+            self.keep(str(reason), warn=True)
+
+    @property
+    def device(self) -> Device:
+        return Device(device_in_use())
 
     @property
     def is_done(self) -> bool:
@@ -84,7 +94,7 @@ class LoaderMonitor:
             return loader
         kept = self._copies.get(loader)
         if kept is None or not kept.persistent_workers:
-            kept = self._copies[loader] = with_fetching(decision.plain(loader), self.settings)
+            kept = self._copies[loader] = with_fetching(without_subclass(loader), self.settings)
         if self.settings.num_workers and not self.own.num_workers:
             self.handles.forget()
             kept.worker_init_fn = partial(with_own_files, loader.worker_init_fn)
@@ -94,7 +104,7 @@ class LoaderMonitor:
         """`moved` names state that has changed during this epoch, if any has."""
         recent, self._next_review = self._next_review // 2, 2 * self._next_review
         seen = self.before.window(
-            recent, min(recent, _SYNCED_STEPS) if torch.cuda.is_initialized() else recent
+            recent, min(recent, _SYNCED_STEPS) if self.device.accelerated else recent
         )
         try:
             at_stake = self.before.waited_seconds  # How many epochs follow is unknown.
@@ -120,8 +130,7 @@ class LoaderMonitor:
             ):  # Ranks stop watching together.
                 self.keep(decision.KEPT_EARLIER)
         except Exception as error:
-            cause = "".join(str(error).strip().splitlines()[-1:])
-            self.keep(f"tuning failed: {type(error).__name__}: {cause}", warn=True)
+            self.keep(f"tuning failed: {type(error).__name__}: {last_line(error)}", warn=True)
 
     def _obstacle(self, loader: Loader, position: int, moved: str | None) -> str | None:
         if moved:

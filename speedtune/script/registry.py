@@ -12,8 +12,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from speedtune._compat.dataloader import Loader
 from speedtune.common.identity import hashed, signature
-from speedtune.loading.build import Loader, settings_of
+from speedtune.loading.build import settings_of
 from speedtune.measure.isolation.processes import CHILD_NAME
 from speedtune.script.decision import Options
 from speedtune.script.hooks import MADE_AT, callers

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import Dataset, Sampler
 
-from speedtune.loading.build import Loader
+from speedtune._compat.dataloader import Loader
 from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.survey.shared_state import parts_of
 from speedtune.script.hooks import LIBRARIES
@@ -56,11 +56,6 @@ def footprint(loader: Loader, *names: str) -> Footprint:
 def moved(before: Footprint, after: Footprint) -> str | None:
     """The first path whose value has changed."""
     return next((path for path, value in before.items() if after.get(path, value) != value), None)
-
-
-def loads_its_own_way(loader: Loader) -> bool:
-    names = ("_get_iterator", "_index_sampler", "_auto_collation")
-    return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in names)
 
 
 def would_run_again(loader: Loader) -> bool:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from speedtune.errors import WorkloadError
+from speedtune.errors import Unmeasurable, WorkloadError
 from speedtune.notices import size, warning
-from speedtune.records.measurements import Run, Unmeasurable
+from speedtune.records.measurements import Run
 from speedtune.search.confirm import confirm
 from speedtune.search.model.intervals import Estimate, rate_of, speedup_of
 from speedtune.search.runner import Trials

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from speedtune.errors import UsageError
 from speedtune.loading.functions import is_function
 from speedtune.loading.padding import PadCollate
-from speedtune.measure.step.runner import find_device
+from speedtune.machine.device import find_device
 from speedtune.sources import models, objects, text_files
 from speedtune.sources.texts import Texts
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from speedtune._compat.dataloader import Loader
 from speedtune.common.identity import signature
 from speedtune.diagnosis import advice, bucket_gain
 from speedtune.diagnosis.profiler import Profile, profile
 from speedtune.distributed.synced_step import SyncedStep
-from speedtune.errors import SpeedtuneError
+from speedtune.errors import SpeedtuneError, Unmeasurable
 from speedtune.loading import build
 from speedtune.loading.config import Config, unsavable
 from speedtune.loading.lengths import find_lengths, token_budget
@@ -23,7 +24,7 @@ from speedtune.measure.bench.loader_bench import LoaderBench
 from speedtune.measure.step.runner import ObservedStep, StepRunner
 from speedtune.measure.survey.survey import Survey
 from speedtune.notices import redacted, warning
-from speedtune.records.measurements import Bench, TrialFailed, Unmeasurable
+from speedtune.records.measurements import Bench, TrialFailed
 from speedtune.records.results import Advice
 from speedtune.search.model.resources import MEMORY, Need
 from speedtune.search.runner import Trials
@@ -40,7 +41,7 @@ _LOOK_FAILED = (
 )  # The result stands without a closer look.
 
 
-def _loader(request: Request, settings: Settings, lengths: Indices | None) -> build.Loader:
+def _loader(request: Request, settings: Settings, lengths: Indices | None) -> Loader:
     base, untouched = request.base, request.base is request.source
     if untouched and (settings == request.own or build.why_fixed(base)):
         return base

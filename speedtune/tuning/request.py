@@ -7,14 +7,15 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from speedtune._compat.dataloader import Loader
 from speedtune.common import parsers
 from speedtune.errors import UsageError
 from speedtune.loading import build, functions
 from speedtune.loading.lengths import known_lengths
-from speedtune.measure.step.runner import ObservedStep, Step, find_device
+from speedtune.machine.device import Device, find_device
+from speedtune.measure.step.runner import ObservedStep, Step
 from speedtune.settings import GROUPED, Settings
 
 AUTO = "auto"
@@ -26,14 +27,14 @@ Choices = dict[str, tuple[Any, ...] | str]
 @dataclass(frozen=True)
 class Request:
     source: Any
-    base: build.Loader  # Or the loader function.
+    base: Loader  # Or the loader function.
     own: Settings  # What the user had, or DataLoader's defaults.
     baseline: Settings  # The nearest to that which the arguments allow.
     choices: Choices
     others: dict[str, Any]  # DataLoader's arguments that are never searched.
     step: Step
     restore: list[Any]
-    device: torch.device
+    device: Device
     lengths: Any
     budget: float
     cache: bool
@@ -94,7 +95,7 @@ def _refuse_contradictions(
                 raise UsageError(f"{name} needs workers, but num_workers is 0. Leave one out.")
 
 
-def _base(source: Any, choices: Choices, plain: dict[str, Any]) -> tuple[build.Loader, Settings]:
+def _base(source: Any, choices: Choices, plain: dict[str, Any]) -> tuple[Loader, Settings]:
     sizes = choices.get("batch_size")
     if plain.get("batch_sampler") is not None and sizes not in (None, (None,), (1,)):
         raise UsageError("A batch_sampler forms its own batches. Leave batch_size out.")
@@ -165,7 +166,7 @@ def _baseline(own: Settings, choices: Choices) -> Settings:
     return Settings(**start)
 
 
-def _refuse_misfits(base: build.Loader, baseline: Settings, choices: Choices, lengths: Any) -> None:
+def _refuse_misfits(base: Loader, baseline: Settings, choices: Choices, lengths: Any) -> None:
     if lengths is not None:
         if build.is_stream(base):
             raise UsageError("lengths needs a dataset with indices, not a stream. Leave it out.")
@@ -220,7 +221,7 @@ def parse(
         others=plain,
         step=step,
         restore=restore,
-        device=find_device(device, restore),
+        device=Device(find_device(device, restore)),
         lengths=lengths,
         budget=budget,
         cache=parsers.boolean("cache", cache),

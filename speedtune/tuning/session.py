@@ -7,19 +7,20 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
+from speedtune._compat.contracts import check_contracts
 from speedtune.distributed.bench import DistributedBench, Rank, follow, shared_space
 from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers
 from speedtune.distributed.synced_step import SyncedStep
-from speedtune.errors import SpeedtuneError
+from speedtune.errors import SpeedtuneError, Unmeasurable
 from speedtune.loading.functions import is_function
 from speedtune.machine.fingerprint import fingerprint
 from speedtune.machine.limits import own_seat, read_limits
-from speedtune.machine.nvml import IDLE_PERCENT, Card
+from speedtune.machine.nvml import IDLE_PERCENT
 from speedtune.measure.isolation.signals import Terminated, sigterm_unwinds
-from speedtune.measure.step.runner import StepRunner, device_uuid
+from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.step.snapshot import Snapshot, process_state_kept
 from speedtune.notices import warning
-from speedtune.records.measurements import Bench, TrialFailed, Unmeasurable
+from speedtune.records.measurements import Bench, TrialFailed
 from speedtune.records.results import Outcome, Trial, read_back
 from speedtune.search.runner import Trials, window_seconds
 from speedtune.search.space import Space
@@ -58,6 +59,7 @@ class Session:
 
     def run(self) -> Outcome:
         try:
+            check_contracts()
             with sigterm_unwinds(), process_state_kept(self.request.device), self._stack:
                 outcome = self._with_ranks() if has_peers() else self._tune(None)
         except Unmeasurable as reason:
@@ -116,7 +118,7 @@ class Session:
     def _tune(self, channel: RankChannel | None) -> Outcome:
         request, workload = self.request, self.workload
         snapshot = Snapshot(request.restore if callable(request.step) else [])
-        card = self._stack.enter_context(Card.open(device_uuid(request.device)))
+        card = self._stack.enter_context(request.device.open_card())
         runner = (SyncedStep if channel else StepRunner)(
             request.step, snapshot, request.device, card
         )
@@ -156,7 +158,7 @@ class Session:
         members = bench.members if isinstance(bench, DistributedBench) else []
         machines = [member.machine for member in members] or [self.machine]
         identity = workload.identity()
-        kind = identity and [machines, request.device.type, identity]
+        kind = identity and [machines, request.device.place.type, identity]
         cache = Cache(key(kind, request, space, bench.limits)) if kind and request.cache else None
         if cache and probe and (saved := cache.read(probe, bench.limits)):
             with suppress(KeyError, TypeError):

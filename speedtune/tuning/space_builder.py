@@ -120,7 +120,7 @@ class SpaceBuilder:
         workers, own_workers = safe_workers(request, self.survey.findings, self.cpus)
         batchings = self._batchings()
         pin = self._values("pin_memory", (False, True))
-        if len(pin) > 1 and request.device.type in ("cpu", "mps"):
+        if len(pin) > 1 and not request.device.can_pin:
             pin = (baseline.pin_memory,)
             self.notes.append("pin_memory was not searched: there is no accelerator that it helps.")
         threads = tuple(n for n in THREADS if n <= (baseline.batch_size or THREADS[-1]))

@@ -10,8 +10,9 @@ from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset, _DatasetKind, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
+from speedtune._compat.dataloader import Fetch, wrap_next_fetcher
 from speedtune.loading.fetching import Threaded, fetches_singly
 from speedtune.records.measurements import Seconds
 
@@ -106,45 +107,33 @@ class _Samples:
 
 
 class BatchTimer:
-    """Once installed, every DataLoader fetcher that this process makes writes to the log."""
+    """Once installed, the next epoch that this process loads writes to the log."""
 
     def __init__(self, log: BatchLog, pace: SampleStride) -> None:
         self.log, self.pace = log, pace
 
     def install(self) -> Callable[[], None]:
         """Returns the undo. Only ever called in a child."""
-        stock, here = _DatasetKind.create_fetcher, os.getpid()
+        self._owner = os.getpid()
+        return wrap_next_fetcher(self._wrap)
 
-        def create_fetcher(*args: Any) -> Any:
-            # A loader inside the dataset is not ours to time.
-            undo()
-            fetcher = stock(*args)
-            if os.getpid() == here:
-                self._attach(fetcher)
-            return fetcher
-
-        def undo() -> None:
-            _DatasetKind.create_fetcher = staticmethod(stock)  # type: ignore[method-assign]
-
-        _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore
-        return undo
-
-    def _attach(self, fetcher: Any) -> None:
+    def _wrap(self, dataset: Any, source: Any, fetch: Fetch) -> tuple[Any, Fetch]:
+        if os.getpid() != self._owner:  # A worker of a loader inside the dataset.
+            return source, fetch
         info = get_worker_info()
         worker = info.id if info and len(self.log.workers) > 1 else 0
         state, rows = self.log.workers[worker : worker + 1], self.log.batches[worker]
         stop, busy, count = state["stop"], state["busy"], state["batches"]
-        dataset, fetch = fetcher.dataset, fetcher.fetch
         stream = isinstance(dataset, IterableDataset)
-        samples = _Samples(dataset, self.pace.stride, stop)
+        samples = _Samples(source, self.pace.stride, stop)
         slow_enough = self.pace.sample_seconds > FAST_SAMPLE_SECONDS
         if stream:
-            samples.source, fetcher.dataset_iter = fetcher.dataset_iter, samples
+            source = samples
         elif type(dataset) is Threaded:
             samples.source, samples.stride = dataset.__wrapped__, 1
-            fetcher.dataset = Threaded(samples, *dataset._options)
+            source = Threaded(samples, *dataset._options)
         elif slow_enough and fetches_singly(dataset):
-            fetcher.dataset = samples
+            source = samples
 
         def timed_fetch(index: Any) -> Any:
             if stop[0]:
@@ -168,7 +157,7 @@ class BatchTimer:
                 busy[0] = 0
             return batch
 
-        fetcher.fetch = timed_fetch
+        return source, timed_fetch
 
     def _parts(self, samples: _Samples, first: bool, queued: float, size: int) -> tuple[float, ...]:
         """Samples read, slow ones and their delay, and the time that a stride saved."""

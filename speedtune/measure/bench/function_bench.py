@@ -16,10 +16,11 @@ import psutil
 import torch
 from torch.utils.data import DataLoader
 
+from speedtune._compat.dataloader import Loader, copied
 from speedtune.common.nested import leaves
-from speedtune.errors import UsageError, WorkloadError
+from speedtune.errors import Unmeasurable, UsageError, WorkloadError, last_line
 from speedtune.loading import functions
-from speedtune.loading.build import Loader, copied, is_stream
+from speedtune.loading.build import is_stream
 from speedtune.machine.limits import Limits
 from speedtune.measure.bench import no_workers
 from speedtune.measure.isolation import descriptors
@@ -29,7 +30,7 @@ from speedtune.measure.isolation.reader_process import Reader, dumps
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.sample_costs import private_bytes
 from speedtune.measure.survey.sharding import Sharding, find_sharding
-from speedtune.records.measurements import Probe, Run, Traits, TrialFailed, Unmeasurable
+from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
 from speedtune.settings import Settings
 
 _SKIPPED_ROUNDS = 2  # They hold start-up, and what the early workers banked during it.
@@ -238,8 +239,8 @@ class FunctionBench:
         except (WorkloadError, Unmeasurable) as error:
             if settings.num_workers <= self._fewest:
                 raise
-            last_line = str(error).strip().splitlines()[-1]
-            raise TrialFailed("workers", f"it raised where fewer do not ({last_line})") from None
+            reason = f"it raised where fewer do not ({last_line(error)})"
+            raise TrialFailed("workers", reason) from None
         if settings.num_workers > 1 and seen.repeated_share > first.repeated_share + 0.45:
             raise TrialFailed("workers", "its workers repeat each other's samples")
         step = no_workers.Stepped(probe.step_seconds - 1e-9, probe.step_cpu_seconds)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from speedtune.errors import WorkloadError
+from speedtune.errors import WorkloadError, last_line
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
 from speedtune.machine.limits import Limits
@@ -100,7 +100,7 @@ class LoaderBench:
             return no_workers.Stepped(given, runner.given_cpu_seconds, Reading())
         most = math.ceil(samples / run.samples_per_batch) if samples else math.inf
         wait = min(float(run.fetch_seconds.mean()), self._slow_seconds) if waits else 0.0
-        pin = waits and run.settings.pin_memory and runner.device.type != "mps"
+        pin = waits and run.settings.pin_memory
         with runner.trial():
             stepped = no_workers.step_on(runner, kept, seconds, deadline, most, wait, pin)
         return no_workers.Stepped(
@@ -130,7 +130,7 @@ class LoaderBench:
             for batch in map(pickle.loads, reversed(batches)):
                 start, cpu = time.perf_counter(), time.process_time()
                 start += self.runner.take(batch)
-                self.runner.synchronize()
+                self.runner.device.synchronize()
                 took, cpu = time.perf_counter() - start, time.process_time() - cpu
                 if time.perf_counter() + 2 * took > deadline:
                     break
@@ -149,7 +149,7 @@ class LoaderBench:
             step_seconds = ceiling.seconds[0] - runner.given_seconds
             if warmed := bool(self.clock() + step_seconds < deadline):
                 in_loop = ceiling = self._step(run, loaded.kept, seconds, deadline, False)
-            if runner.accelerated and self.clock() + 2 * step_seconds < deadline:
+            if runner.device.accelerated and self.clock() + 2 * step_seconds < deadline:
                 in_loop = self._step(run, loaded.kept, self._window(seconds), deadline, True)
         step = float(ceiling.seconds.mean())
         if not runner.step:
@@ -186,9 +186,11 @@ class LoaderBench:
             return self._with_step(
                 run, no_workers.Stepped(known, probe.step_cpu_seconds, Reading())
             )
-        seconds = self._window(seconds) if runner.accelerated else seconds * max(0.3, 1 - share)
+        seconds = (
+            self._window(seconds) if runner.device.accelerated else seconds * max(0.3, 1 - share)
+        )
         return self._with_step(
-            run, self._step(run, loaded.kept, seconds, deadline, runner.accelerated)
+            run, self._step(run, loaded.kept, seconds, deadline, runner.device.accelerated)
         )
 
     def _parallel(
@@ -230,10 +232,8 @@ class LoaderBench:
             reach = 0 if settings.in_order else settings.num_workers
             near = slice(max(0, error.batch - reach), error.batch + reach + 1)
             survey.reader.call(raise_if_batch_fails, plan.batches[near] if plan else [])
-            last_line = str(error).strip().splitlines()[-1]
-            raise TrialFailed(
-                "workers", f"it raised where one reader does not ({last_line})"
-            ) from None
+            reason = f"it raised where one reader does not ({last_line(error)})"
+            raise TrialFailed("workers", reason) from None
 
         run = summarise(settings, trace, log)
         added = np.array([survey.order.seconds_per_sample * size])

@@ -6,15 +6,18 @@ import pickle
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader
-from torch.utils.data._utils.pin_memory import pin_memory
 
+from speedtune._compat.dataloader import Loader, copied, replace_start, start_epoch
 from speedtune.common.nested import leaves
-from speedtune.loading.build import Loader, copied, is_stream, with_fetching
+from speedtune.errors import Unmeasurable
+from speedtune.loading.build import is_stream, with_fetching
 from speedtune.machine.nvml import Reading
 from speedtune.measure.bench.batch_timer import (
     FAST_SAMPLE_SECONDS,
@@ -26,7 +29,7 @@ from speedtune.measure.isolation.read_samples import raise_if_batch_fails
 from speedtune.measure.isolation.reader_process import dumps
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.sample_picker import spread
-from speedtune.records.measurements import Seconds, Unmeasurable
+from speedtune.records.measurements import Seconds
 from speedtune.settings import Settings
 
 _KEPT_BYTES = 48 * 2**20
@@ -118,8 +121,8 @@ def _load(
     keep: bool,
 ) -> Loaded:
     loader, log, loaded = trial_loader(base, settings, plan), BatchLog(1), Loaded()
-    started, stock = list[bool](), loader._get_iterator
-    vars(loader)["_get_iterator"] = lambda: started.append(True) or stock()  # type: ignore
+    starter = mock.Mock(side_effect=partial(start_epoch, loader))
+    replace_start(loader, starter)
     uninstall = BatchTimer(log, pace).install()
     wall, cpu, spent, kept_bytes = list[float](), list[float](), 0.0, 0
     try:
@@ -151,7 +154,7 @@ def _load(
         uninstall()
     if not wall:
         raise Unmeasurable("the loader gave no batch when it was read again.")
-    if not started or not log.counts[0]:
+    if not starter.called or not log.counts[0]:
         raise Unmeasurable(
             f"{type(base).__name__} loads in its own way, so it can't be rebuilt with other "
             "settings. Tune a plain DataLoader, then pass the settings to your class."
@@ -197,16 +200,16 @@ def step_on(
     kept = [kept[at] for at in spread([len(each) for each in kept])]
     batches = [pickle.loads(each) for each in kept]
     times: list[float] = []
-    runner.synchronize()
+    runner.device.synchronize()
     began, cpu_start = time.perf_counter(), time.process_time()
     with runner.card.watch() as gpu:
         for at, batch in itertools.cycle(enumerate(batches)):
             # A step may change its batch. An accelerator would work on, unseen, during unpickling.
-            fresh = len(times) < len(batches) or runner.accelerated
+            fresh = len(times) < len(batches) or runner.device.accelerated
             batch = copy.copy(batch) if fresh else pickle.loads(kept[at])
             time.sleep(load_seconds)
             start = time.perf_counter()
-            waited = runner.take(pin_memory(batch) if pin else batch)
+            waited = runner.take(runner.device.pin(batch) if pin else batch)
             now, began = time.perf_counter(), began + waited
             times.append(now - start - waited)
             if len(times) >= most_steps or now + times[-1] > deadline:
@@ -214,7 +217,7 @@ def step_on(
             if now - began > seconds and (now - began > 3 * seconds or _settled(times)):
                 break
         start = time.perf_counter()
-        runner.synchronize()
+        runner.device.synchronize()
         queued = time.perf_counter() - start
     cpu = (time.process_time() - cpu_start) / len(times)
     return Stepped(np.array(times) + queued / len(times), cpu, gpu)

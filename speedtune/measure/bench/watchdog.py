@@ -1,19 +1,22 @@
 """Runs a DataLoader's workers under watch, and ends them whatever state they are in."""
 
 import math
-import os
 import re
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from traceback import walk_tb
 from typing import Any
 
-import torch
-
-from speedtune.loading.build import CONTEXT, Loader
+from speedtune._compat.dataloader import Loader, copied, replace_start, start_epoch
+from speedtune._compat.workers import (
+    end_blocked_read,
+    half_started_epoch,
+    release_queues,
+    stop_workers,
+    watch_workers,
+)
 from speedtune.measure.bench.batch_timer import BatchLog
 from speedtune.measure.isolation.processes import ChildProcesses
 from speedtune.measure.isolation.signals import shielded
@@ -22,13 +25,6 @@ from speedtune.records.measurements import TrialFailed
 _SHARED_MEMORY = r"shared memory|No space left on device|[Bb]us error|SIGBUS|unable to mmap"
 _DESCRIPTORS = r"Too many open files|received 0 items of ancdata"
 _MEMORY = r"Cannot allocate memory|Resource temporarily unavailable|MemoryError"
-
-
-def _stop_torch_watching(iterator: Any) -> None:
-    """Its watch is a signal handler, which could raise in the middle of the user's step."""
-    if iterator._worker_pids_set:
-        torch._C._remove_worker_pids(id(iterator))
-        iterator._worker_pids_set = False
 
 
 @dataclass
@@ -51,7 +47,8 @@ class WatchedWorkers:
 
     @contextmanager
     def running(self) -> Iterator[Iterator[Any]]:
-        vars(self.loader).update({"_get_iterator": self._start, CONTEXT: self.processes})
+        self.loader = copied(self.loader, multiprocessing_context=self.processes)
+        undo = replace_start(self.loader, self._start)
         clean, over = False, threading.Event()
         self._watchdog = threading.Thread(target=self._watch, args=(over,), daemon=True)
         try:
@@ -65,6 +62,7 @@ class WatchedWorkers:
         finally:
             with shielded():
                 try:
+                    undo()
                     self._stop(clean)
                 finally:
                     over.set()
@@ -107,27 +105,21 @@ class WatchedWorkers:
 
     def _start(self) -> Any:
         try:
-            iterator = self._iterator = type(self.loader)._get_iterator(self.loader)
-        except BaseException as error:  # A half-made iterator has workers and pipes too.
-            owners = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
-            self._iterator = next((o for o in owners if hasattr(o, "_index_queues")), None)
+            self._iterator = start_epoch(self.loader)
+        except BaseException as error:
+            self._iterator = half_started_epoch(error)
             raise
-        _stop_torch_watching(iterator)
+        watch_workers(self._iterator, self._polled)
         self.launched = time.perf_counter()
         # A subclass may start its workers only when it is asked for a batch.
         self._hung_at, self._stuck_at = self.launched + self.patience, math.inf
         self._watchdog.start()
-        try_get = iterator._try_get_data  # type: ignore[attr-defined]
+        return self._iterator
 
-        def watchful(timeout: float = 0.0) -> Any:
-            arrived, data = try_get(0.05)
-            self.arrived += arrived
-            if not arrived and (failure := self._overdue()):
-                raise failure
-            return arrived, data
-
-        vars(iterator)["_try_get_data"] = watchful
-        return iterator
+    def _polled(self, arrived: bool) -> None:
+        self.arrived += arrived
+        if not arrived and (failure := self._overdue()):
+            raise failure
 
     def _watch(self, over: threading.Event) -> None:
         """Frees the caller from a read or a join that has no timeout, as on a worker that died
@@ -137,13 +129,12 @@ class WatchedWorkers:
                 self._death, self._cut_off = self.processes.death(), True
                 for child in self.processes.children:
                     child.kill()
-                self._iterator._worker_result_queue._writer.close()
+                end_blocked_read(self._iterator)
                 return
 
     def _stop(self, clean: bool) -> None:
         """Lets each worker finish the sample that it is on, then times an idle shutdown."""
         iterator, self._stuck_at = self._iterator, math.inf
-        del vars(self.loader)["_get_iterator"]
         workers = self.log.workers
         workers["stop"] = 1
         give_up = time.perf_counter() + (2.0 if clean else 0.2)
@@ -152,26 +143,9 @@ class WatchedWorkers:
             time.sleep(0.002)
         if iterator is None:
             return
-        vars(iterator).pop("_try_get_data", None)
-        _stop_torch_watching(iterator)
         start = time.perf_counter()
-        if clean and not workers["busy"].any() and not self.processes.death():
+        if idle := clean and not workers["busy"].any() and not self.processes.death():
             self._stuck_at = start + 1 + 0.1 * len(workers)
-            iterator._shutdown_workers()
-        elif not iterator._shutdown:
-            # A dead worker may hold a lock that torch's shutdown would wait on for good.
-            iterator._shutdown = True
-            if hasattr(iterator, "_pin_memory_thread"):
-                iterator._pin_memory_thread_done_event.set()
-                iterator._pin_memory_thread.join(0.1)
-            self.processes.kill()
-            iterator._worker_result_queue._writer.close()  # Ends a read that was cut off.
-            for queue in iterator._index_queues:
-                # Its feeder thread can't end while it is blocked on a full pipe.
-                queue._buffer.clear()
-                while os.name == "posix" and queue._reader.poll(0.002):
-                    os.read(queue._reader.fileno(), 2**20)
-                queue.close()
+        stop_workers(iterator, None if idle else self.processes.kill)
         self.shutdown_seconds = time.perf_counter() - start
-        # Frees its pipes and batches now, even if a traceback still holds the iterator.
-        vars(iterator).update(_index_queues=[], _task_info={}, _data_queue=None)
+        release_queues(iterator)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from speedtune.errors import WorkloadError
+from speedtune.errors import Unmeasurable, WorkloadError
 from speedtune.machine.nvml import Reading
 from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.step.runner import StepRunner
@@ -52,7 +52,7 @@ def run_with_workers(
     try:
         with workers.running() as batches:
             _window(trace, workers, batches, runner, take, seconds)
-    except (WorkloadError, TrialFailed):
+    except (WorkloadError, TrialFailed, Unmeasurable):
         raise
     except Exception as error:
         text = f"{type(error).__name__}: {error}"
@@ -87,13 +87,13 @@ def _window(
 
     if not advance():
         raise TrialFailed("workers", "its workers gave no batch")
-    runner.synchronize()
+    runner.device.synchronize()
     opened = trace.done[0] = time.perf_counter()
     with runner.card.watch() as trace.gpu:
         while advance() and not _enough(trace, workers, opened + seconds):
             pass
         trace.counts, start = workers.log.counts, time.perf_counter()
-        runner.synchronize()
+        runner.device.synchronize()
         trace.queued_seconds = time.perf_counter() - start
     with suppress(psutil.Error):
         trace.worker_memory_bytes = private_bytes(psutil.Process(workers.processes.children[0].pid))

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe
-from torch.utils.data._utils import worker
-from torch.utils.data.dataloader import _sharding_worker_init_fn
 
+from speedtune._compat.dataloader import Loader
+from speedtune._compat.workers import act_as_worker
 from speedtune.common.nested import leaves
 from speedtune.errors import UsageError, WorkloadError, user_traceback
-from speedtune.loading.build import Loader, is_stream
+from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
 
 
@@ -81,13 +80,9 @@ class FakeWorkerInfo:
 
 def pose_as_worker(loader: Loader, id: int, count: int, seed: int) -> FakeWorkerInfo:
     """Sets this process up as DataLoader does a worker."""
-    pose = worker._worker_info = FakeWorkerInfo(loader.dataset, id, count, seed)  # type: ignore[assignment]
     torch.set_num_threads(1)
     seed_globals(seed)
-    if isinstance(loader.dataset, IterDataPipe):
-        _sharding_worker_init_fn(loader.worker_init_fn, 1, 0, id)
-    elif loader.worker_init_fn:
-        loader.worker_init_fn(id)
+    act_as_worker(loader, pose := FakeWorkerInfo(loader.dataset, id, count, seed))
     return pose
 
 

@@ -13,11 +13,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
-from speedtune.errors import SpeedtuneError, WorkloadError, user_traceback
-from speedtune.loading.build import CONTEXT, Loader, copied
+from speedtune._compat.dataloader import Loader, copied
+from speedtune.errors import SpeedtuneError, Unmeasurable, WorkloadError, last_line, user_traceback
 from speedtune.measure.isolation.descriptors import Inherited
 from speedtune.measure.isolation.processes import UNGUARDED_EXIT, ChildProcesses
-from speedtune.records.measurements import TrialFailed, Unmeasurable
+from speedtune.records.measurements import TrialFailed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -76,18 +76,14 @@ def _serve(pipe: Any, parcel: Any, threads: int) -> None:
     torch.set_num_threads(threads)
     gc.freeze()  # One full collection would copy the whole inherited heap, inside a timed window.
     pipe.send_bytes(b"")
+    loader: Any = None
+    reply: Any = None
     try:
         loader = parcel.loader if parcel else pickle.loads(pipe.recv_bytes())
-        reply: Any = None
     except Exception as error:
-        loader, reply = (
-            None,
-            Unmeasurable(
-                f"a new process can't rebuild the dataset ({type(error).__name__}: {error}). "
-                "Define its class in a module that can be imported.",
-                True,
-            ),
-        )
+        cause = f"{type(error).__name__}: {error}"
+        fix = "Define its class in a module that can be imported."
+        reply = Unmeasurable(f"a new process can't rebuild the dataset ({cause}). {fix}", True)
     while True:
         pipe.send_bytes(dumps(reply))
         try:
@@ -106,7 +102,7 @@ class Reader:
     """Calls `function(loader, ...)` in a child, with the deadline held from outside."""
 
     def __init__(self, loader: Loader, method: str, inherited: Inherited, deadline: float) -> None:
-        self._parcel = _Parcel(copied(loader, **{CONTEXT: None}))
+        self._parcel = _Parcel(copied(loader, multiprocessing_context=None))
         self._processes = ChildProcesses(method, inherited)
         self._forks = method == "fork"
         self.deadline = deadline
@@ -149,9 +145,8 @@ class Reader:
                 "Put it under `if __name__ == '__main__':`.",
                 workers_fail=True,
             )
-        raise Unmeasurable(
-            f"the process that read the dataset {self._processes.death() or 'ended'}."
-        )
+        ending = self._processes.death() or "ended"
+        raise Unmeasurable(f"the process that read the dataset {ending}.")
 
     def submit(
         self, function: Callable[Concatenate[Loader, P], Any], *args: P.args, **kwargs: P.kwargs
@@ -162,10 +157,9 @@ class Reader:
 
     def collect(self) -> Any:
         reply = pickle.loads(self._wait())
-        if isinstance(reply, WorkloadError):
-            last_line = str(reply).splitlines()[-1]
-            if re.search(r"\bfork(ed|ing)?\b|(another|different) process", last_line, re.I):
-                raise Unmeasurable(f"the dataset can't be read in a child process ({last_line}).")
+        cause = last_line(reply) if isinstance(reply, WorkloadError) else ""
+        if re.search(r"\bfork(ed|ing)?\b|(another|different) process", cause, re.I):
+            raise Unmeasurable(f"the dataset can't be read in a child process ({cause}).")
         if isinstance(reply, Exception):
             raise reply
         return reply

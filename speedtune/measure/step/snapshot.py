@@ -13,7 +13,9 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from speedtune._compat.torch_state import buffer_table, forget_unfinished_step
 from speedtune.errors import UsageError
+from speedtune.machine.device import Device
 from speedtune.measure.isolation.signals import shielded
 
 Undo = Callable[[], object]
@@ -57,7 +59,7 @@ def _tensor_undo(tensor: torch.Tensor) -> Undo:
 
 def _module_undos(root: torch.nn.Module) -> Iterator[Undo]:
     for module in root.modules():
-        yield partial(_refill, module._buffers, dict(module._buffers))
+        yield partial(_refill, buffer_table(module), dict(buffer_table(module)))
         plain = {  # `training` is among these.
             name: value
             for name, value in vars(module).items()
@@ -108,8 +110,8 @@ class Snapshot:
             parts = [parameter for group in thing.param_groups for parameter in group["params"]]
         elif hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
             self._undos.append(_saved(thing.state_dict(), thing.load_state_dict))
-            if isinstance(thing, torch.amp.GradScaler):  # A step may be cut off before update().
-                self._undos.append(lambda: getattr(thing, "_per_optimizer_states", {}).clear())
+            if isinstance(thing, torch.amp.GradScaler):
+                self._undos.append(partial(forget_unfinished_step, thing))
             parts = [getattr(thing, "optimizer", None)]  # A scheduler sets its learning rates.
         elif isinstance(thing, torch.Generator):
             self._undos.append(_saved(thing.get_state(), thing.set_state))
@@ -161,16 +163,14 @@ class Snapshot:
 
 
 @contextmanager
-def process_state_kept(device: torch.device) -> Iterator[None]:
+def process_state_kept(device: Device) -> Iterator[None]:
     """Keeps the global random generators, and leaves the start method unset if it was."""
     undos: list[Undo] = [
         partial(random.setstate, random.getstate()),
         partial(np.random.set_state, np.random.get_state()),
         partial(torch.set_rng_state, torch.get_rng_state()),
+        device.save_random_state(),
     ]
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        undos.append(partial(module.set_rng_state, module.get_rng_state(device), device))
     if multiprocessing.get_start_method(allow_none=True) is None:  # Spawning a child sets it.
         undos.append(partial(multiprocessing.set_start_method, None, force=True))
     try:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from speedtune._compat.dataloader import Loader, copied
 from speedtune.common.nested import sample_length
-from speedtune.loading.build import Loader, copied
 from speedtune.loading.lengths import known_lengths, scanned_lengths
 from speedtune.loading.samplers import Indices
 from speedtune.measure.isolation.read_samples import become_worker

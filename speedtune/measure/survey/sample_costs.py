@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 import torch
 
+from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import leaves, sample_length
-from speedtune.loading.build import Loader
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import samples
 from speedtune.measure.survey.shared_state import generator_states

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+from speedtune._compat.dataloader import Loader
 from speedtune.loading import build
-from speedtune.loading.build import Loader
 from speedtune.loading.samplers import SAMPLERS, Indices, mix_blocks
 from speedtune.settings import BY_LENGTH, Settings
 

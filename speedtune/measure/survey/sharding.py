@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from speedtune.loading.build import Loader, copied
+from speedtune._compat.dataloader import Loader, copied
 from speedtune.measure.isolation.read_samples import digest, pose_as_worker, samples
 
 MOST_SHARDS = 256

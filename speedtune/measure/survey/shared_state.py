@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedtune.loading.build import Loader
+from speedtune._compat.dataloader import Loader
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL_GENERATORS = (np.random.mtrand._rand, random._inst, torch.default_generator)

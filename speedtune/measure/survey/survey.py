@@ -11,8 +11,9 @@ import numpy as np
 import psutil
 from torch.multiprocessing import get_sharing_strategy
 
-from speedtune.errors import UsageError, WorkloadError
-from speedtune.loading.build import Loader, is_stream, why_fixed
+from speedtune._compat.dataloader import Loader
+from speedtune.errors import Unmeasurable, UsageError, WorkloadError
+from speedtune.loading.build import is_stream, why_fixed
 from speedtune.machine.limits import Limits
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.processes import start_method
@@ -28,7 +29,7 @@ from speedtune.measure.survey.sample_picker import SamplePicker, draw
 from speedtune.measure.survey.shared_state import find_shared_state
 from speedtune.measure.survey.worker_checks import Findings, WorkerChecks
 from speedtune.notices import size, warning
-from speedtune.records.measurements import Traits, Unmeasurable
+from speedtune.records.measurements import Traits
 from speedtune.settings import Settings
 
 _SURVEY_SAMPLES = 1000

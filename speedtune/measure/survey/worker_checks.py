@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from speedtune.errors import WorkloadError
-from speedtune.loading.build import Loader, is_stream
+from speedtune._compat.dataloader import Loader
+from speedtune.errors import Unmeasurable, WorkloadError
+from speedtune.loading.build import is_stream
 from speedtune.measure.bench.batch_timer import FAST_SAMPLE_SECONDS
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import pose_as_worker, seeded_digests
@@ -17,7 +18,6 @@ from speedtune.measure.survey.sample_costs import SampleCosts, read_seconds
 from speedtune.measure.survey.sharding import MOST_SHARDS, Sharding, find_sharding
 from speedtune.measure.survey.shared_state import SharedState, generator_states
 from speedtune.notices import warning
-from speedtune.records.measurements import Unmeasurable
 from speedtune.settings import Settings
 
 

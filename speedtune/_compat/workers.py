@@ -1,0 +1,83 @@
+"""Watches and ends the workers of a running epoch, and lets a process pose as a worker."""
+
+import os
+from collections.abc import Callable
+from traceback import walk_tb
+from typing import Any
+
+from torch.utils.data import IterDataPipe, dataloader
+
+from speedtune._compat.contracts import guarded
+
+_torch: Any = dataloader
+
+
+@guarded()
+def act_as_worker(loader: Any, info: Any) -> None:
+    """`get_worker_info()` gives `info` from now on, and the loader's worker_init_fn runs."""
+    _torch._utils.worker._worker_info = info
+    if isinstance(loader.dataset, IterDataPipe):
+        _torch._sharding_worker_init_fn(loader.worker_init_fn, 1, 0, info.id)
+    elif loader.worker_init_fn:
+        loader.worker_init_fn(info.id)
+
+
+def half_started_epoch(error: BaseException) -> Any:
+    """The epoch whose start `error` cut off, if it got as far as having workers and pipes."""
+    owners = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
+    return next((owner for owner in owners if hasattr(owner, "_index_queues")), None)
+
+
+def _stop_torch_watching(epoch: Any) -> None:
+    """Its watch is a signal handler, which could raise in the middle of the user's step."""
+    if epoch._worker_pids_set:
+        _torch._utils.signal_handling._remove_worker_pids(id(epoch))
+        epoch._worker_pids_set = False
+
+
+@guarded()
+def watch_workers(epoch: Any, polled: Callable[[bool], None]) -> None:
+    """Takes over from torch's watch: `polled(arrived)` runs every 50 ms while a batch is due."""
+    _stop_torch_watching(epoch)
+    try_get = epoch._try_get_data
+
+    @guarded()
+    def poll(*_: Any, **__: Any) -> Any:
+        arrived, data = try_get(0.05)
+        polled(arrived)
+        return arrived, data
+
+    vars(epoch)["_try_get_data"] = poll
+
+
+@guarded()
+def end_blocked_read(epoch: Any) -> None:
+    """Frees a caller that waits for the rest of a dead worker's message."""
+    epoch._worker_result_queue._writer.close()
+
+
+@guarded()
+def stop_workers(epoch: Any, kill: Callable[[], None] | None = None) -> None:
+    """Ends an epoch by torch's own shutdown, or else by `kill`, since a dead worker may hold a
+    lock that the shutdown would wait on for good."""
+    vars(epoch).pop("_try_get_data", None)
+    _stop_torch_watching(epoch)
+    if not kill:
+        epoch._shutdown_workers()
+    elif not epoch._shutdown:
+        epoch._shutdown = True
+        if hasattr(epoch, "_pin_memory_thread"):
+            epoch._pin_memory_thread_done_event.set()
+            epoch._pin_memory_thread.join(0.1)
+        kill()
+        end_blocked_read(epoch)
+        for queue in epoch._index_queues:
+            queue._buffer.clear()  # Its feeder thread can't end while it is blocked on a full pipe.
+            while os.name == "posix" and queue._reader.poll(0.002):
+                os.read(queue._reader.fileno(), 2**20)
+            queue.close()
+
+
+def release_queues(epoch: Any) -> None:
+    """Frees a stopped epoch's pipes and batches now, even if a traceback still holds it."""
+    vars(epoch).update(_index_queues=[], _task_info={}, _data_queue=None)
