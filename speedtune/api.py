@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import torch
 
 from speedtune.measure.isolation.processes import refuse_while_bootstrapping
+from speedtune.settings import SEARCHABLE
 from speedtune.tuning.request import parse
 from speedtune.tuning.result import Result, announce, run_session
 
@@ -49,7 +50,7 @@ def tune(
     For another library's loader, `dataset` is a function that builds it from settings, such as
     `make_loader(num_workers)`. In a process group, every rank has to make this call.
 
-    For each argument from `batch_size` to `fetch_threads`, a value is fixed, a list is searched,
+    For each argument from `batch_size` up to `step`, a value is fixed, a list is searched,
     and "auto" leaves the range to speedtune. Left out, `num_workers`, `prefetch_factor` and
     `pin_memory` are searched, and the others stay as they are.
 
@@ -64,21 +65,12 @@ def tune(
         verbose: prints progress and a summary to stderr. Without it, warnings go to `warnings`.
         loader_arguments: DataLoader's other arguments, such as `shuffle` and `collate_fn`.
     """
+    given = {k: v for k, v in locals().items() if k in SEARCHABLE and v is not _LEFT_OUT}
     began = time.perf_counter()
     refuse_while_bootstrapping()
-    searchable = {
-        "batch_size": batch_size,
-        "num_workers": num_workers,
-        "prefetch_factor": prefetch_factor,
-        "pin_memory": pin_memory,
-        "sampling": sampling,
-        "persistent_workers": persistent_workers,
-        "in_order": in_order,
-        "fetch_threads": fetch_threads,
-    }
     request = parse(
         dataset,
-        loader_arguments | {k: v for k, v in searchable.items() if v is not _LEFT_OUT},
+        loader_arguments | given,
         step=step,
         restore=restore,
         device=device,

@@ -8,10 +8,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-_SETTINGS = (
-    *("dataset", "batch_size", "num_workers", "prefetch_factor", "pin_memory"),
-    *("persistent_workers", "in_order", "timeout", "multiprocessing_context"),
-)
+from speedtune.settings import IN_LOADER
+
+_SETTINGS = ("dataset", *IN_LOADER, "timeout", "multiprocessing_context")
 
 
 def record_arguments(thing: Any, **arguments: Any) -> None:

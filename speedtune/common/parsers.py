@@ -8,7 +8,6 @@ from numbers import Integral
 from typing import Any
 
 from speedtune.errors import UsageError
-from speedtune.settings import SAMPLINGS
 
 Parser = Callable[[str, Any], Any]
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
@@ -89,15 +88,3 @@ def check_names(names: Iterable[str], known: Collection[str], kind: str) -> None
     for name in names:
         if name not in known:
             raise UsageError(f"Unknown {kind} {_shown(name)}. {suggestion(name, known)}")
-
-
-SEARCHABLE: dict[str, Parser] = {
-    "num_workers": whole(0),
-    "prefetch_factor": optional(whole(1)),
-    "pin_memory": boolean,
-    "batch_size": optional(whole(1)),
-    "sampling": optional(one_of(SAMPLINGS)),
-    "persistent_workers": boolean,
-    "in_order": boolean,
-    "fetch_threads": whole(1),
-}

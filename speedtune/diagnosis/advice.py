@@ -10,8 +10,8 @@ from speedtune.records.results import Advice
 from speedtune.search.model.pipeline import Pipeline
 from speedtune.search.model.resources import SHARED_MEMORY
 from speedtune.search.runner import Trials
-from speedtune.search.space import PREFETCH, Space, worker_counts
-from speedtune.settings import Settings
+from speedtune.search.space import Space, worker_counts
+from speedtune.settings import TABLE, Settings
 
 _WORTH_SAYING = 0.1
 
@@ -48,7 +48,7 @@ def from_limits(
         effect = f"left num_workers={fitting.num_workers} untried, which may be {within:.0%} faster"
         found.append(warning("short-budget", budget=trials.budget, effect=effect))
     if shards:
-        opened = replace(trials.space, num_workers=worker_counts(trials.bench.limits.cpus))
+        opened = trials.space.but(num_workers=worker_counts(trials.bench.limits.cpus))
         if _best(trials, opened, winner, True)[0].num_workers > shards:
             found.append(warning("few-shards", shards=shards))
     return found, advice
@@ -65,11 +65,12 @@ def from_opt_ins(trials: Trials, winner: Settings, threads: tuple[int, ...]) -> 
         "fetch_threads": (threads, "if the dataset is thread-safe"),
     }
     for name, (values, caveat) in options.items():
-        if not values or set(values) & set(getattr(space, name)):
+        if not values or set(values) & set(space[name]):
             continue
-        opened = replace(space, **{name: values})  # type: ignore[arg-type]
+        opened = space.but(**{name: values})
         if name == "in_order":
-            opened = replace(opened, num_workers=(winner.num_workers,), prefetch_factor=PREFETCH)
+            depths = TABLE["prefetch_factor"].auto
+            opened = opened.but(num_workers=(winner.num_workers,), prefetch_factor=depths)
         best, gain = _best(trials, opened, winner, True)
         if gain > _WORTH_SAYING and getattr(best, name) != getattr(winner, name):
             shown = "'auto'" if name == "fetch_threads" else values[0]
@@ -84,7 +85,7 @@ def _top_rate(trials: Trials, winner: Settings, probe: Probe, cpus: float) -> fl
     """The best rate over worker counts, had the probe and the cores been these."""
     model: Pipeline = copy.copy(trials.pipeline)  # With the costs that the real runs fitted.
     model.probes, model.cpus = {winner.batching: probe}, cpus
-    counts = trials.space.num_workers
+    counts = trials.space["num_workers"]
     if max(counts) >= 128:
         counts = worker_counts(cpus)
     choices = (winner.but(num_workers=count) for count in counts)

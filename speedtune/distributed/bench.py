@@ -37,16 +37,16 @@ def shared_space(members: list[Rank]) -> Space:
     first = members[0].space
     if any(each.space.baseline.batching != first.baseline.batching for each in members):
         raise Unmeasurable("the ranks differ in batch size or sampling. Give all of them the same.")
-    common: dict[str, Any] = {
-        name: tuple(v for v in values if all(v in getattr(each.space, name) for each in members))
-        for name, values in vars(first).items()
-        if name != "baseline"
+    opens = [{**each.space.options, "batchings": each.space.batchings} for each in members]
+    common = {
+        name: tuple(value for value in values if all(value in each[name] for each in opens))
+        for name, values in opens[0].items()
     }
     if not all(common.values()):
         raise Unmeasurable("no setting is open to every rank. Give all of them the same arguments.")
     counts = common["num_workers"]
     workers = max((n for n in counts if n <= first.baseline.num_workers), default=counts[0])
-    return Space(first.baseline.but(num_workers=workers), **common)
+    return Space(first.baseline.but(num_workers=workers), common.pop("batchings"), common)
 
 
 def _obey(bench: Bench, runner: SyncedStep, order: tuple[Any, ...]) -> list[Any]:
@@ -131,7 +131,7 @@ class DistributedBench:
                 return model.rate(model.predict_run(winner.but(num_workers=workers)))
 
             enough = min(0.99 * pace(winner.num_workers), 1.15 * rate)
-            fewer = (n for n in space.num_workers if 0 < n <= winner.num_workers * 2 / 3)
+            fewer = (n for n in space["num_workers"] if 0 < n <= winner.num_workers * 2 / 3)
             count = next((n for n in fewer if pace(n) >= enough), winner.num_workers)
             needed[member.node] = max(count, needed.get(member.node, 0))
         if len(set(needed.values())) == 1:

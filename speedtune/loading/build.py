@@ -23,11 +23,10 @@ from torch.utils.data import (
 
 from speedtune._compat.dataloader import Loader, copied, name_of_inner_loader
 from speedtune._compat.lightning import keep_through_rebuild
-from speedtune.common.parsers import SEARCHABLE
 from speedtune.errors import UsageError
 from speedtune.loading import fetching
 from speedtune.loading.samplers import SAMPLERS, Indices, is_plain_shuffle
-from speedtune.settings import GROUPED, Settings
+from speedtune.settings import BATCHING, GROUPED, IN_LOADER, SEARCHABLE, Settings
 
 PLAIN_ARGUMENTS = frozenset(inspect.signature(DataLoader).parameters) - {"dataset", *SEARCHABLE}
 _BATCHING = {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "generator"}
@@ -174,8 +173,7 @@ def _measured_here() -> None:
 
 def with_fetching(base: Loader, settings: Settings) -> Loader:
     """A copy of `base` that starts workers and fetches as `settings` say, in its own order."""
-    names = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers", "in_order")
-    attributes = {name: getattr(settings, name) for name in names}
+    attributes = {name: getattr(settings, name) for name in IN_LOADER if name not in BATCHING}
     attributes["check_worker_number_rationality"] = _measured_here
     if not settings.num_workers:
         attributes |= {"timeout": 0, "multiprocessing_context": None}

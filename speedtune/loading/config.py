@@ -19,21 +19,16 @@ from speedtune.loading.fetching import collate_rows
 from speedtune.loading.lengths import find_lengths, token_budget
 from speedtune.machine.fingerprint import fingerprint
 from speedtune.notices import warning
-from speedtune.settings import BY_LENGTH, GROUPED, Settings
+from speedtune.settings import BATCHING, BY_LENGTH, GROUPED, IN_LOADER, SEARCHABLE, TABLE, Settings
 
 VERSION = 1
 _REQUIRABLE = (
     *("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator"),
     *("lengths", "loader", "function"),
 )
-_BESIDE_LOADER: dict[str, parsers.Parser] = {
-    "sampling": parsers.SEARCHABLE["sampling"],
-    "token_budget": parsers.optional(parsers.whole(1)),
-    "fetch_threads": parsers.SEARCHABLE["fetch_threads"],
-    "batch_indexing": parsers.boolean,
-}
+_BESIDE_LOADER = {name: row.parse for name, row in TABLE.items() if not row.in_loader}
 _IN_LOADER: dict[str, parsers.Parser] = {
-    **{name: parse for name, parse in parsers.SEARCHABLE.items() if name not in _BESIDE_LOADER},
+    **{name: TABLE[name].parse for name in IN_LOADER},
     "shuffle": parsers.boolean,
     "drop_last": parsers.boolean,
     "timeout": parsers.seconds,
@@ -79,13 +74,12 @@ class Config(Settings):
             names += [
                 name for name in ("timeout", "multiprocessing_context") if getattr(self, name)
             ]
-        if not self.in_order:
-            names.append("in_order")
-        default = Settings()
+        changed = self.non_defaults()
+        names += [name for name in IN_LOADER if name in changed and name not in BATCHING]
         return {
             "version": VERSION,
             "loader": {name: getattr(self, name) for name in names},
-            **{k: v for k in _BESIDE_LOADER if (v := getattr(self, k)) != getattr(default, k)},
+            **{name: value for name, value in changed.items() if name in _BESIDE_LOADER},
             "requires": list(self.requires),
             "machine": dict(self.machine),
         }
@@ -99,7 +93,7 @@ class Config(Settings):
         """A loader for a Dataset, a DataLoader or a loader function. Explicit arguments win."""
         if functions.is_function(dataset):
             return functions.call(dataset, self, arguments)
-        checks = {**parsers.SEARCHABLE, "token_budget": parsers.whole(1)}
+        checks = {**SEARCHABLE, "token_budget": parsers.whole(1)}
         known = {*build.PLAIN_ARGUMENTS, *checks, "lengths", "cache"}
         parsers.check_names(arguments, known, "argument")
         self._check_required(dataset, arguments)

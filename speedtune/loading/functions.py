@@ -5,13 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from speedtune.errors import UsageError
-from speedtune.settings import Settings
+from speedtune.settings import IN_LOADER, Settings
 
 Function = Callable[..., Any]
-NAMES = (
-    *("num_workers", "prefetch_factor", "pin_memory", "batch_size"),
-    *("persistent_workers", "in_order", "fetch_threads"),
-)
+NAMES = (*IN_LOADER, "fetch_threads")  # What another library may have a use for.
 NO_DEFAULT = inspect.Parameter.empty
 
 
@@ -28,7 +25,8 @@ def defaults(function: Function) -> dict[str, Any]:
 
 def takes(function: Function, name: str) -> bool:
     parameters = inspect.signature(function).parameters
-    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    has_rest = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return name in NAMES and (name in parameters or has_rest)
 
 
 def arguments_for(function: Function, settings: Settings) -> dict[str, Any]:

@@ -3,21 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from speedtune.settings import BATCHING, TABLE
+
 Record = Mapping[str, Any]
 Line = tuple[str, str]
-HEADINGS = {
-    "num_workers": "workers",
-    "prefetch_factor": "prefetch",
-    "batch_size": "batch",
-    "sampling": "sampling",
-    "token_budget": "tokens",
-    "pin_memory": "pin",
-    "persistent_workers": "persist",
-    "in_order": "in order",
-    "fetch_threads": "threads",
-    "batch_indexing": "indexed",
-}
 _ALWAYS = ("num_workers", "prefetch_factor", "batch_size")
+HEADINGS = {name: TABLE[name].heading for name in (*_ALWAYS, *BATCHING, *TABLE)}
 VERDICTS = {
     "step": "the training step",
     "cpu": "CPU work in the dataset",

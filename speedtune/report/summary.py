@@ -11,7 +11,7 @@ from speedtune.notices import size
 from speedtune.records.results import Outcome, Trial
 from speedtune.report import formatting
 from speedtune.report.progress import console
-from speedtune.settings import GROUPED, Settings
+from speedtune.settings import GROUPED, IN_LOADER, Settings
 
 
 def _gpu(trials: list[Trial]) -> str:
@@ -73,9 +73,8 @@ def paste_line(config: Config) -> str:
     arguments = config.to_dict()["loader"]
     default = {"drop_last": False, "persistent_workers": False, "pin_memory": False}
     arguments = {k: v for k, v in arguments.items() if k not in default or v != default[k]}
-    if config.sampling in GROUPED or config.fetch_threads > 1 or config.batch_indexing:
-        # A stock DataLoader can't do these.
-        extra = {k: v for k, v in config.values().items() if v != getattr(Settings(), k)}
+    extra = config.non_defaults()  # A stock DataLoader has only some of these.
+    if config.sampling in GROUPED or extra.keys() - {*IN_LOADER, "sampling"}:
         extra |= {"drop_last": True} if config.drop_last else {}
         shown = ", ".join(f"{name}={value!r}" for name, value in extra.items())
         return f"speedtune.Config({shown}).loader({loader_arguments(config)})"

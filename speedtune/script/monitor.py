@@ -17,9 +17,10 @@ from speedtune.report.formatting import duration
 from speedtune.script import decision, worker_safety
 from speedtune.script.lazy_handles import LazyHandles, with_own_files
 from speedtune.script.timings import BatchTimings, Window
+from speedtune.settings import IN_LOADER, TABLE
 
 _SYNCED_STEPS = 8
-_TUNED = ("num_workers", "prefetch_factor", "pin_memory", "batch_indexing")
+_TUNED = [name for name, row in TABLE.items() if row.searched_by_default]
 
 
 class LoaderMonitor:
@@ -151,7 +152,8 @@ class LoaderMonitor:
         if result.samples_per_second is None:
             return self.keep("it could not be measured")
         source = "from the cache" if result.cached else f"tuned in {result.seconds:.1f} s"
-        self.settings = self.own.but(**{name: getattr(result.config, name) for name in _TUNED})
+        names = (*_TUNED, "batch_indexing")
+        self.settings = self.own.but(**{name: getattr(result.config, name) for name in names})
         kept = self.settings == self.own
         self.decided, self._status = True, f"nothing beat them ({source})" if kept else source
         if kept and any(text.endswith("[short-budget]") for text in result.warnings):
@@ -159,7 +161,7 @@ class LoaderMonitor:
         self._memo.write(kept, budget, seen.wait_seconds)
 
     def describe(self) -> str:
-        values = ((name, getattr(self.settings, name)) for name in _TUNED[:3])
+        values = ((name, getattr(self.settings, name)) for name in _TUNED if name in IN_LOADER)
         paste = ", ".join(f"{name}={value}" for name, value in values if value is not None)
         head = f"speedtune: {self.callers[0]} ({self._name}): {paste}"
         if self.settings == self.own:

@@ -57,7 +57,7 @@ def probe_batchings(trials: Trials) -> list[Settings]:
 def ladders(trials: Trials) -> Iterator[list[Settings]]:
     """The probed part of the space, less the workers that would get no batch."""
     samples = trials.bench.traits.epoch_samples or math.inf
-    fewest = min(trials.space.num_workers)
+    fewest = min(trials.space["num_workers"])
     for batching in trials.space.batchings:
         if probe := trials.probes.get(batching):
             most = max(fewest, 1, samples / probe.run.samples_per_batch)
@@ -142,7 +142,7 @@ def _toward(trials: Trials, target: Settings) -> Settings:
         most = max(good + 1, math.sqrt(max(1, good) * min(bad)))
     if target.num_workers <= most:
         return target
-    counts = trials.space.num_workers
+    counts = trials.space["num_workers"]
     below = [n for n in counts if good < n <= most] or [min(n for n in counts if n > good)]
     return target.but(num_workers=below[-1]) if good < target.num_workers else target
 

@@ -19,7 +19,7 @@ from speedtune.common.identity import hashed
 from speedtune.errors import UsageError
 from speedtune.notices import redacted
 from speedtune.records.results import Trial
-from speedtune.search.model.correction import place
+from speedtune.search.model.correction import _place
 from speedtune.search.space import Space
 from speedtune.settings import Settings
 
@@ -40,7 +40,7 @@ def _distributions(space: Space) -> dict[str, BaseDistribution]:
     found: dict[str, BaseDistribution] = {}
     for name in space.searched():
         seen = [getattr(each, name) for each in (space.baseline, *space.batchings)]
-        options = list(dict.fromkeys([*getattr(space, name, ()), *seen]))
+        options = list(dict.fromkeys([*space[name], *seen]))
         if name in ("pin_memory", "persistent_workers"):
             options = [False, True]
         numbers = [option for option in options if type(option) is int]
@@ -135,5 +135,5 @@ class Journal:
                 }
             )
         return min(
-            contenders, key=lambda each: np.square(np.subtract(place(each), place(wish))).sum()
+            contenders, key=lambda each: np.square(np.subtract(_place(each), _place(wish))).sum()
         )

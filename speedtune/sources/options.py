@@ -8,6 +8,7 @@ from typing import Any
 from speedtune.common import parsers
 from speedtune.common.files import read_yaml
 from speedtune.errors import UsageError
+from speedtune.settings import SEARCHABLE
 
 
 def _searchable(name: str, value: Any) -> Any:
@@ -20,9 +21,7 @@ def _searchable(name: str, value: Any) -> Any:
                 f"{name} {value!r} could be one number or two. Drop the comma or the 0."
             )
         value = re.split(r"[,;\s]+", value.strip(" [],"))
-    parsed = [
-        parsers.SEARCHABLE[name](name, v) for v in (value if isinstance(value, list) else [value])
-    ]
+    parsed = [SEARCHABLE[name](name, v) for v in (value if isinstance(value, list) else [value])]
     return parsed[0] if len(parsed) == 1 else parsed
 
 
@@ -35,7 +34,7 @@ def _step(name: str, value: Any) -> Any:
 _PATHS = ("target", "step", "restore", "collate_fn", "lengths", "storage", "output")
 OPTIONS: dict[str, parsers.Parser] = {
     **dict.fromkeys((*_PATHS, "model", "device", "tokenizer", "text_column"), parsers.text),
-    **dict.fromkeys(parsers.SEARCHABLE, _searchable),
+    **dict.fromkeys(SEARCHABLE, _searchable),
     **dict.fromkeys(("shuffle", "drop_last", "cache"), parsers.boolean),
     **dict.fromkeys(("image_size", "max_length"), parsers.whole(1)),
     "step": _step,

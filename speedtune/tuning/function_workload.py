@@ -1,6 +1,6 @@
 """A loader function as the subject of a session: its arguments, its space and its config."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,10 +16,10 @@ from speedtune.measure.survey.worker_checks import Findings
 from speedtune.records.measurements import Bench
 from speedtune.records.results import Advice
 from speedtune.search.runner import Trials
-from speedtune.search.space import PREFETCH, Space
+from speedtune.search.space import Space
 from speedtune.settings import Settings
-from speedtune.tuning.request import AUTO, Request
-from speedtune.tuning.space_builder import THREADS, safe_workers
+from speedtune.tuning.request import Request
+from speedtune.tuning.space_builder import safe_workers, space_of
 
 
 @dataclass
@@ -33,23 +33,11 @@ class FunctionWorkload:
         self.name: str = getattr(function, "__name__", type(function).__name__)
 
     def _space(self, cpus: float) -> Space:
-        choices, own = self.request.choices, self.request.baseline
-        size = own.batch_size or 0
-        ranges: Mapping[str, tuple[Any, ...]] = {
-            "prefetch_factor": (*PREFETCH, own.prefetch_factor or 2),
-            "batch_size": (max(1, size // 2), size, 2 * size, 4 * size),
-            "persistent_workers": (False, True),
-            "in_order": (False, True),
-            "fetch_threads": THREADS,
-        }
-        values: dict[str, Any] = {
-            name: tuple(sorted(set(auto if choices[name] == AUTO else choices[name])))
-            for name, auto in ranges.items()
-        }
-        values["num_workers"], workers = safe_workers(self.request, self._findings, cpus)
-        values["pin_memory"] = (own.pin_memory,)  # A child can't pin for the caller's device.
-        batchings = tuple(Settings(batch_size=each) for each in values.pop("batch_size"))
-        return Space(own.but(num_workers=workers), batchings, **values)
+        own, size = self.request.baseline, self.request.baseline.batch_size or 0
+        sizes = self.request.values("batch_size", (max(1, size // 2), size, 2 * size, 4 * size))
+        batchings = tuple(Settings(batch_size=each) for each in sorted(set(sizes)))
+        space = space_of(self.request, self._findings, cpus, batchings)
+        return space.but(pin_memory=(own.pin_memory,))  # A child can't pin for the caller's device.
 
     def prepare(
         self, runner: StepRunner, limits: Limits, deadline: float, doing: Callable[[str], None]
@@ -58,10 +46,10 @@ class FunctionWorkload:
         if request.lengths is not None:
             raise UsageError("A loader function forms its own batches. Leave lengths out.")
         bench = FunctionBench(
-            request.source, request.others, min(space.num_workers), runner, limits
+            request.source, request.others, min(space["num_workers"]), runner, limits
         )
         doing("looking at the loader")
-        several = space.baseline.but(num_workers=min(2, max(space.num_workers)))
+        several = space.baseline.but(num_workers=min(2, max(space["num_workers"])))
         for sharding, drop_last in bench.streams(several, request.budget / 10, deadline):
             self._findings.limit_stream(sharding, request.baseline.num_workers, drop_last)
         return bench, self._space(limits.cpus)

@@ -29,10 +29,10 @@ from speedtune.records.results import Advice
 from speedtune.search.model.resources import MEMORY, Need
 from speedtune.search.runner import Trials
 from speedtune.search.space import Space
-from speedtune.settings import BY_LENGTH, Settings
+from speedtune.settings import BY_LENGTH, TABLE, Settings
 from speedtune.tuning import notes
 from speedtune.tuning.request import Request
-from speedtune.tuning.space_builder import THREADS, SpaceBuilder, safe_workers
+from speedtune.tuning.space_builder import SpaceBuilder, safe_workers
 
 _LOOK_FAILED = (
     TrialFailed,
@@ -78,7 +78,7 @@ class LoaderWorkload:
         leaked = traits.leak_bytes_per_sample * (traits.epoch_samples or 0)
         if not Need(MEMORY, leaked).met(limits):
             # No setting fits, and fewer workers would only move the growth into the caller.
-            space = replace(space, num_workers=(space.baseline.num_workers,))
+            space = space.but(num_workers=(space.baseline.num_workers,))
             traits = replace(traits, leak_bytes_per_sample=0.0)
         self._bench = LoaderBench(survey, traits, runner, limits)
         return self._bench, space
@@ -86,7 +86,7 @@ class LoaderWorkload:
     def after_probe(self, space: Space) -> Space:
         if self._bench.unpinned and self.request.choices["pin_memory"] != (False,):
             self.warnings.append(warning("unpinned-batch", kind=self._bench.unpinned))
-            return replace(space, pin_memory=(space.baseline.pin_memory,))
+            return space.but(pin_memory=(space.baseline.pin_memory,))
         return space
 
     def identity(self) -> Any:
@@ -133,7 +133,8 @@ class LoaderWorkload:
     ) -> tuple[Profile, list[Advice]]:
         """A profile of a sample, and the advice that is for DataLoaders alone."""
         survey, found = self._survey, Profile()
-        threads = THREADS[1:] if build.can_thread(self.request.base) and not self.warnings else ()
+        may_thread = build.can_thread(self.request.base) and not self.warnings
+        threads = TABLE["fetch_threads"].auto[1:] if may_thread else ()
         tips = advice.from_opt_ins(trials, winner, threads)
         seconds = min(seconds, trials.seconds_left / 2)
         if survey.seen.typical_seconds > seconds / 2 or winner.batch_indexing:

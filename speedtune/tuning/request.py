@@ -16,10 +16,9 @@ from speedtune.loading import build, functions
 from speedtune.loading.lengths import known_lengths
 from speedtune.machine.device import Device, find_device
 from speedtune.measure.step.runner import ObservedStep, Step
-from speedtune.settings import GROUPED, Settings
+from speedtune.settings import GROUPED, SEARCHABLE, TABLE, Settings
 
 AUTO = "auto"
-_AUTO_WHEN_LEFT_OUT = ("num_workers", "prefetch_factor", "pin_memory")
 _FIRST_BATCH_SIZE = 32  # The baseline when a bare dataset leaves the size to speedtune.
 Choices = dict[str, tuple[Any, ...] | str]
 
@@ -40,6 +39,11 @@ class Request:
     cache: bool
     storage: str | None
 
+    def values(self, name: str, auto: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The values that were given for a setting, or else `auto`."""
+        choice = self.choices[name]
+        return choice if isinstance(choice, tuple) else auto
+
     def is_fixed(self, name: str) -> bool:
         return self.choices[name] != AUTO and len(self.choices[name]) == 1
 
@@ -50,9 +54,7 @@ def _choice(name: str, value: Any) -> tuple[Any, ...] | str:
     if name == "pin_memory" and value is None:
         return (False,)
     many = isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim)
-    parsed = tuple(
-        dict.fromkeys(parsers.SEARCHABLE[name](name, v) for v in (value if many else [value]))
-    )
+    parsed = tuple(dict.fromkeys(SEARCHABLE[name](name, v) for v in (value if many else [value])))
     if not parsed:
         raise UsageError(f"{name} is an empty list. Give a value, several, or 'auto'.")
     return tuple(dict.fromkeys(p or 2 for p in parsed)) if name == "prefetch_factor" else parsed
@@ -128,7 +130,7 @@ def _base(source: Any, choices: Choices, plain: dict[str, Any]) -> tuple[Loader,
 def _own_of_function(function: Any, choices: Choices) -> Settings:
     """The function's defaults. What it doesn't take is not searched."""
     for name in choices:
-        if name not in functions.NAMES or not functions.takes(function, name):
+        if not functions.takes(function, name):
             raise UsageError(f"The loader function can't be given {name}. Leave it out.")
     named = functions.defaults(function)
     if not functions.takes(function, "num_workers"):
@@ -139,14 +141,15 @@ def _own_of_function(function: Any, choices: Choices) -> Settings:
     own: dict[str, Any] = {"batch_size": None}
     for name, default in named.items():
         if default is not functions.NO_DEFAULT:
-            own[name] = parsers.SEARCHABLE[name](name, default)
+            own[name] = SEARCHABLE[name](name, default)
     sizes = choices.get("batch_size")
     if named.get("batch_size") is functions.NO_DEFAULT and not sizes:
         raise UsageError("The loader function needs batch_size: a size, several, or 'auto'.")
     if sizes and not own["batch_size"]:
         own["batch_size"] = _FIRST_BATCH_SIZE if sizes == AUTO else sizes[0]
-    if not functions.takes(function, "prefetch_factor"):
-        choices["prefetch_factor"] = (2,)
+    for name, row in TABLE.items():
+        if row.searched_by_default and not functions.takes(function, name):
+            choices[name] = _choice(name, row.default)
     return Settings(**own)
 
 
@@ -161,8 +164,8 @@ def _baseline(own: Settings, choices: Choices) -> Settings:
         start["sampling"] = "random"
     if start["persistent_workers"] and "num_workers" not in choices:
         start["num_workers"] = max(1, start["num_workers"])
-    for name in parsers.SEARCHABLE:
-        choices.setdefault(name, AUTO if name in _AUTO_WHEN_LEFT_OUT else (start[name],))
+    for name in SEARCHABLE:
+        choices.setdefault(name, AUTO if TABLE[name].searched_by_default else (start[name],))
     return Settings(**start)
 
 
@@ -195,12 +198,12 @@ def parse(
 ) -> Request:
     """`arguments` holds the searchable arguments that were given, and DataLoader's others."""
     ours = ("step", "restore", "device", "lengths", "budget", "cache", "storage", "verbose")
-    parsers.check_names(arguments, {*build.PLAIN_ARGUMENTS, *parsers.SEARCHABLE, *ours}, "argument")
+    parsers.check_names(arguments, {*build.PLAIN_ARGUMENTS, *SEARCHABLE, *ours}, "argument")
     budget = parsers.budget(budget)
     if storage is not None and not isinstance(storage, str | os.PathLike):
         raise UsageError("storage must be a database URL or the path of a journal file.")
     step, restore = _step(step, restore)
-    given = {k: v for k, v in arguments.items() if k in parsers.SEARCHABLE}
+    given = {k: v for k, v in arguments.items() if k in SEARCHABLE}
     plain = {k: v for k, v in arguments.items() if k not in given}
     choices = {k: _choice(k, v) for k, v in given.items() if (k, v is None) != ("sampling", True)}
     _refuse_contradictions(choices, plain, given)

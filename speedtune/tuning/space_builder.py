@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from speedtune.errors import UsageError
@@ -12,11 +12,9 @@ from speedtune.measure.survey.length_scan import NoLengths, scan_lengths
 from speedtune.measure.survey.survey import Survey
 from speedtune.measure.survey.worker_checks import Findings
 from speedtune.notices import warning
-from speedtune.search.space import PREFETCH, Space, worker_counts
-from speedtune.settings import BY_LENGTH, Settings
+from speedtune.search.space import Space, worker_counts
+from speedtune.settings import BATCHING, BY_LENGTH, SEARCHABLE, TABLE, Settings
 from speedtune.tuning.request import AUTO, Request
-
-THREADS = (1, 2, 4, 8, 16, 32)
 
 
 def safe_workers(request: Request, findings: Findings, cpus: float) -> tuple[tuple[int, ...], int]:
@@ -37,6 +35,19 @@ def safe_workers(request: Request, findings: Findings, cpus: float) -> tuple[tup
     return tuple(safe), max((n for n in safe if n <= own), default=safe[0])
 
 
+def space_of(
+    request: Request, findings: Findings, cpus: float, batchings: tuple[Settings, ...]
+) -> Space:
+    """Each setting with the values that were given for it, or else with its automatic range."""
+    own = request.baseline
+    options = {n: request.values(n, TABLE[n].auto) for n in SEARCHABLE if n not in BATCHING}
+    depths = request.values("prefetch_factor", (*options["prefetch_factor"], own.prefetch_factor))
+    options["prefetch_factor"] = tuple(sorted({depth or 2 for depth in depths}))
+    options["num_workers"], workers = safe_workers(request, findings, cpus)
+    depth = own.prefetch_factor or (2 if 2 in depths else depths[0])
+    return Space(own.but(num_workers=workers, prefetch_factor=depth), batchings, options)
+
+
 @dataclass
 class SpaceBuilder:
     """`space()` also leaves notes on what was left out of the search, and why."""
@@ -47,14 +58,10 @@ class SpaceBuilder:
     progress: Callable[[str], None]
     notes: list[str] = field(default_factory=list)
 
-    def _values(self, name: str, auto: tuple[Any, ...]) -> tuple[Any, ...]:
-        choice = self.request.choices[name]
-        return choice if isinstance(choice, tuple) else auto
-
     def _samplings(self) -> list[str | None]:
         request, survey = self.request, self.survey
         auto = request.choices["sampling"] == AUTO
-        kinds = list(self._values("sampling", (request.baseline.sampling,)))
+        kinds = list(request.values("sampling", (request.baseline.sampling,)))
         groups = request.baseline.batch_size and not build.is_stream(request.base)
         if auto and groups and survey.order.epoch_samples:
             if request.lengths is not None or survey.lengths_vary():
@@ -92,47 +99,28 @@ class SpaceBuilder:
         auto: list[int | None] = [own]
         if own and not (build.is_stream(request.base) and request.base.drop_last):
             auto += [size for size in (own // 2, 2 * own, 4 * own) if 0 < size <= samples / 4]
-        sizes = self._values("batch_size", tuple(auto))
+        sizes = request.values("batch_size", tuple(auto))
         if request.base.drop_last:
             sizes = tuple(size for size in sizes if size is None or size <= samples)
-        threads = self._values("fetch_threads", (1,))
+        threads = request.values("fetch_threads", (1,))
         indexed = build.can_index_batches(request.base) and 1 in threads
         batchings = []
         for sampling in self._samplings():
             each = sizes
-            if (
-                sampling == "tokens"
-                and own
-                and len(sizes) == 1
-                and request.choices["sampling"] != AUTO
-            ):
+            is_named = request.choices["sampling"] != AUTO
+            if sampling == "tokens" and own and len(sizes) == 1 and is_named:
                 each = (own, max(1, own // 2), 2 * own)  # Asking for tokens opens the budget.
-            batchings += [
-                self._with_budget(
-                    Settings(batch_size=size, sampling=sampling, batch_indexing=indexed)
-                )
-                for size in each
-            ]
+            kind = Settings(sampling=sampling, batch_indexing=indexed)
+            batchings += [self._with_budget(kind.but(batch_size=size)) for size in each]
         return tuple(dict.fromkeys(batchings))
 
     def space(self) -> Space:
-        request, baseline = self.request, self.request.baseline
-        workers, own_workers = safe_workers(request, self.survey.findings, self.cpus)
-        batchings = self._batchings()
-        pin = self._values("pin_memory", (False, True))
-        if len(pin) > 1 and not request.device.can_pin:
-            pin = (baseline.pin_memory,)
+        request, own = self.request, self.request.baseline
+        space = space_of(request, self.survey.findings, self.cpus, self._batchings())
+        if len(space["pin_memory"]) > 1 and not request.device.can_pin:
+            space = space.but(pin_memory=(own.pin_memory,))
             self.notes.append("pin_memory was not searched: there is no accelerator that it helps.")
-        threads = tuple(n for n in THREADS if n <= (baseline.batch_size or THREADS[-1]))
-        prefetch = self._values("prefetch_factor", (*PREFETCH, baseline.prefetch_factor or 2))
-        own_prefetch = baseline.prefetch_factor or (2 if 2 in prefetch else prefetch[0])
-        return Space(
-            self._with_budget(baseline.but(num_workers=own_workers, prefetch_factor=own_prefetch)),
-            batchings,
-            workers,
-            tuple(sorted(set(prefetch))),
-            pin,
-            self._values("persistent_workers", (False, True)),
-            self._values("in_order", (True, False)),
-            self._values("fetch_threads", threads if build.can_thread(request.base) else (1,)),
-        )
+        most = (own.batch_size or math.inf) if build.can_thread(request.base) else 1
+        threads = tuple(count for count in space["fetch_threads"] if count <= most)
+        space = space.but(fetch_threads=request.values("fetch_threads", threads))
+        return replace(space, baseline=self._with_budget(space.baseline))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from speedtune.search.model.pipeline import Pipeline
-from speedtune.settings import SAMPLINGS, Settings
+from speedtune.settings import TABLE, Settings
 
 _LEAST_DOUBT = 0.03
 
@@ -18,17 +18,16 @@ class Outlook:
     hopeful: float  # As fast as the setting might yet turn out to be.
 
 
-def place(settings: Settings) -> list[float]:
+def _place(settings: Settings) -> list[float]:
     """Coordinates in which a distance of 1 is about as far as one measurement carries."""
-    return [
-        math.log2(settings.num_workers) if settings.num_workers else -4.0,
-        math.log2(settings.fetch_threads),
-        math.log2(settings.prefetch_factor or 2) / 16,
-        math.log2(settings.batch_size or 1) / 1.5,
-        *(1.5 * flag for flag in (settings.pin_memory, settings.batch_indexing)),
-        *(0.5 * flag for flag in (settings.persistent_workers, settings.in_order)),
-        *(float(settings.sampling == kind) for kind in SAMPLINGS),
-    ]
+    place = []
+    for name, row in TABLE.items():
+        value = getattr(settings, name)
+        if any(isinstance(each, str) for each in row.auto):
+            place += [row.distance * (value == each) for each in row.auto]
+        else:
+            place.append(row.distance * (value if type(value) is bool else math.log2(value or 1)))
+    return place if settings.num_workers else [-4.0, *place[1:]]  # No workers is unlike one.
 
 
 def _likeness(one: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -52,9 +51,8 @@ class Forecast:
         ]
         self.doubt = max(_LEAST_DOUBT, *np.abs(errors), *np.divide(shortfalls, 2), 0.0)
         self._best_error = max([0.0, *errors])
-        self._places = np.array([place(run.settings) for run in runs]).reshape(
-            -1, len(place(Settings()))
-        )
+        places = [_place(run.settings) for run in runs]
+        self._places = np.reshape(places, (-1, len(_place(Settings()))))
         noise = np.diag([(pipeline.noise(run) / self.doubt) ** 2 for run in runs])
         self._inverse = np.linalg.inv(_likeness(self._places, self._places) + noise)
         self._weights = self._inverse @ errors
@@ -73,7 +71,7 @@ class Forecast:
 
     def _correction(self, settings: Settings) -> tuple[float, float]:
         """The factor to apply to the model, and the doubt that is left."""
-        likeness = _likeness(np.array([place(settings)]), self._places)[0]
+        likeness = _likeness(np.array([_place(settings)]), self._places)[0]
         known = float(likeness @ self._inverse @ likeness)
         return math.exp(likeness @ self._weights), self.doubt * math.sqrt(max(0.0, 1 - known))
 
