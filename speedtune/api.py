@@ -1,7 +1,6 @@
 """`tune` and `auto`."""
 
 import os
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -10,7 +9,8 @@ import torch
 from speedtune.measure.isolation.processes import refuse_while_bootstrapping
 from speedtune.settings import SEARCHABLE
 from speedtune.tuning.request import parse
-from speedtune.tuning.result import Result, announce, run_session
+from speedtune.tuning.result import Result, announce
+from speedtune.tuning.session import Session
 
 T = TypeVar("T")
 Searchable: TypeAlias = T | Sequence[T] | Literal["auto"]
@@ -66,20 +66,16 @@ def tune(
         loader_arguments: DataLoader's other arguments, such as `shuffle` and `collate_fn`.
     """
     given = {k: v for k, v in locals().items() if k in SEARCHABLE and v is not _LEFT_OUT}
-    began = time.perf_counter()
     refuse_while_bootstrapping()
-    request = parse(
-        dataset,
-        loader_arguments | given,
-        step=step,
-        restore=restore,
-        device=device,
-        lengths=lengths,
-        budget=budget,
-        cache=cache,
-        storage=storage,
-    )
-    result = run_session(request, verbose, began)
+    training: dict[str, Any] = {
+        "step": step,
+        "restore": restore,
+        "device": device,
+        "lengths": lengths,
+    }
+    options: dict[str, Any] = {"budget": budget, "cache": cache, "storage": storage}
+    request = parse(dataset, loader_arguments | given, **training, **options)
+    result, _ = Session(request, verbose).run()
     announce(result, verbose)
     return result
 

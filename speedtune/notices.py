@@ -1,6 +1,12 @@
 """The closed set of warnings. Each gives what was seen, and a next step."""
 
 import re
+from dataclasses import dataclass
+from functools import partial
+
+import humanize
+
+size = partial(humanize.naturalsize, binary=True, format="%.4g")
 
 WARNINGS = {
     # Changes to what the model learns, all of them asked for.
@@ -84,25 +90,27 @@ WARNINGS = {
         "No gradient accumulation turns batches of {size} into the effective batch of {old}, which "
         "is now {new}. Search only sizes that divide {old}."
     ),
+    "lightning-rebuild": (
+        "This Lightning version stores a loader's arguments in a way that speedtune doesn't know, "
+        "so it may go back to your own settings. Pass the tuned ones to the loader's constructor."
+    ),
     "other-machine": "This config was tuned on another machine ({differences}). Tune again here.",
 }
 
 
-def warning(code: str, **values: object) -> str:
-    """The text of a warning, ending in the code under which the docs list it."""
-    return f"{WARNINGS[code].format(**values)} [{code}]"
+@dataclass(frozen=True)
+class Notice:
+    """A warning. Programs go by `code`; `text` is for people, and ends in it."""
+
+    code: str
+    text: str
+
+
+def warning(code: str, **values: object) -> Notice:
+    return Notice(code, f"{WARNINGS[code].format(**values)} [{code}]")
 
 
 def redacted(text: str) -> str:
     """`text` with no user name, password or query in its URLs."""
     text = re.sub(r"(?<=://)[^\s/@:]*:(?!\d+/)[^@\n]*@(?:[^\s/@]*@)*|(?<=://)[^\s/@]+@", "", text)
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
-
-
-def size(count: float) -> str:
-    """A number of bytes, for people."""
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.3g} {unit}" if count < 1000 else f"{count:.0f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"

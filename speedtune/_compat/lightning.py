@@ -4,10 +4,13 @@ Lightning replays the arguments that it saw a constructor get. A copy's are thos
 """
 
 import inspect
+import warnings
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from speedtune.errors import SpeedtuneWarning
+from speedtune.notices import warning
 from speedtune.settings import IN_LOADER
 
 _SETTINGS = ("dataset", *IN_LOADER, "timeout", "multiprocessing_context")
@@ -21,12 +24,15 @@ def record_arguments(thing: Any, **arguments: Any) -> None:
 
 def keep_through_rebuild(loader: DataLoader[Any], original: DataLoader[Any]) -> None:
     state = vars(loader)
-    if "__pl_saved_args" not in state:
+    recorded = [name for name in state if name.startswith("__pl_")]
+    if not recorded:
         return
     if type(loader) is DataLoader:  # Without the record, Lightning goes by the attributes.
-        for name in [name for name in state if name.startswith("__pl_")]:
+        for name in recorded:
             del state[name]
         return
+    if not all(f"__pl_saved_{name}" in state for name in ("args", "arg_names", "kwargs")):
+        return warnings.warn(warning("lightning-rebuild").text, SpeedtuneWarning, stacklevel=4)
     given = dict(zip(state["__pl_saved_arg_names"], state["__pl_saved_args"], strict=False))
     parameters = inspect.signature(type(loader)).parameters
     has_rest = any(each.kind is each.VAR_KEYWORD for each in parameters.values())

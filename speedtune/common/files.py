@@ -104,9 +104,3 @@ def write_atomically(path: Path, data: bytes) -> None:
     finally:
         if scratch.exists():
             scratch.unlink()
-
-
-def cache_folder() -> Path:
-    import platformdirs
-
-    return Path(os.environ.get("SPEEDTUNE_CACHE_DIR") or platformdirs.user_cache_dir("speedtune"))

@@ -5,7 +5,15 @@ import hashlib
 import json
 import os
 import re
+import sysconfig
+from pathlib import Path
 from typing import Any
+
+# Code under these paths is not the user's own.
+LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *(str(Path(__file__).parents[1]) + os.sep, "<frozen"),
+)
 
 
 def hashed(key: Any) -> str:

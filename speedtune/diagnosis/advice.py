@@ -4,58 +4,61 @@ import copy
 import math
 from dataclasses import replace
 
-from speedtune.notices import size, warning
+from speedtune.notices import Notice, size, warning
+from speedtune.records.budget import Share
 from speedtune.records.measurements import Probe
 from speedtune.records.results import Advice
+from speedtune.search.history import History
 from speedtune.search.model.pipeline import Pipeline
 from speedtune.search.model.resources import SHARED_MEMORY
-from speedtune.search.runner import Trials
 from speedtune.search.space import Space, worker_counts
 from speedtune.settings import TABLE, Settings
 
 _WORTH_SAYING = 0.1
 
 
-def _best(trials: Trials, space: Space, winner: Settings, fitting: bool) -> tuple[Settings, float]:
+def _best(
+    history: History, space: Space, winner: Settings, fitting: bool
+) -> tuple[Settings, float]:
     """The cheapest of the best settings in `space`, and its gain over the winner."""
     ladders = (
-        [s for s in ladder if not trials.ruled_out(s) and not (fitting and trials.unmet(s))]
+        [s for s in ladder if not history.ruled_out(s) and not (fitting and history.unmet(s))]
         for ladder in space.ladders(winner.batching)
     )
-    rates = {s: o.expected for s, o in trials.forecast.outlooks(ladders, lambda _: 1.0).items()}
+    rates = {s: o.expected for s, o in history.forecast.outlooks(ladders, lambda _: 1.0).items()}
     top = max(rates.values(), default=0.0)
     best = min((s for s in rates if rates[s] > 0.97 * top), key=space.cost, default=winner)
-    return best, trials.forecast.expected(best) / trials.forecast.expected(winner) - 1
+    return best, history.forecast.expected(best) / history.forecast.expected(winner) - 1
 
 
 def from_limits(
-    trials: Trials, winner: Settings, shards: int | None, headroom: float = math.inf
-) -> tuple[list[str], list[Advice]]:
+    history: History, winner: Settings, shards: int | None, headroom: float = math.inf
+) -> tuple[list[Notice], list[Advice]]:
     """Warns of the limit, if any, that keeps a clearly faster setting out of reach."""
     found, advice = [], []
-    fitting, within = _best(trials, trials.space, winner, True)
-    unlimited, gain = _best(trials, trials.space, winner, False)
-    need, within, gain = trials.unmet(unlimited), min(within, headroom), min(gain, headroom)
+    fitting, within = _best(history, history.space, winner, True)
+    unlimited, gain = _best(history, history.space, winner, False)
+    need, within, gain = history.unmet(unlimited), min(within, headroom), min(gain, headroom)
     if need and (gain := gain - max(0.0, within)) > _WORTH_SAYING / 2:
         if need.resource == SHARED_MEMORY:
-            amounts = {"have": size(need.free(trials.bench.limits)), "need": size(need.with_margin)}
+            amounts = {"have": size(need.free(history.limits)), "need": size(need.with_margin)}
             found.append(warning("small-shared-memory", gain=gain, **amounts))
             advice.append(Advice("shared_memory", gain, f"a /dev/shm of {amounts['need']}"))
         else:
             found.append(warning("limited", resource=need.resource, gain=gain))
-    proven = trials.most_workers
-    if within > 2 * _WORTH_SAYING and fitting.num_workers > proven and trials.spent > 0.4:
+    is_late = history.budget.spent > Share.UNTRIED_BLAMED
+    if within > 2 * _WORTH_SAYING and fitting.num_workers > history.most_workers and is_late:
         effect = f"left num_workers={fitting.num_workers} untried, which may be {within:.0%} faster"
-        found.append(warning("short-budget", budget=trials.budget, effect=effect))
+        found.append(warning("short-budget", budget=history.budget.seconds, effect=effect))
     if shards:
-        opened = trials.space.but(num_workers=worker_counts(trials.bench.limits.cpus))
-        if _best(trials, opened, winner, True)[0].num_workers > shards:
+        opened = history.space.but(num_workers=worker_counts(history.limits.cpus))
+        if _best(history, opened, winner, True)[0].num_workers > shards:
             found.append(warning("few-shards", shards=shards))
     return found, advice
 
 
-def from_opt_ins(trials: Trials, winner: Settings, threads: tuple[int, ...]) -> list[Advice]:
-    space, advice = trials.space, []
+def from_opt_ins(history: History, winner: Settings, threads: tuple[int, ...]) -> list[Advice]:
+    space, advice = history.space, []
     options = {
         "persistent_workers": (
             (True,),
@@ -71,7 +74,7 @@ def from_opt_ins(trials: Trials, winner: Settings, threads: tuple[int, ...]) -> 
         if name == "in_order":
             depths = TABLE["prefetch_factor"].auto
             opened = opened.but(num_workers=(winner.num_workers,), prefetch_factor=depths)
-        best, gain = _best(trials, opened, winner, True)
+        best, gain = _best(history, opened, winner, True)
         if gain > _WORTH_SAYING and getattr(best, name) != getattr(winner, name):
             shown = "'auto'" if name == "fetch_threads" else values[0]
             workers = f" with num_workers={best.num_workers}" * (
@@ -81,22 +84,22 @@ def from_opt_ins(trials: Trials, winner: Settings, threads: tuple[int, ...]) -> 
     return advice
 
 
-def _top_rate(trials: Trials, winner: Settings, probe: Probe, cpus: float) -> float:
+def _top_rate(history: History, winner: Settings, probe: Probe, cpus: float) -> float:
     """The best rate over worker counts, had the probe and the cores been these."""
-    model: Pipeline = copy.copy(trials.pipeline)  # With the costs that the real runs fitted.
+    model: Pipeline = copy.copy(history.pipeline)  # With the costs that the real runs fitted.
     model.probes, model.cpus = {winner.batching: probe}, cpus
-    counts = trials.space["num_workers"]
+    counts = history.space["num_workers"]
     if max(counts) >= 128:
         counts = worker_counts(cpus)
     choices = (winner.but(num_workers=count) for count in counts)
-    usable = (each for each in choices if not trials.ruled_out(each) and not trials.unmet(each))
+    usable = (each for each in choices if not history.ruled_out(each) and not history.unmet(each))
     return max(model.rate(model.predict_run(each), stalls=False) for each in (winner, *usable))
 
 
-def _what_if(trials: Trials, winner: Settings, probe: Probe, cpus: float | None = None) -> float:
-    real, own_cpus = trials.probes[winner.batching], trials.pipeline.cpus
-    changed = _top_rate(trials, winner, probe, cpus or own_cpus)
-    return changed / _top_rate(trials, winner, real, own_cpus) - 1
+def _what_if(history: History, winner: Settings, probe: Probe, cpus: float | None = None) -> float:
+    real, own_cpus = history.probes[winner.batching], history.pipeline.cpus
+    changed = _top_rate(history, winner, probe, cpus or own_cpus)
+    return changed / _top_rate(history, winner, real, own_cpus) - 1
 
 
 def _worth(kind: str, gain: float, text: str) -> list[Advice]:
@@ -112,24 +115,24 @@ def under_ceiling(tips: list[Advice], headroom: float) -> list[Advice]:
     return kept
 
 
-def from_cores(trials: Trials, winner: Settings, has_step: bool) -> list[Advice]:
+def from_cores(history: History, winner: Settings, has_step: bool) -> list[Advice]:
     """As many cores as would keep the step busy, or twice as many where there is no step."""
-    probe, cpus = trials.probes[winner.batching], trials.pipeline.cpus
+    probe, cpus = history.probes[winner.batching], history.pipeline.cpus
     if probe.load_cpu_seconds < probe.step_cpu_seconds:  # More cores would change the step itself.
         return []
     cores, purpose = 2 * math.ceil(cpus), "twice as many as now"
     if has_step:
-        cpu = trials.pipeline.predict_run(winner.but(num_workers=1)).cpu_seconds
+        cpu = history.pipeline.predict_run(winner.but(num_workers=1)).cpu_seconds
         cores = math.ceil(cpu / max(1e-6, float(probe.step_seconds.mean())))
         purpose = "which would keep the step busy"
     if not cpus < cores <= 1024:
         return []
-    return _worth("cores", _what_if(trials, winner, probe, cores), f"{cores} cores, {purpose}")
+    return _worth("cores", _what_if(history, winner, probe, cores), f"{cores} cores, {purpose}")
 
 
-def from_uint8(trials: Trials, winner: Settings, saving: float) -> list[Advice]:
+def from_uint8(history: History, winner: Settings, saving: float) -> list[Advice]:
     """`saving` is the share of a sample's load time that turns it into floats."""
-    probe = trials.probes[winner.batching]
+    probe = history.probes[winner.batching]
     saved = min(saving * float(probe.run.fetch_seconds.mean()), 0.95 * probe.load_cpu_seconds)
     run = replace(
         probe.run,
@@ -144,12 +147,12 @@ def from_uint8(trials: Trials, winner: Settings, saving: float) -> list[Advice]:
         shared_bytes=probe.shared_bytes // 4,
     )
     text = "uint8 images from the dataset (PILToTensor), scaled and normalised on the device"
-    return _worth("uint8", _what_if(trials, winner, lighter), text)
+    return _worth("uint8", _what_if(history, winner, lighter), text)
 
 
-def from_buckets(trials: Trials, winner: Settings, step_share: float) -> list[Advice]:
+def from_buckets(history: History, winner: Settings, step_share: float) -> list[Advice]:
     """`step_share` is what buckets would leave of the step's time."""
-    probe = trials.probes[winner.batching]
+    probe = history.probes[winner.batching]
     shorter = replace(
         probe,
         run=replace(probe.run, consume_seconds=probe.run.consume_seconds * step_share),
@@ -157,4 +160,4 @@ def from_buckets(trials: Trials, winner: Settings, step_share: float) -> list[Ad
         step_cpu_seconds=probe.step_cpu_seconds * step_share,
     )
     text = "sampling='bucket', which batches samples of similar length"
-    return _worth("buckets", _what_if(trials, winner, shorter), text)
+    return _worth("buckets", _what_if(history, winner, shorter), text)

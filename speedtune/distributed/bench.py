@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from speedtune.distributed.synced_step import SyncedStep
 from speedtune.errors import SpeedtuneError, Unmeasurable
 from speedtune.machine.limits import Limits
+from speedtune.notices import Notice
 from speedtune.records.measurements import Bench, Probe, Run, Traits, TrialFailed
 from speedtune.search.model.pipeline import Pipeline
 from speedtune.search.space import Space
@@ -24,7 +25,7 @@ class Rank:
     limits: Limits
     traits: Traits
     space: Space
-    warnings: list[str]
+    warnings: list[Notice]
     probes: dict[Settings, Probe] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
 
@@ -32,12 +33,12 @@ class Rank:
         return Pipeline(self.probes, self.runs, self.traits, self.limits)
 
 
-def shared_space(members: list[Rank]) -> Space:
+def shared_space(ranks: list[Rank]) -> Space:
     """The settings that every rank may use."""
-    first = members[0].space
-    if any(each.space.baseline.batching != first.baseline.batching for each in members):
+    first = ranks[0].space
+    if any(each.space.baseline.batching != first.baseline.batching for each in ranks):
         raise Unmeasurable("the ranks differ in batch size or sampling. Give all of them the same.")
-    opens = [{**each.space.options, "batchings": each.space.batchings} for each in members]
+    opens = [{**each.space.options, "batchings": each.space.batchings} for each in ranks]
     common = {
         name: tuple(value for value in values if all(value in each[name] for each in opens))
         for name, values in opens[0].items()
@@ -49,11 +50,18 @@ def shared_space(members: list[Rank]) -> Space:
     return Space(first.baseline.but(num_workers=workers), common.pop("batchings"), common)
 
 
-def _obey(bench: Bench, runner: SyncedStep, order: tuple[Any, ...]) -> list[Any]:
-    method, settings, arguments, seconds_left = order
+@dataclass(frozen=True)
+class _Order:
+    method: Literal["probe", "run"]
+    settings: list[Settings]  # One for each rank.
+    arguments: tuple[float, ...]
+
+
+def _obey(bench: Bench, runner: SyncedStep, order: _Order) -> list[Any]:
     try:
-        deadline = bench.clock() + seconds_left
-        outcome = getattr(bench, method)(settings[runner.channel.rank], *arguments, deadline)
+        outcome = getattr(bench, order.method)(
+            order.settings[runner.channel.rank], *order.arguments
+        )
     except TrialFailed as failure:
         outcome = TrialFailed(failure.fault, str(failure))
     except (SpeedtuneError, Unmeasurable) as error:
@@ -66,7 +74,7 @@ def _obey(bench: Bench, runner: SyncedStep, order: tuple[Any, ...]) -> list[Any]
 
 
 def follow(bench: Bench, runner: SyncedStep) -> None:
-    """Runs what rank 0 orders, until that raises Settled."""
+    """Runs what rank 0 orders, until that raises TuningEnded."""
     while True:
         _obey(bench, runner, runner.channel.broadcast())
 
@@ -78,16 +86,18 @@ def _each_field(pick: Any, records: list[Any], *names: str) -> dict[str, Any]:
 class DistributedBench:
     """Rank 0's `Bench`."""
 
-    def __init__(self, own: Bench, runner: SyncedStep, members: list[Rank]) -> None:
-        self._own, self._runner, self.members, self.clock = own, runner, members, own.clock
+    def __init__(self, own: Bench, runner: SyncedStep, ranks: list[Rank]) -> None:
+        self._own, self._runner, self.ranks = own, runner, ranks
         self._probes: dict[Settings, Probe] = {}
-        limits, traits = [m.limits for m in members], [m.traits for m in members]
+        limits, traits = [m.limits for m in ranks], [m.traits for m in ranks]
         self.limits = Limits(**_each_field(min, limits, *vars(own.limits)))
         costs = (name for name in vars(own.traits) if name != "epoch_samples")
         self.traits = replace(own.traits, **_each_field(max, traits, *costs))
 
-    def _order(self, method: str, settings: list[Settings], *arguments: float) -> list[Any]:
-        order = (method, settings, arguments[:-1], arguments[-1] - self.clock())
+    def _order(
+        self, method: Literal["probe", "run"], settings: list[Settings], *arguments: float
+    ) -> list[Any]:
+        order = _Order(method, settings, arguments)
         outcomes = _obey(self._own, self._runner, self._runner.channel.broadcast(order))
         failures = [(r, each) for r, each in enumerate(outcomes) if isinstance(each, TrialFailed)]
         if failures:
@@ -95,37 +105,37 @@ class DistributedBench:
             raise TrialFailed(failure.fault, f"on rank {rank}, {failure}")
         return outcomes
 
-    def probe(self, batching: Settings, seconds: float, deadline: float) -> Probe:
+    def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         if batching not in self._probes:
-            probes = self._order("probe", [batching] * len(self.members), seconds, deadline)
-            for member, probe in zip(self.members, probes, strict=True):
-                member.probes[batching] = probe
+            probes = self._order("probe", [batching] * len(self.ranks), seconds, limit)
+            for rank, probe in zip(self.ranks, probes, strict=True):
+                rank.probes[batching] = probe
             slowest = max(probes, key=lambda p: p.run.fetch_seconds.mean() + p.step_seconds.mean())
             sizes = _each_field(max, probes, "batch_bytes", "shared_bytes", "tensors", "seconds")
             self._probes[batching] = replace(slowest, **sizes)
         return self._probes[batching]
 
     def _rates(
-        self, settings: list[Settings], seconds: float, rate: float, deadline: float
+        self, settings: list[Settings], seconds: float, rate: float, limit: float
     ) -> list[float]:
-        runs = self._order("run", settings, seconds, rate, deadline)
-        for member, run in zip(self.members, runs, strict=True):
-            member.runs.append(run)
-        return [member.pipeline().rate(member.runs[-1]) for member in self.members]
+        runs = self._order("run", settings, seconds, rate, limit)
+        for rank, run in zip(self.ranks, runs, strict=True):
+            rank.runs.append(run)
+        return [rank.pipeline().rate(rank.runs[-1]) for rank in self.ranks]
 
-    def run(self, settings: Settings, seconds: float, rate: float, deadline: float) -> Run:
-        rates = self._rates([settings] * len(self.members), seconds, rate, deadline)
-        runs = [member.runs[-1] for member in self.members]
+    def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
+        rates = self._rates([settings] * len(self.ranks), seconds, rate, limit)
+        runs = [rank.runs[-1] for rank in self.ranks]
         most = _each_field(max, runs, "worker_memory_bytes")
         return replace(runs[rates.index(min(rates))], **most)
 
     def workers_by_rank(
-        self, winner: Settings, rate: float, space: Space, seconds: float, deadline: float
+        self, winner: Settings, rate: float, space: Space, seconds: float, limit: float
     ) -> list[int] | None:
         """Fewer workers for the nodes that need far fewer, if a run shows that the pace holds."""
         needed: dict[str, int] = {}
-        for member in self.members:
-            model = member.pipeline()
+        for rank in self.ranks:
+            model = rank.pipeline()
 
             def pace(workers: int, model: Pipeline = model) -> float:
                 return model.rate(model.predict_run(winner.but(num_workers=workers)))
@@ -133,13 +143,13 @@ class DistributedBench:
             enough = min(0.99 * pace(winner.num_workers), 1.15 * rate)
             fewer = (n for n in space["num_workers"] if 0 < n <= winner.num_workers * 2 / 3)
             count = next((n for n in fewer if pace(n) >= enough), winner.num_workers)
-            needed[member.node] = max(count, needed.get(member.node, 0))
+            needed[rank.node] = max(count, needed.get(rank.node, 0))
         if len(set(needed.values())) == 1:
             return None
-        counts = [needed[member.node] for member in self.members]
+        counts = [needed[rank.node] for rank in self.ranks]
         try:
             trial = [winner.but(num_workers=count) for count in counts]
-            rates = self._rates(trial, seconds, rate, deadline)
+            rates = self._rates(trial, seconds, rate, limit)
         except TrialFailed:
             return None
         trimmed = (r for r, n in zip(rates, counts, strict=True) if n < winner.num_workers)

@@ -1,6 +1,5 @@
 """Tunes the training loader of a transformers Trainer."""
 
-import time
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -11,7 +10,8 @@ from speedtune.errors import UsageError
 from speedtune.measure.isolation.processes import refuse_while_bootstrapping
 from speedtune.notices import warning
 from speedtune.tuning.request import parse
-from speedtune.tuning.result import announce, run_session
+from speedtune.tuning.result import announce
+from speedtune.tuning.session import Session
 
 _ARGUMENTS = {
     "num_workers": "dataloader_num_workers",
@@ -51,7 +51,6 @@ def tune_trainer(
         arguments: `tune`'s `num_workers`, `prefetch_factor`, `pin_memory`, `persistent_workers`,
             `budget`, `cache` and `storage`.
     """
-    began = time.perf_counter()
     refuse_while_bootstrapping()
     check_names(arguments, (*_ARGUMENTS, *_OPTIONS), "argument")
     loader, args, model = _plain_loader(trainer), trainer.args, trainer.model
@@ -75,18 +74,18 @@ def tune_trainer(
 
     options = {name: arguments.pop(name) for name in _OPTIONS if name in arguments}
     request = parse(loader, arguments, step=step, restore=[model], device=args.device, **options)
-    result = run_session(request, verbose, began)
+    result, warnings = Session(request, verbose).run()
     changes = {theirs: getattr(result.config, ours) for ours, theirs in _ARGUMENTS.items()}
-    warnings = result.warnings
     if batch_size is not None and (size := result.config.batch_size or own) != own:
         changes["per_device_train_batch_size"] = trainer._train_batch_size = size
         if keep_effective_batch:
             steps = changes["gradient_accumulation_steps"] = max(1, round(effective / size))
-            warnings = [text for text in warnings if not text.endswith("[batch-size-changed]")]
+            warnings = [each for each in warnings if each.code != "batch-size-changed"]
             if steps * size != effective:
                 sizes = {"size": size, "old": effective, "new": steps * size}
                 warnings.append(warning("effective-batch-changed", **sizes))
     vars(args).update(changes)
     paste = ", ".join(f"{name}={value}" for name, value in changes.items())
-    announce(replace(result, warnings=warnings), verbose, f"TrainingArguments(..., {paste})")
+    result = replace(result, warnings=[each.text for each in warnings])
+    announce(result, verbose, f"TrainingArguments(..., {paste})")
     return args

@@ -208,6 +208,6 @@ def load(path: str | os.PathLike[str]) -> Config:
         if not _same(config.machine.get(name, here), here)
     ]
     if differences:
-        text = warning("other-machine", differences="; ".join(differences))
+        text = warning("other-machine", differences="; ".join(differences)).text
         warnings.warn(text, SpeedtuneWarning, stacklevel=2)
     return config

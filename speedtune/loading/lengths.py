@@ -1,6 +1,5 @@
 """Per-sample lengths: as given, from a column, or from a cached scan."""
 
-import hashlib
 import io
 import sys
 import time
@@ -14,7 +13,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset
 
 from speedtune._compat.dataloader import Loader, copied
-from speedtune.common.files import cache_folder, write_atomically
+from speedtune.common.cache import cache_path, write_cached
 from speedtune.common.identity import signature
 from speedtune.common.nested import sample_length
 from speedtune.errors import UsageError
@@ -65,14 +64,12 @@ def scanned_lengths(
         return read(range(count))
     name = signature(dataset)
     spots = read(np.linspace(0, count - 1, _SPOT_CHECKS).astype(int).tolist())
-    key = hashlib.sha256(f"{name} {count} {spots}".encode()).hexdigest()
-    path = cache_folder() / f"lengths-{key[:32]}.npy"
+    path = cache_path("lengths", [name, count, spots.tolist()], ".npy")
     with suppress(OSError, ValueError, EOFError):
         return _checked(np.load(path), dataset)
     lengths, buffer = read(range(count)), io.BytesIO()
     np.save(buffer, lengths)
-    with suppress(UsageError):  # A read-only home only costs the next scan.
-        write_atomically(path, buffer.getvalue())
+    write_cached(path, buffer.getvalue())
     return lengths
 
 

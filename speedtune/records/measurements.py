@@ -79,14 +79,12 @@ class Traits:
 
 
 class Bench(Protocol):
-    """Times settings. Both methods end by `deadline` on `clock`, or raise TrialFailed."""
+    """Times settings. Both methods end within `limit` seconds, or raise TrialFailed."""
 
     limits: Limits
     traits: Traits
 
-    def clock(self) -> float: ...
+    def probe(self, batching: Settings, seconds: float, limit: float) -> Probe: ...
 
-    def probe(self, batching: Settings, seconds: float, deadline: float) -> Probe: ...
-
-    def run(self, settings: Settings, seconds: float, rate: float, deadline: float) -> Run:
+    def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
         """`rate` is the expected samples per second, which sizes the run."""

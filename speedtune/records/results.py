@@ -1,14 +1,9 @@
 """What a tuning run found."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
 
-from speedtune.loading.config import Config
+from speedtune.notices import Notice
 from speedtune.settings import Settings
-
-if TYPE_CHECKING:
-    import optuna
 
 
 @dataclass(frozen=True)
@@ -55,9 +50,9 @@ class Diagnosis:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """The fields of a `Result`."""
+    """The fields of a `Result` that are plain data. `config` is the winner."""
 
-    config: Config
+    config: Settings
     baseline: Settings
     samples_per_second: float | None = None
     samples_per_second_interval: tuple[float, float] | None = None
@@ -73,36 +68,12 @@ class Outcome:
     notes: list[str] = field(default_factory=list, repr=False)
     seconds: float = 0.0
     cached: bool = False
-    study: "optuna.Study | None" = field(default=None, repr=False)
-    _build: Callable[[], Any] = field(repr=False, compare=False)
-
-    def loader(self) -> Any:
-        """The tuned loader. A passed loader that needs no change is returned itself."""
-        return self._build()
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain data under the same names, as `--json` prints it. The study is given by name."""
-        return {
-            **{name: value for name, value in vars(self).items() if not name.startswith("_")},
-            "config": {**self.config.values(), **self.config.to_dict()},
-            "baseline": self.baseline.values(),
-            "diagnosis": self.diagnosis and asdict(self.diagnosis),
-            "trials": [vars(trial).copy() for trial in self.trials],
-            "study": self.study and self.study.study_name,
-        }
 
 
-def _with_tuples(saved: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: tuple(v) if k.endswith("_interval") and v else v for k, v in saved.items()}
+@dataclass(frozen=True)
+class Conclusion:
+    """How a study ended. This is what the cache keeps, and what the other ranks are told."""
 
-
-def read_back(saved: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    """The winner in what `to_dict` gave, and the fields but for the config and the study."""
-    winner = Settings(**{name: saved["config"][name] for name in Settings().values()})
-    fields = _with_tuples({k: v for k, v in saved.items() if k not in ("config", "study")})
-    fields["baseline"] = Settings(**saved["baseline"])
-    fields["trials"] = [Trial(**_with_tuples(trial)) for trial in saved["trials"]]
-    if found := saved["diagnosis"]:
-        advice = [Advice(**each) for each in found["advice"]]
-        fields["diagnosis"] = Diagnosis(**{**found, "advice": advice})
-    return winner, fields
+    outcome: Outcome
+    warnings: list[Notice]
+    workers_by_rank: list[int] | None = None

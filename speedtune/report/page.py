@@ -9,6 +9,7 @@ from speedtune.common.files import read_yaml, write_atomically
 from speedtune.errors import UsageError
 from speedtune.notices import size
 from speedtune.report import charts, formatting, saved_run
+from speedtune.report.saved_run import SavedRun
 
 
 @cache
@@ -24,7 +25,7 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def render(result: formatting.Record, whole: bool = True) -> str:
+def render(result: SavedRun, whole: bool = True) -> str:
     """A whole document, or a part for a notebook, whose styles stay inside it."""
     return _template().render(result=result, whole=whole, charts=charts, words=formatting)
 
@@ -38,19 +39,12 @@ def write_report(config: Path, output: Path) -> str | None:
         raise UsageError(f"The report would overwrite {output}. Pass another path with -o.")
     saved = read_yaml(config) if config != record_path else None
     result, stale = saved_run.read(config), None
+    if saved and saved.get("loader") != result.config.loader:
+        stale = f"{config.name} has changed since the run that the report shows."
+        result.notes.insert(0, stale)
     try:
-        if saved and saved.get("loader") != result["config"]["loader"]:
-            stale = f"{config.name} has changed since the run that the report shows."
-            result["notes"].insert(0, stale)
         text = render(result)
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        TypeError,
-        ValueError,
-        jinja2.TemplateError,
-    ):
+    except (ArithmeticError, LookupError, TypeError, ValueError, jinja2.TemplateError):
         raise UsageError(f"The record {record_path} is damaged. Tune again.") from None
     write_atomically(output, text.encode(errors="replace"))
     return stale

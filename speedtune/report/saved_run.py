@@ -2,14 +2,31 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cattrs
+
 from speedtune.common.files import decode, write_atomically
 from speedtune.errors import UsageError
+from speedtune.records.results import Outcome
+from speedtune.settings import Settings
 
 VERSION = 1
 _MAX_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedConfig(Settings):
+    loader: dict[str, Any]
+    machine: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedRun(Outcome):
+    config: SavedConfig
+    paste: str
 
 
 def path_for(config: Path) -> Path:
@@ -21,22 +38,21 @@ def write(config: Path, result: Mapping[str, Any]) -> None:
     write_atomically(path_for(config), text.encode())
 
 
-def read(config: Path) -> dict[str, Any]:
+def read(config: Path) -> SavedRun:
     path = path_for(config)
     try:
         with path.open("rb") as file:
             document = json.loads(decode(file.read(_MAX_BYTES)))
-        version, result = int(document["version"]), dict(document["result"])
+        if (version := int(document["version"])) <= VERSION:
+            return cattrs.structure(document["result"], SavedRun)
     except OSError as error:
         raise UsageError(
             f"Can't read the record {path}: {error.strerror}. speedtune auto and Result.save() "
             "write one beside the config."
         ) from None
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, RecursionError, cattrs.BaseValidationError):
         raise UsageError(f"{path} is not a record, or is damaged. Tune again.") from None
-    if version > VERSION:
-        raise UsageError(
-            f"{path} has format version {version}, and this speedtune reads up to {VERSION}. "
-            "Upgrade speedtune-loader."
-        )
-    return result
+    raise UsageError(
+        f"{path} has format version {version}, and this speedtune reads up to {VERSION}. "
+        "Upgrade speedtune-loader."
+    )

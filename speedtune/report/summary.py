@@ -9,9 +9,19 @@ from rich.text import Text
 from speedtune.loading.config import Config
 from speedtune.notices import size
 from speedtune.records.results import Outcome, Trial
-from speedtune.report import formatting
+from speedtune.report.formatting import (
+    HEADINGS,
+    by_settings,
+    cell,
+    columns,
+    diagnosis_lines,
+    headline,
+    mean_rate,
+    number,
+    roles,
+)
 from speedtune.report.progress import console
-from speedtune.settings import GROUPED, IN_LOADER, Settings
+from speedtune.settings import GROUPED, IN_LOADER
 
 
 def _gpu(trials: list[Trial]) -> str:
@@ -29,30 +39,21 @@ def _saw_gpu(result: Outcome) -> bool:
 
 
 def _table(result: Outcome) -> Table:
-    """A row for each setting. A finalist's row shows its confirmation runs alone."""
-    groups: dict[Settings, list[Trial]] = {}
-    for trial in result.trials:
-        groups.setdefault(Settings(**trial.values()), []).append(trial)
-    names = formatting.columns([each.values() for each in groups])
+    groups = by_settings(result.trials)
+    names = columns(list(groups))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
     gpu = ["GPU"] * _saw_gpu(result)
-    for heading in (*(formatting.HEADINGS[name] for name in names), "samples/s", "runs", *gpu):
+    for heading in (*(HEADINGS[name] for name in names), "samples/s", "runs", *gpu):
         table.add_column(heading, justify="right", overflow="fold")
     table.add_column("")
-    winner = Settings(**result.config.values())
-    for settings, trials in groups.items():
-        timed = [trial for trial in trials if trial.samples_per_second]
-        timed = [trial for trial in timed if trial.phase == "confirm"] or timed
-        rates = [trial.samples_per_second or 0.0 for trial in timed]
-        rate = formatting.number(statistics.harmonic_mean(rates)) if rates else "-"
-        labels = ["baseline"] * (settings == result.baseline) + ["winner"] * (settings == winner)
-        if any(trial.failure for trial in trials) and not timed:
-            labels.append("failed")
+    for settings, timed in groups.items():
+        rate = number(mean_rate(timed)) if timed else "-"
+        labels = roles(settings, result) + ["failed"] * (not timed)
         table.add_row(
-            *(formatting.cell(getattr(settings, name)) for name in names),
+            *(cell(getattr(settings, name)) for name in names),
             "~" * any(trial.estimated for trial in timed) + rate,
             *(str(len(timed)), *[_gpu(timed)] * len(gpu), ", ".join(labels)),
-            style="bold green" if settings == winner else None,
+            style="bold green" if "winner" in labels else None,
         )
     return table
 
@@ -99,8 +100,7 @@ def print_summary(result: Outcome, paste: str) -> None:
             line(("GPU utilization: not measured", "dim"))
         out.print()
     line(("Winner: ", "bold"), result.config.describe())
-    record = result.to_dict()
-    for label, text in [*formatting.headline(record), *formatting.diagnosis(record)]:
+    for label, text in [*headline(result), *diagnosis_lines(result)]:
         line((f"{label}: ", "bold"), text)
     line(("Paste: ", "bold"), (paste, "green"))
     for note in result.notes:

@@ -1,26 +1,24 @@
 """The pause in a script: whether tuning would pay, the ranks' agreement, and the tuning."""
 
 import itertools
-import json
-import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from speedtune._compat.dataloader import Loader, without_subclass
-from speedtune.common.files import cache_folder, write_atomically
-from speedtune.common.identity import hashed
+from speedtune.common.cache import cache_path, read_cached, write_cached
 from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers, own_rank
-from speedtune.errors import Unmeasurable, UsageError
+from speedtune.errors import Unmeasurable
 from speedtune.loading.build import is_stream
 from speedtune.machine.device import device_in_use
-from speedtune.machine.fingerprint import fingerprint
+from speedtune.machine.environment import ENVIRONMENT, Environment
 from speedtune.measure.step.runner import ObservedStep
+from speedtune.notices import Notice
+from speedtune.records.results import Outcome
 from speedtune.script.timings import Window
-
-if TYPE_CHECKING:
-    from speedtune.tuning.result import Result
 
 _WAITING = 0.05  # A loader that takes less of the time than this is fast enough.
 _WORTH_SECONDS = 3.0  # About the least that tuning costs.
@@ -34,6 +32,14 @@ class Options:
     cache: bool = True
     storage: str | None = None
     verbose: bool = True
+    environment: Environment = field(default_factory=ENVIRONMENT.get)
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    kept: bool = False  # Whether nothing beat the script's own settings.
+    budget: float = 0.0
+    wait_seconds: float = 0.0
 
 
 @dataclass
@@ -43,22 +49,17 @@ class Memo:
     kind: str
     options: Options
 
-    @property
-    def _path(self) -> Any:
-        name = hashed([self.kind, fingerprint(), self.options.budget, self.options.storage])
-        return cache_folder() / f"script-{name}.json"
+    @cached_property
+    def _path(self) -> Path:
+        machine, options = self.options.environment.fingerprint(), self.options
+        return cache_path("loader", [self.kind, machine, options.budget, options.storage])
 
-    def read(self) -> tuple[bool, float, float] | None:
-        with suppress(OSError, ValueError, TypeError):
-            if self.options.cache:
-                kept, budget, wait = json.loads(self._path.read_bytes())
-                return bool(kept), float(budget), float(wait)
-        return None
+    def read(self) -> EarlierRun | None:
+        return read_cached(self._path, EarlierRun) if self.options.cache else None
 
-    def write(self, kept: bool, budget: float, wait_seconds: float) -> None:
-        with suppress(UsageError):  # A read-only home only costs the next run.
-            if self.options.cache and not own_rank():
-                write_atomically(self._path, json.dumps([kept, budget, wait_seconds]).encode())
+    def write(self, run: EarlierRun) -> None:
+        if self.options.cache and not own_rank():
+            write_cached(self._path, run)
 
 
 def budget_for(seen: Window, depth: int, at_stake: float, memo: Memo) -> float | str:
@@ -67,32 +68,34 @@ def budget_for(seen: Window, depth: int, at_stake: float, memo: Memo) -> float |
     # At first, workers only hand out what they banked during the first step.
     if (seen.batches < max(4, depth) or seconds < 0.2) and seconds < 5:
         return "it gave too few batches to judge"
-    kept, budget, earlier_wait = memo.read() or (False, 0.0, 0.0)
-    if kept and wait < 2 * earlier_wait + _WAITING * seen.step.seconds:
+    earlier = memo.read() or EarlierRun()
+    if earlier.kept and wait < 2 * earlier.wait_seconds + _WAITING * seen.step.seconds:
         return KEPT_EARLIER
     if wait < _WAITING * seen.seconds:
         return f"it is fast enough: {wait / seen.seconds:.0%} of the time is waiting"
-    if budget and not kept:
-        return budget
+    if earlier.budget and not earlier.kept:
+        return earlier.budget
     if at_stake < _WORTH_SECONDS:
         return "it is too short to repay tuning"
     return min(memo.options.budget, max(_LEAST_BUDGET, round(at_stake / 2)))
 
 
-def agree(
-    name: str, budget: float, veto: bool, step: ObservedStep
-) -> tuple[float, ObservedStep] | None:
+@dataclass(frozen=True)
+class Vote:
+    budget: float  # 0 for no tuning.
+    step: ObservedStep
+    veto: bool = False
+
+
+def agree(name: str, own: Vote) -> Vote | None:
     """Ranks tune together or not at all; None if they did not all come. The shortest of their
     steps is the true one: the others include waiting for the rank that loads slowest."""
-    offer: Any = None
-    if not has_peers():
-        return 0.0 if veto else budget, step
-    channel = RankChannel(name, 3)
+    channel, agreed = RankChannel(name, 3) if has_peers() else None, None
     with suppress(TuningEnded, Unmeasurable):
-        budgets, vetoes, steps = zip(*channel.gather((budget, veto, step)), strict=True)
-        offer = 0.0 if any(vetoes) else max(budgets), min(steps, key=lambda each: each.seconds)
-    offer = channel.settle(offer)[1]
-    return offer and (offer[0], offer[1])
+        votes = channel.gather(own) if channel else [own]
+        budget = 0.0 if any(vote.veto for vote in votes) else max(vote.budget for vote in votes)
+        agreed = Vote(budget, min((vote.step for vote in votes), key=lambda step: step.seconds))
+    return channel.settle(agreed)[1] if channel else agreed
 
 
 @dataclass
@@ -114,18 +117,15 @@ def order_name(loader: Loader) -> str:
 
 
 def tune(
-    loader: Loader, batches: int | None, step: ObservedStep, budget: float, options: Options
-) -> "Result":
+    loader: Loader, batches: int | None, vote: Vote, options: Options
+) -> tuple[Outcome, list[Notice]]:
     """`batches` is the length of an epoch, if the script cuts them short."""
     from speedtune.tuning.request import parse
-    from speedtune.tuning.result import run_session  # Only now, for Optuna's import time.
+    from speedtune.tuning.session import Session  # Only now, for Optuna's import time.
 
-    began, cut = time.perf_counter(), {}
+    cut, order = {}, order_name(loader)
     if batches and not is_stream(loader):
-        cut = {order_name(loader): _First(getattr(loader, order_name(loader)), batches)}
-    device = device_in_use()
-    storing = {"cache": options.cache, "storage": options.storage}
-    request = parse(
-        without_subclass(loader, **cut), {}, step=step, device=device, budget=budget, **storing
-    )
-    return run_session(request, False, began)
+        cut = {order: _First(getattr(loader, order), batches)}
+    given = {name: getattr(options, name) for name in ("cache", "storage", "environment")}
+    given |= {"step": vote.step, "budget": vote.budget, "device": device_in_use()}
+    return Session(parse(without_subclass(loader, **cut), {}, **given), False).run()

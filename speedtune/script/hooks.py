@@ -1,30 +1,13 @@
 """Hooks into DataLoader. This runs while a script imports torch, so it imports little itself."""
 
 import functools
-import os
-import sys
-import sysconfig
-from pathlib import Path
 from typing import Any
 
-MADE_AT = "_speedtune_made_at"
-LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    *(str(Path(__file__).parents[1]) + os.sep, "<frozen"),
-)
-
-
-def callers() -> tuple[str, ...]:
-    """The user's own lines on the stack, innermost first; for an installed program, all lines."""
-    places, frame = list[str](), sys._getframe(2)
-    while frame:
-        places.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
-        frame = frame.f_back  # type: ignore[assignment]
-    return tuple([place for place in places if not place.startswith(LIBRARIES)] or places)
+from speedtune.script.call_sites import MADE_AT, callers
 
 
 class Hooks:
-    """While installed, each loader notes where it was made, and a Watcher sees each epoch."""
+    """While installed, each loader notes where it was made, and a registry sees each epoch."""
 
     def __init__(self, **options: Any) -> None:
         from torch.utils.data import DataLoader
@@ -34,6 +17,7 @@ class Hooks:
 
     @functools.cached_property
     def registry(self) -> Any:
+        """Imported on first use, since it needs all of torch."""
         from speedtune.script.registry import LoaderRegistry
 
         return LoaderRegistry(self._stock[1], **self._options)

@@ -26,20 +26,20 @@ _DATA, _ORDER = ("dataset", "collate_fn"), ("sampler", "batch_sampler")
 class Stopwatch:
     """Adds up the time spent in any watched loader, which is no part of any loader's step."""
 
-    running = False
-    _seconds = _cpu_seconds = 0.0
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock, self.running, self._seconds, self._cpu_seconds = clock, False, 0.0, 0.0
 
     def outside(self) -> tuple[float, float]:
         """The wall clock and the CPU clock, less that time."""
-        return time.perf_counter() - self._seconds, time.process_time() - self._cpu_seconds
+        return self.clock() - self._seconds, time.process_time() - self._cpu_seconds
 
     def time(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-        start, cpu_start, self.running = time.perf_counter(), time.process_time(), True
+        start, cpu_start, self.running = self.clock(), time.process_time(), True
         try:
-            return function(*arguments), time.perf_counter() - start
+            return function(*arguments), self.clock() - start
         finally:
             self.running = False
-            self._seconds += time.perf_counter() - start
+            self._seconds += self.clock() - start
             self._cpu_seconds += time.process_time() - cpu_start
 
 

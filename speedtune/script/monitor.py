@@ -15,6 +15,7 @@ from speedtune.machine.device import Device, device_in_use
 from speedtune.measure.step.runner import ObservedStep
 from speedtune.report.formatting import duration
 from speedtune.script import decision, worker_safety
+from speedtune.script.decision import EarlierRun, Options, Vote
 from speedtune.script.lazy_handles import LazyHandles, with_own_files
 from speedtune.script.timings import BatchTimings, Window
 from speedtune.settings import IN_LOADER, TABLE
@@ -27,12 +28,7 @@ class LoaderMonitor:
     """It is reviewed after 4, 8, 16, ... batches: counts that all ranks reach together."""
 
     def __init__(
-        self,
-        loader: Loader,
-        callers: tuple[str, ...],
-        ordinal: int,
-        kind: str,
-        options: decision.Options,
+        self, loader: Loader, callers: tuple[str, ...], ordinal: int, kind: str, options: Options
     ) -> None:
         self.callers, self._options, self._memo = callers, options, decision.Memo(kind, options)
         self._shared_name = hashed([callers[0].rpartition("/")[2], ordinal])
@@ -57,7 +53,7 @@ class LoaderMonitor:
 
     @property
     def device(self) -> Device:
-        return Device(device_in_use())
+        return self._options.environment.device(device_in_use())
 
     @property
     def is_done(self) -> bool:
@@ -76,10 +72,8 @@ class LoaderMonitor:
         """The script's own settings hold from here on."""
         self.decided, self._status, self.settings = True, reason, self.own
         if warn:
-            self._say(
-                f"warning: the loader made at {self.callers[0]} keeps its settings, as {reason}",
-                True,
-            )
+            place = self.callers[0]
+            self._say(f"warning: the loader made at {place} keeps its settings, as {reason}", True)
 
     def _say(self, text: str, always: bool = False) -> None:
         if not self.rank and (always or self._options.verbose):
@@ -90,7 +84,7 @@ class LoaderMonitor:
         after = self.after
         if after.batches >= 4 and after.seconds > 1.25 * after.batches * self._seen.seconds + 1:
             self.keep("the tuned ones were slower in this script")
-            self._memo.write(True, 0, self._seen.wait_seconds)
+            self._memo.write(EarlierRun(True, 0, self._seen.wait_seconds))
         if self.settings == self.own:
             return loader
         kept = self._copies.get(loader)
@@ -104,27 +98,25 @@ class LoaderMonitor:
     def review(self, loader: Loader, position: int, moved: str | None) -> None:
         """`moved` names state that has changed during this epoch, if any has."""
         recent, self._next_review = self._next_review // 2, 2 * self._next_review
-        seen = self.before.window(
-            recent, min(recent, _SYNCED_STEPS) if self.device.accelerated else recent
-        )
+        steps = min(recent, _SYNCED_STEPS) if self.device.accelerated else recent
+        seen = self.before.window(recent, steps)
         try:
             at_stake = self.before.waited_seconds  # How many epochs follow is unknown.
             with suppress(TypeError, NotImplementedError):
-                at_stake += seen.wait_seconds * max(
-                    0, (self.cut_short_at or len(loader)) - position
-                )
+                remaining = (self.cut_short_at or len(loader)) - position
+                at_stake += seen.wait_seconds * max(0, remaining)
             budget = decision.budget_for(seen, self.own.queue_depth, at_stake, self._memo)
             obstacle = self._obstacle(loader, position, moved)
             self._status = (
                 budget if isinstance(budget, str) else obstacle or "another rank can't be tuned"
             )
             wanted = 0.0 if isinstance(budget, str) else budget
-            agreed = decision.agree(self._shared_name, wanted, bool(obstacle), seen.step)
+            agreed = decision.agree(self._shared_name, Vote(wanted, seen.step, bool(obstacle)))
             if agreed is None:
                 self._status = "the other ranks did not read it at the same time"
                 self._next_review *= 4  # Each such try costs the whole patience.
-            elif agreed[0]:
-                self._tune(loader, Window(seen.batches, seen.wait_seconds, agreed[1]), agreed[0])
+            elif agreed.budget:
+                self._tune(loader, seen, agreed)
                 self._seen = seen
             elif (
                 budget == decision.KEPT_EARLIER and not has_peers()
@@ -142,11 +134,12 @@ class LoaderMonitor:
             return "workers would run the script again; put it under `if __name__ == '__main__':`"
         return None
 
-    def _tune(self, loader: Loader, seen: Window, budget: float) -> None:
+    def _tune(self, loader: Loader, seen: Window, vote: Vote) -> None:
+        budget = vote.budget
         doing = "checking the earlier result for" if self._memo.read() else "tuning"
         self._say(f"{doing} the loader made at {self.callers[0]}, for at most {budget:g} s")
         with self.handles.hidden():
-            result = decision.tune(loader, self.cut_short_at, seen.step, budget, self._options)
+            result, warnings = decision.tune(loader, self.cut_short_at, vote, self._options)
         for text in result.warnings:
             self._say(f"warning: {text}", always=True)
         if result.samples_per_second is None:
@@ -156,9 +149,9 @@ class LoaderMonitor:
         self.settings = self.own.but(**{name: getattr(result.config, name) for name in names})
         kept = self.settings == self.own
         self.decided, self._status = True, f"nothing beat them ({source})" if kept else source
-        if kept and any(text.endswith("[short-budget]") for text in result.warnings):
+        if kept and any(each.code == "short-budget" for each in warnings):
             kept, budget = False, min(2 * budget, self._options.budget)  # For the next run.
-        self._memo.write(kept, budget, seen.wait_seconds)
+        self._memo.write(EarlierRun(kept, budget, seen.wait_seconds))
 
     def describe(self) -> str:
         values = ((name, getattr(self.settings, name)) for name in _TUNED if name in IN_LOADER)

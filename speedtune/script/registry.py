@@ -16,8 +16,8 @@ from speedtune._compat.dataloader import Loader
 from speedtune.common.identity import hashed, signature
 from speedtune.loading.build import settings_of
 from speedtune.measure.isolation.processes import CHILD_NAME
+from speedtune.script.call_sites import MADE_AT, callers
 from speedtune.script.decision import Options
-from speedtune.script.hooks import MADE_AT, callers
 from speedtune.script.iterator import MonitoredIterator, Stopwatch
 from speedtune.script.monitor import LoaderMonitor
 
@@ -32,7 +32,8 @@ def _is_training_thread() -> bool:
 class LoaderRegistry:
     def __init__(self, stock: Callable[..., Any], at_exit: bool = False, **options: Any) -> None:
         self._stock, self._at_exit = stock, at_exit
-        self._options, self._stopwatch = Options(**options), Stopwatch()
+        self._options = Options(**options)
+        self._stopwatch = Stopwatch(self._options.environment.clock)
         self._by_kind: dict[str, LoaderMonitor] = {}
         self._by_loader = weakref.WeakKeyDictionary[Loader, LoaderMonitor]()
         self._reports_in: int | None = None

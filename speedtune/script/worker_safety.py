@@ -13,9 +13,9 @@ from typing import Any
 from torch.utils.data import Dataset, Sampler
 
 from speedtune._compat.dataloader import Loader
+from speedtune.common.identity import LIBRARIES
 from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.survey.shared_state import parts_of
-from speedtune.script.hooks import LIBRARIES
 
 Footprint = dict[str, Any]
 _CONTAINERS = (dict, list, set, collections.deque)

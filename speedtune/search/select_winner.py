@@ -1,98 +1,110 @@
 """Runs a whole study on a bench: probe, search, confirm."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from speedtune.errors import Unmeasurable, WorkloadError
-from speedtune.notices import size, warning
+from speedtune.notices import Notice, size, warning
+from speedtune.records.budget import Share
 from speedtune.records.measurements import Run
 from speedtune.search.confirm import confirm
+from speedtune.search.history import History
 from speedtune.search.model.intervals import Estimate, rate_of, speedup_of
-from speedtune.search.runner import Trials
-from speedtune.search.sampler import finalists, is_viable, probe_batchings, search
+from speedtune.search.probing import probe_batchings
+from speedtune.search.runner import TrialRunner
 from speedtune.settings import Settings
 
+_MOST_TRIALS = 10  # That the sampler picks.
 _WORTH_ANOTHER_TRY = 1.25  # An unconfirmed gain below this is within the noise of a few runs.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Selection:
     """`speedup` is None when the baseline won, or could not be run."""
 
     winner: Settings
-    rate: Estimate | None = None
-    baseline_rate: float | None = None
-    speedup: Estimate | None = None
-    estimated: bool = False
-    runs: list[Run] = field(default_factory=list)  # Those behind `rate`.
-    baseline_runs: list[Run] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    runs: list[Run]  # Those behind `rate`.
+    rate: Estimate | None
+    baseline_runs: list[Run]
+    baseline_rate: float | None
+    speedup: Estimate | None
+    unsettled: bool  # Whether another study may well find a far better winner.
+    warnings: list[Notice]
 
 
-def _raise_unprobed(trials: Trials) -> None:
-    failure = next(iter(trials.failures.values()))
-    if failure.fault == "batch":
-        raise WorkloadError(
-            "The step ran out of device memory at every batch size that it may use. "
-            "Pass a smaller batch_size, or several to search."
-        )
-    raise Unmeasurable(f"no batch came within the budget of {trials.budget:g} s. Raise budget.")
+def _search(runner: TrialRunner) -> None:
+    """The settings that are known to matter first, and then the sampler's."""
+    history, baseline = runner.history, runner.history.space.baseline
+    unseen = baseline != baseline.batching and history.is_viable(baseline)
+    if unseen and 3 * history.seconds_for(baseline) < history.budget.left:
+        runner.run("search", baseline)
+    earlier = runner.study.earlier_winner
+    is_open = earlier not in (None, baseline) and any(earlier in each for each in history.ladders())
+    if earlier and is_open and not runner.history.unmet(earlier):
+        runner.run("search", earlier)
+    for _ in range(_MOST_TRIALS):
+        if not runner.study.sampler.observe(runner.history):
+            break
+        runner.run("search")
 
 
-def _unconfirmed(trials: Trials, runs: dict[Settings, list[Run]], winner: Settings) -> str | None:
+def _unconfirmed(history: History, runs: dict[Settings, list[Run]], winner: Settings) -> str | None:
     """Names a finalist that looks far faster than the winner, but lacked the runs to prove it."""
-    if not runs.get(winner) or trials.spent < 0.5 or trials.bench.traits.warms_up:
+    is_early = history.budget.spent < Share.UNCONFIRMED_BLAMED
+    if not runs.get(winner) or is_early or history.traits.warms_up:
         return None
     for settings, own in runs.items():
-        seen = own or trials.runs_of(settings)
-        gain = speedup_of(trials.pipeline, seen, runs[winner]).value if seen else 0.0
+        seen = own or history.runs_of(settings)
+        gain = speedup_of(history.pipeline, seen, runs[winner]).value if seen else 0.0
         if gain > _WORTH_ANOTHER_TRY:
             return f"left {settings.describe()} unconfirmed, which may be {gain - 1:.0%} faster"
     return None
 
 
-def decide(trials: Trials) -> Selection:
-    baseline = trials.space.baseline
-    skipped = probe_batchings(trials)
-    if not trials.probes:
-        _raise_unprobed(trials)
-    search(trials)
-    chain = finalists(trials)
-    winner, runs = confirm(trials, chain) if chain else (baseline, {})
-    selection, pipeline = Selection(winner), trials.pipeline
+def _failure_warnings(history: History) -> Iterator[Notice]:
+    baseline = history.space.baseline
+    if baseline.batching in history.probes and (need := history.unmet(baseline)):
+        amounts = {"need": size(need.amount), "have": size(need.free(history.limits))}
+        yield warning("does-not-fit", resource=need.resource, **amounts)
+    for settings, failure in history.failures.items():
+        if failure.fault != "time":
+            yield warning("trial-failed", settings=settings.describe(), reason=failure)
 
-    def short(effect: str) -> None:
-        selection.warnings.append(warning("short-budget", budget=trials.budget, effect=effect))
 
-    if not all(probe.warmed for probe in trials.probes.values()):
-        short("had room for the first step only, which may have included compiling")
+def select_winner(runner: TrialRunner) -> Selection:
+    skipped, budget = probe_batchings(runner), runner.history.budget.seconds
+    if not runner.history.probes:
+        if next(iter(runner.history.failures.values())).fault == "batch":
+            raise WorkloadError(
+                "The step ran out of device memory at every batch size that it may use. "
+                "Pass a smaller batch_size, or several to search."
+            )
+        raise Unmeasurable(f"no batch came within the budget of {budget:g} s. Raise budget.")
+    _search(runner)
+    winner, runs = confirm(runner)
+    history, pipeline = runner.history, runner.history.pipeline
+
+    gaps = []
+    if not all(probe.warmed for probe in history.probes.values()):
+        gaps.append("had room for the first step only, which may have included compiling")
     if skipped:
-        short("left some of the batch sizes and samplings untried")
-    if effect := _unconfirmed(trials, runs, winner):
-        short(effect)
-        trials.unsettled = True
-    own = runs.get(winner)
-    if not own:
-        own = trials.runs_of(winner)
-        own = own or [probe.run for batching, probe in trials.probes.items() if batching == winner]
-        short("left no time to confirm a winner, so the rate rests on one short run at most")
-    if own:
-        selection.rate, selection.estimated = rate_of(pipeline, own), own[-1].estimated
-    selection.runs, selection.baseline_runs = (
-        own,
-        own if winner == baseline else runs.get(baseline, []),
+        gaps.append("left some of the batch sizes and samplings untried")
+    if unconfirmed := _unconfirmed(history, runs, winner):
+        gaps.append(unconfirmed)
+    if not (own := runs.get(winner, [])):
+        probed = [probe.run for batching, probe in history.probes.items() if batching == winner]
+        own = history.runs_of(winner) or probed
+        gaps.append("left no time to confirm a winner, so the rate rests on one short run at most")
+    short = [warning("short-budget", budget=budget, effect=gap) for gap in gaps]
+    kept = winner == history.space.baseline
+    old = own if kept else runs.get(history.space.baseline, [])
+    return Selection(
+        winner=winner,
+        runs=own,
+        rate=rate_of(pipeline, own) if own else None,
+        baseline_runs=old,
+        baseline_rate=rate_of(pipeline, old).value if own and old else None,
+        speedup=speedup_of(pipeline, own, old) if own and old and not kept else None,
+        unsettled=bool(unconfirmed),
+        warnings=[*short, *_failure_warnings(history)],
     )
-    if winner == baseline:
-        selection.baseline_rate = selection.rate.value if selection.rate else None
-    elif own and (old := runs.get(baseline)):
-        selection.speedup = speedup_of(pipeline, own, old)
-        selection.baseline_rate = rate_of(pipeline, old).value
-
-    if baseline.batching in trials.probes and (need := trials.unmet(baseline)):
-        amounts = {"need": size(need.amount), "have": size(need.free(trials.bench.limits))}
-        selection.warnings.append(warning("does-not-fit", resource=need.resource, **amounts))
-    selection.warnings += [
-        warning("trial-failed", settings=settings.describe(), reason=failure)
-        for settings, failure in trials.failures.items()
-        if failure.fault != "time" and (settings != baseline or not is_viable(trials, settings))
-    ]
-    return selection

@@ -1,17 +1,17 @@
 """The Optuna study of one run, with every trial in it."""
 
+import math
 import platform
 import time
 import uuid
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
@@ -19,9 +19,9 @@ from speedtune.common.identity import hashed
 from speedtune.errors import UsageError
 from speedtune.notices import redacted
 from speedtune.records.results import Trial
-from speedtune.search.model.correction import _place
+from speedtune.search.sampler import PipelineSampler
 from speedtune.search.space import Space
-from speedtune.settings import Settings
+from speedtune.settings import TABLE, Settings
 
 
 @contextmanager
@@ -36,104 +36,107 @@ def _quiet() -> Iterator[None]:
         optuna.logging.set_verbosity(level)
 
 
-def _distributions(space: Space) -> dict[str, BaseDistribution]:
-    found: dict[str, BaseDistribution] = {}
-    for name in space.searched():
-        seen = [getattr(each, name) for each in (space.baseline, *space.batchings)]
-        options = list(dict.fromkeys([*space[name], *seen]))
-        if name in ("pin_memory", "persistent_workers"):
-            options = [False, True]
-        numbers = [option for option in options if type(option) is int]
-        found[name] = (
-            IntDistribution(min(numbers), max(numbers), log=min(numbers) > 0)
-            if numbers
-            else CategoricalDistribution(options)
-        )
-    return found
+def _distribution(space: Space, name: str) -> IntDistribution | CategoricalDistribution:
+    """It also covers the baseline and the probes, which may lie outside the space."""
+    known = (getattr(each, name) for each in (space.baseline, *space.batchings))
+    options = list(dict.fromkeys([*space[name], *known]))
+    if numbers := [option for option in options if type(option) is int]:
+        return IntDistribution(min(numbers), max(numbers), log=min(numbers) > 0)
+    return CategoricalDistribution(options)
 
 
-class Journal:
+class SearchStudy:
     """Writes only between trials, since a write to shared storage can take milliseconds."""
 
-    def __init__(
-        self,
-        space: Space,
-        storage: str | None = None,
-        seed: int | None = None,
-        about: Mapping[str, Any] | None = None,
-        kind: Any = None,
-    ) -> None:
+    @_quiet()
+    def __init__(self, space: Space, storage: Any = None, kind: Any = None, **about: Any) -> None:
         """`kind` names the machine type and the workload, to find an earlier winner by."""
-        self._distributions = _distributions(space)
-        self.earlier_winner: Settings | None = None
+        self._space, self._about = space, {**about, "kind": kind and hashed(kind)}
+        self._distributions = {name: _distribution(space, name) for name in space.searched()}
+        self.sampler = PipelineSampler(self._distributions)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-        name = f"speedtune-{platform.node()}-{stamp}"
-        with _quiet():
-            sampler = optuna.samplers.TPESampler(n_startup_trials=2, seed=seed)
-            try:
-                backend: Any = storage
-                if storage and "://" not in storage:
-                    Path(storage).parent.mkdir(parents=True, exist_ok=True)
-                    backend = JournalStorage(JournalFileBackend(storage))
-                backend = optuna.storages.get_storage(backend)
-                self.study = optuna.create_study(
-                    study_name=name, storage=backend, sampler=sampler, direction="maximize"
-                )
-            except Exception as error:
-                cause = f"{type(error).__name__}: {error}".splitlines()[0]
-                raise UsageError(
-                    f"Can't open the storage {redacted(f'{storage} ({cause})')}. "
-                    "Give a database URL or the path of a journal file."
-                ) from None
-            self.study.set_metric_names(["samples_per_second"])
-            kind = kind and hashed(kind)
-            for attribute, value in {**(about or {}), "kind": kind}.items():
-                self.study.set_user_attr(attribute, value)
-            for study in backend.get_all_studies() if kind else ():
-                if study.user_attrs.get("kind") == kind:
-                    with suppress(KeyError, TypeError):
-                        self.earlier_winner = Settings(**study.user_attrs["winner"])
+        self._name, backend = f"speedtune-{platform.node()}-{stamp}", storage
+        try:
+            if storage and "://" not in storage:
+                Path(storage).parent.mkdir(parents=True, exist_ok=True)
+                backend = JournalStorage(JournalFileBackend(storage))
+            self._storage = optuna.storages.get_storage(backend)
+            self.study = self._create(f"{self._name}-unfinished")
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise UsageError(
+                f"Can't open the storage {redacted(f'{storage} ({cause})')}. "
+                "Give a database URL or the path of a journal file."
+            ) from None
+        self.earlier_winner: Settings | None = None
+        for study in self._storage.get_all_studies() if kind else ():
+            if study.user_attrs.get("kind") == self._about["kind"]:
+                with suppress(KeyError, TypeError):
+                    self.earlier_winner = Settings(**study.user_attrs["winner"])
 
-    def close(self, winner: Settings) -> None:
-        self.study.set_user_attr("winner", winner.values())
+    def _create(self, name: str) -> optuna.Study:
+        study = optuna.create_study(
+            study_name=name, storage=self._storage, sampler=self.sampler, direction="maximize"
+        )
+        study.set_metric_names(["samples_per_second"])
+        for attribute, value in self._about.items():
+            study.set_user_attr(attribute, value)
+        return study
+
+    def _suggest(self, trial: optuna.Trial) -> Settings:
+        """A number that has no meaning beside the others, as prefetch without workers, is left out."""
+        values = {name: self._space[name][0] for name in TABLE}
+        for name, each in self._distributions.items():
+            if not isinstance(each, IntDistribution):
+                values[name] = trial.suggest_categorical(name, each.choices)
+            elif getattr(Settings(**values).but(**{name: each.high}), name) is not None:
+                values[name] = trial.suggest_int(name, each.low, each.high, log=each.log)
+        return Settings(**values)
 
     @contextmanager
-    def trial(self, settings: Settings) -> Iterator[list[Trial]]:
-        """Asks for a trial of `settings`, and tells it the record that is put into the list."""
-        params = {
-            name: value
-            for name, value in settings.values().items()
-            if name in self._distributions and (value is not None or name == "sampling")
-        }
-        outcome: list[Trial] = []
+    def ask(self, known: Settings | None) -> Iterator[tuple[Settings, Callable[[Trial], None]]]:
+        """A trial of `known`, or else of the sampler's choice: its settings, and how to end it."""
         with _quiet():
-            self.study.enqueue_trial(params)
-            asked = self.study.ask({name: self._distributions[name] for name in params})
-        try:
-            yield outcome
-        finally:
-            with _quiet():
-                if not outcome:
-                    self.study.tell(asked, state=TrialState.FAIL)
-                for record in outcome:
-                    for name, value in vars(record).items():
-                        asked.set_user_attr(name, value)
-                    asked.set_constraint("failed", float(record.failure is not None))
-                    state = TrialState.PRUNED if record.failure else TrialState.COMPLETE
-                    self.study.tell(asked, record.samples_per_second, state)
+            values = known.values() if known else {}
+            names = [n for n in self._distributions if values.get(n) is not None or n == "sampling"]
+            given = {name: values[name] for name in names if known}
+            if known:
+                self.study.enqueue_trial(given)
+            asked = self.study.ask({name: self._distributions[name] for name in given})
+            settings = known or self._suggest(asked)
 
-    def propose(self, contenders: Sequence[Settings]) -> Settings:
-        """The contender nearest to what TPE would try next, so that no setting comes twice."""
-        with _quiet():
-            last = self.study.get_trials(deepcopy=False)[-1]
-            wish = contenders[0].but(
-                **{
-                    name: self.study.sampler.sample_independent(
-                        self.study, last, name, distribution
-                    )
-                    for name, distribution in self._distributions.items()
-                }
-            )
-        return min(
-            contenders, key=lambda each: np.square(np.subtract(_place(each), _place(wish))).sum()
-        )
+        @_quiet()
+        def tell(trial: Trial) -> None:
+            for name, value in vars(trial).items():
+                asked.set_user_attr(name, value)
+            asked.set_constraint("failed", float(trial.failure is not None))
+            state = TrialState.PRUNED if trial.failure else TrialState.COMPLETE
+            self.study.tell(asked, trial.samples_per_second, state)
+
+        try:
+            yield settings, tell
+        except BaseException:
+            with _quiet():
+                self.study.tell(asked, state=TrialState.FAIL, skip_if_finished=True)
+            raise
+
+    @_quiet()
+    def finish(self, winner: Settings, trials: Sequence[Trial], confirmed: bool) -> optuna.Study:
+        """Replaces the study with one whose best trial is a run of the winner.
+
+        Optuna and its dashboard take the highest value for the best, and never change a finished
+        trial. So the study is written again, with the runs that were higher by luck as pruned.
+        """
+        own = [trial for trial in trials if trial.values() == winner.values()]
+        top = max((trial.samples_per_second or 0 for trial in own), default=0) or math.inf
+        self._about |= {"winner": winner.values()} if confirmed else {}
+        final = self._create(self._name)
+        for stored, trial in zip(self.study.trials, trials, strict=True):
+            stored.user_attrs = {**vars(trial), "winner": trial in own}
+            stored.value = trial.samples_per_second
+            if (trial.samples_per_second or 0) > top:
+                stored.state = TrialState.PRUNED
+            final.add_trial(stored)
+        with suppress(Exception):  # A database may allow no deleting.
+            optuna.delete_study(study_name=self.study.study_name, storage=self._storage)
+        return final

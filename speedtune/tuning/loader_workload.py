@@ -1,4 +1,4 @@
-"""What a session tunes: a DataLoader here, and a loader function in function_subject.py."""
+"""A Dataset or a DataLoader as the thing to tune."""
 
 import os
 from collections.abc import Callable
@@ -26,19 +26,13 @@ from speedtune.measure.survey.survey import Survey
 from speedtune.notices import redacted, warning
 from speedtune.records.measurements import Bench, TrialFailed
 from speedtune.records.results import Advice
+from speedtune.search.history import History
 from speedtune.search.model.resources import MEMORY, Need
-from speedtune.search.runner import Trials
 from speedtune.search.space import Space
 from speedtune.settings import BY_LENGTH, TABLE, Settings
 from speedtune.tuning import notes
 from speedtune.tuning.request import Request
-from speedtune.tuning.space_builder import SpaceBuilder, safe_workers
-
-_LOOK_FAILED = (
-    TrialFailed,
-    Unmeasurable,
-    SpeedtuneError,
-)  # The result stands without a closer look.
+from speedtune.tuning.space_builder import SpaceBuilder
 
 
 def _loader(request: Request, settings: Settings, lengths: Indices | None) -> Loader:
@@ -56,7 +50,7 @@ class LoaderWorkload:
         self.request = request
         self._lengths: Indices | None = None
         self._survey = Survey(stack, request.base, request.baseline, request.budget)
-        self.warnings = self._survey.findings.warnings
+        self.findings = self._survey.findings
         self._notes: list[str] = []
 
     @property
@@ -67,13 +61,13 @@ class LoaderWorkload:
         return type(dataset).__name__ + place
 
     def prepare(
-        self, runner: StepRunner, limits: Limits, deadline: float, doing: Callable[[str], None]
+        self, runner: StepRunner, limits: Limits, doing: Callable[[str], None]
     ) -> tuple[Bench, Space]:
         request, survey = self.request, self._survey
         doing("looking at the dataset")
-        traits = survey.run(limits, request.choices["persistent_workers"] != (False,), deadline)
-        bounds = SpaceBuilder(request, survey, limits.cpus, doing)
-        space, self._notes = bounds.space(), bounds.notes
+        traits = survey.run(limits, request.choices["persistent_workers"] != (False,))
+        builder = SpaceBuilder(request, survey, limits.cpus, doing)
+        space, self._notes = builder.space(), builder.notes
         self._lengths = survey.picker.lengths
         leaked = traits.leak_bytes_per_sample * (traits.epoch_samples or 0)
         if not Need(MEMORY, leaked).met(limits):
@@ -85,16 +79,14 @@ class LoaderWorkload:
 
     def after_probe(self, space: Space) -> Space:
         if self._bench.unpinned and self.request.choices["pin_memory"] != (False,):
-            self.warnings.append(warning("unpinned-batch", kind=self._bench.unpinned))
+            self.findings.warnings.append(warning("unpinned-batch", kind=self._bench.unpinned))
             return space.but(pin_memory=(space.baseline.pin_memory,))
         return space
 
     def identity(self) -> Any:
-        """What tells this workload from others, or None if nothing does."""
+        """What tells this workload from others in the cache and in shared storage."""
         base, step = self.request.base, self.request.step
-        known = (
-            "observed" if isinstance(step, ObservedStep) else step
-        )  # The probe compares its time.
+        known = "observed" if isinstance(step, ObservedStep) else step  # The probe checks its time.
         workload = (base.dataset, base.collate_fn, base.worker_init_fn, known)
         return [
             [type(each).__qualname__ for each in (base, base.sampler, base.batch_sampler)],
@@ -118,35 +110,28 @@ class LoaderWorkload:
     def builder(self, settings: Settings) -> Callable[[], Any]:
         return partial(_loader, self.request, settings, self._lengths)
 
-    def safe_workers(self, cpus: float) -> int:
-        return safe_workers(self.request, self._survey.findings, cpus)[1]
-
-    @property
-    def shards(self) -> int | None:
-        return self._survey.findings.shards
-
     def notes(self, winner: Settings) -> list[str]:
         return [*self._notes, *notes.on_the_data(self.request, self._survey, winner)]
 
     def look_closer(
-        self, trials: Trials, winner: Settings, seconds: float
+        self, history: History, winner: Settings, seconds: float
     ) -> tuple[Profile, list[Advice]]:
         """A profile of a sample, and the advice that is for DataLoaders alone."""
         survey, found = self._survey, Profile()
-        may_thread = build.can_thread(self.request.base) and not self.warnings
+        may_thread = build.can_thread(self.request.base) and not self.findings.warnings
         threads = TABLE["fetch_threads"].auto[1:] if may_thread else ()
-        tips = advice.from_opt_ins(trials, winner, threads)
-        seconds = min(seconds, trials.seconds_left / 2)
+        tips = advice.from_opt_ins(history, winner, threads)
+        seconds = min(seconds, history.budget.left / 2)
         if survey.seen.typical_seconds > seconds / 2 or winner.batch_indexing:
             return found, tips
-        with suppress(*_LOOK_FAILED):
+        with suppress(TrialFailed, Unmeasurable, SpeedtuneError):  # The result stands without it.
             if self._may_bucket(winner):
                 seconds /= 3
-                tips += self._try_buckets(trials, winner, seconds)
+                tips += self._try_buckets(history, winner, seconds)
             keys, sends = survey.fresh_keys(2000)[0], winner.num_workers > 0
             found = survey.reader.call(profile, keys, winner.batch_size, sends, seconds)
         if found.uint8_saving is not None:
-            tips += advice.from_uint8(trials, winner, found.uint8_saving)
+            tips += advice.from_uint8(history, winner, found.uint8_saving)
         return found, tips
 
     def _may_bucket(self, winner: Settings) -> bool:
@@ -156,11 +141,11 @@ class LoaderWorkload:
         shuffled = winner.sampling in ("random", None) and (winner.batch_size or 0) > 1
         return bool(request.step and pads and untried and shuffled and self._survey.lengths_vary())
 
-    def _try_buckets(self, trials: Trials, winner: Settings, seconds: float) -> list[Advice]:
+    def _try_buckets(self, history: History, winner: Settings, seconds: float) -> list[Advice]:
         survey, runner = self._survey, self._bench.runner
         keys = survey.fresh_keys(4000)[0]
         found = survey.reader.call(bucket_gain.widths, keys, winner.batch_size or 1, seconds)
-        step = float(trials.probes[winner.batching].step_seconds.mean())
+        step = float(history.probes[winner.batching].step_seconds.mean())
         can_time = runner.step and not isinstance(runner, SyncedStep) and step < 3 * seconds
         share = bucket_gain.step_share(found, runner if can_time else None, step)
-        return advice.from_buckets(trials, winner, share)
+        return advice.from_buckets(history, winner, share)

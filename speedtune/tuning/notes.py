@@ -1,8 +1,8 @@
 """What a reader of the result should know about the winner and its figures."""
 
 from speedtune.measure.survey.survey import Survey
-from speedtune.notices import warning
-from speedtune.search.runner import Trials
+from speedtune.notices import Notice, warning
+from speedtune.search.history import History
 from speedtune.settings import Settings
 from speedtune.tuning.request import Request
 
@@ -15,12 +15,11 @@ _EFFECTS = {
 }
 
 
-def changes(request: Request, winner: Settings) -> list[str]:
+def changes(request: Request, winner: Settings) -> list[Notice]:
     """A warning for each change to the training that the search, not the user, chose."""
     own, found = request.own, []
-    if winner.batch_size != own.batch_size and request.choices["batch_size"] != (
-        winner.batch_size,
-    ):
+    was_given = request.choices["batch_size"] == (winner.batch_size,)
+    if winner.batch_size != own.batch_size and not was_given:
         new = f"about {winner.batch_size}" if winner.token_budget else winner.batch_size
         found.append(warning("batch-size-changed", old=own.batch_size, new=new))
     if winner.sampling and winner.sampling != own.sampling and not request.is_fixed("sampling"):
@@ -29,17 +28,17 @@ def changes(request: Request, winner: Settings) -> list[str]:
     return found
 
 
-def on_the_rates(request: Request, trials: Trials, winner: Settings) -> list[str]:
-    found, probe = [], trials.probes.get(winner.batching)
+def on_the_rates(request: Request, history: History, winner: Settings) -> list[str]:
+    found, probe = [], history.probes.get(winner.batching)
     if request.step is None:
         found.append("No step was given, so the rates are those of the loader alone.")
-    elif isinstance(request.step, float) and "batch_size" in trials.space.searched():
+    elif isinstance(request.step, float) and "batch_size" in history.space.searched():
         found.append(f"The step was taken to last {request.step:g} s at every batch size.")
     elif callable(request.step) and probe and not probe.trial_step_seconds:
         found.append("The step did not run in every trial; its measured time was added.")
     if probe and probe.stride > 1:
         found.append(f"Batches are slow, so trials read 1 sample in {probe.stride} and scaled up.")
-    if not (samples := trials.bench.traits.epoch_samples):
+    if not (samples := history.traits.epoch_samples):
         found.append("The epoch's length is unknown, so the rates leave start-up out.")
     elif probe and (batches := samples / probe.run.samples_per_batch) < 10:
         found.append(f"An epoch is only {batches:.1f} batches, so the rates are rough.")

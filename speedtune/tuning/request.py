@@ -15,7 +15,9 @@ from speedtune.errors import UsageError
 from speedtune.loading import build, functions
 from speedtune.loading.lengths import known_lengths
 from speedtune.machine.device import Device, find_device
+from speedtune.machine.environment import ENVIRONMENT, Environment
 from speedtune.measure.step.runner import ObservedStep, Step
+from speedtune.records.budget import Budget
 from speedtune.settings import GROUPED, SEARCHABLE, TABLE, Settings
 
 AUTO = "auto"
@@ -26,7 +28,7 @@ Choices = dict[str, tuple[Any, ...] | str]
 @dataclass(frozen=True)
 class Request:
     source: Any
-    base: Loader  # Or the loader function.
+    base: Loader  # For a loader function, that function.
     own: Settings  # What the user had, or DataLoader's defaults.
     baseline: Settings  # The nearest to that which the arguments allow.
     choices: Choices
@@ -35,7 +37,8 @@ class Request:
     restore: list[Any]
     device: Device
     lengths: Any
-    budget: float
+    environment: Environment
+    budget: Budget
     cache: bool
     storage: str | None
 
@@ -195,11 +198,13 @@ def parse(
     budget: Any = 30,
     cache: Any = True,
     storage: Any = None,
+    environment: Environment | None = None,
 ) -> Request:
     """`arguments` holds the searchable arguments that were given, and DataLoader's others."""
     ours = ("step", "restore", "device", "lengths", "budget", "cache", "storage", "verbose")
     parsers.check_names(arguments, {*build.PLAIN_ARGUMENTS, *SEARCHABLE, *ours}, "argument")
-    budget = parsers.budget(budget)
+    environment = environment or ENVIRONMENT.get()
+    budget = Budget(parsers.budget(budget), environment.clock)
     if storage is not None and not isinstance(storage, str | os.PathLike):
         raise UsageError("storage must be a database URL or the path of a journal file.")
     step, restore = _step(step, restore)
@@ -224,8 +229,9 @@ def parse(
         others=plain,
         step=step,
         restore=restore,
-        device=Device(find_device(device, restore)),
+        device=environment.device(find_device(device, restore)),
         lengths=lengths,
+        environment=environment,
         budget=budget,
         cache=parsers.boolean("cache", cache),
         storage=None if storage is None else os.fspath(storage),

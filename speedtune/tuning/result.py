@@ -2,24 +2,45 @@
 
 import os
 import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import cattrs
+import optuna
+
 from speedtune.distributed.messaging import own_rank
 from speedtune.errors import SpeedtuneWarning
+from speedtune.loading.config import Config
 from speedtune.records.results import Outcome
 from speedtune.report import page, saved_run
-from speedtune.report.progress import Progress
+from speedtune.report.saved_run import SavedRun
 from speedtune.report.summary import paste_line, print_summary
-from speedtune.tuning.request import Request
-from speedtune.tuning.session import Session
 
 
+@dataclass(frozen=True, kw_only=True)
 class Result(Outcome):
     """Rates are projected over a whole epoch, and None where nothing could be measured.
 
     The two intervals are 90% intervals. When the baseline stays, `speedup` is 1.
     """
+
+    config: Config
+    study: optuna.Study | None = field(default=None, repr=False)
+    _build: Callable[[], Any] = field(repr=False, compare=False)
+
+    def loader(self) -> Any:
+        """The tuned loader. A passed loader that needs no change is returned itself."""
+        return self._build()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data under the same names, as `--json` prints it. The study is given by name."""
+        return {
+            **asdict(Outcome(**{each.name: getattr(self, each.name) for each in fields(Outcome)})),
+            "config": {**self.config.values(), **self.config.to_dict()},
+            "study": self.study and self.study.study_name,
+        }
 
     def _record(self) -> dict[str, Any]:
         return {**self.to_dict(), "paste": paste_line(self.config)}
@@ -31,12 +52,7 @@ class Result(Outcome):
             saved_run.write(Path(path), self._record())
 
     def _repr_html_(self) -> str:
-        return page.render(self._record(), whole=False)
-
-
-def run_session(request: Request, verbose: bool, began: float) -> Result:
-    with Progress(verbose and not own_rank()) as progress:
-        return Result(**vars(Session(request, progress, began).run()))
+        return page.render(cattrs.structure(self._record(), SavedRun), whole=False)
 
 
 def announce(result: Result, verbose: bool, paste: str | None = None) -> None:

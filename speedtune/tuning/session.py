@@ -1,182 +1,164 @@
-"""One tuning run, from a checked request to its outcome."""
+"""One tuning run, from a checked request to its result."""
 
 import os
 import signal
-import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
+
+import optuna
 
 from speedtune._compat.contracts import check_contracts
 from speedtune.distributed.bench import DistributedBench, Rank, follow, shared_space
-from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers
+from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers, own_rank
 from speedtune.distributed.synced_step import SyncedStep
 from speedtune.errors import SpeedtuneError, Unmeasurable
 from speedtune.loading.functions import is_function
-from speedtune.machine.fingerprint import fingerprint
-from speedtune.machine.limits import own_seat, read_limits
+from speedtune.machine.limits import own_seat
 from speedtune.machine.nvml import IDLE_PERCENT
 from speedtune.measure.isolation.signals import Terminated, sigterm_unwinds
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.step.snapshot import Snapshot, process_state_kept
-from speedtune.notices import warning
+from speedtune.notices import Notice, warning
 from speedtune.records.measurements import Bench, TrialFailed
-from speedtune.records.results import Outcome, Trial, read_back
-from speedtune.search.runner import Trials, window_seconds
+from speedtune.records.results import Conclusion, Outcome
+from speedtune.report.progress import Progress
+from speedtune.search.history import History
+from speedtune.search.runner import TrialRunner
+from speedtune.search.select_winner import select_winner
 from speedtune.search.space import Space
-from speedtune.search.study import Journal
-from speedtune.settings import Settings
+from speedtune.search.study import SearchStudy
 from speedtune.tuning.function_workload import FunctionWorkload
 from speedtune.tuning.loader_workload import LoaderWorkload
 from speedtune.tuning.outcome import Workload, conclude
 from speedtune.tuning.request import Request
-from speedtune.tuning.result_cache import Cache, key
-
-
-class Progress(Protocol):
-    def doing(self, text: str) -> None: ...
-
-    def finished(self, trial: Trial) -> None: ...
+from speedtune.tuning.result import Result
+from speedtune.tuning.result_cache import ResultCache
+from speedtune.tuning.space_builder import safe_workers
 
 
 class Session:
-    """In a process group every rank runs one, and all of them end on the same outcome."""
+    """In a process group every rank runs one, and all of them end on the same conclusion."""
 
-    def __init__(self, request: Request, progress: Progress, began: float) -> None:
-        self.request, self.progress, self.began = request, progress, began
-        self.limits, self.machine = read_limits(), fingerprint()
-        self._stack = ExitStack()
+    def __init__(self, request: Request, verbose: bool) -> None:
+        self.request, self.budget = request, request.budget
+        self.limits, self.machine = request.environment.limits(), request.environment.fingerprint()
+        self._progress, self._stack = Progress(verbose and not own_rank()), ExitStack()
+        self._study: optuna.Study | None = None
         self.workload: Workload = (
             FunctionWorkload(request)
             if is_function(request.source)
             else LoaderWorkload(request, self._stack)
         )
-        self._workers_by_rank: list[int] | None = None
 
-    @property
-    def deadline(self) -> float:
-        return self.began + self.request.budget - min(0.5, self.request.budget / 20)
-
-    def run(self) -> Outcome:
+    def run(self) -> tuple[Result, list[Notice]]:
+        """The result, and its warnings with their codes."""
         try:
             check_contracts()
-            with sigterm_unwinds(), process_state_kept(self.request.device), self._stack:
-                outcome = self._with_ranks() if has_peers() else self._tune(None)
+            kept = process_state_kept(self.request.device)
+            with self._progress, sigterm_unwinds(), kept, self._stack:
+                conclusion = self._with_ranks() if has_peers() else self._tune(None)
         except Unmeasurable as reason:
-            outcome = self._unmeasured(reason)
+            conclusion = self._unmeasured(reason)
         except Terminated:
             signal.raise_signal(signal.SIGTERM)
-            outcome = self._unmeasured(Unmeasurable("SIGTERM ended the tuning."))
-        return replace(outcome, seconds=time.perf_counter() - self.began)
+            conclusion = self._unmeasured(Unmeasurable("SIGTERM ended the tuning."))
+        workload, winner = self.workload, conclusion.outcome.config
+        warnings = list(dict.fromkeys(conclusion.warnings))
+        outcome = replace(
+            conclusion.outcome,
+            config=workload.config(winner, self.machine),
+            dataset=workload.name,
+            warnings=[each.text for each in warnings],
+            seconds=self.budget.elapsed,
+        )
+        return Result(**vars(outcome), study=self._study, _build=workload.builder(winner)), warnings
 
-    def _outcome(self, settings: Settings, **fields: Any) -> Outcome:
-        workload = self.workload
-        config, build = workload.config(settings, self.machine), workload.builder(settings)
-        return Outcome(config=config, _build=build, **{**fields, "dataset": workload.name})
-
-    def _unmeasured(self, reason: Unmeasurable) -> Outcome:
-        baseline, workers = self.request.baseline, self.workload.safe_workers(self.limits.cpus)
+    def _unmeasured(self, reason: Unmeasurable) -> Conclusion:
+        baseline, findings = self.request.baseline, self.workload.findings
+        workers = safe_workers(self.request, findings, self.limits.cpus)[1]
         settings = baseline.but(num_workers=0 if reason.workers_fail else workers)
-        outcome = "your settings stay" if settings == baseline else "workers were reduced"
-        warnings = [
-            *self.workload.warnings,
-            warning("not-measured", outcome=outcome, reason=reason),
-        ]
-        return self._outcome(settings, baseline=baseline, warnings=list(dict.fromkeys(warnings)))
+        effect = "your settings stay" if settings == baseline else "workers were reduced"
+        notice = warning("not-measured", outcome=effect, reason=reason)
+        return Conclusion(Outcome(config=settings, baseline=baseline), [*findings.warnings, notice])
 
-    def _with_ranks(self) -> Outcome:
-        channel = RankChannel("tune", 2 * self.request.budget)
-        own: Any = None
+    def _with_ranks(self) -> Conclusion:
+        channel = RankChannel("tune", 2 * self.budget.seconds)
+        own: Conclusion | Exception | None = None
         try:
-            self.limits = read_limits(seats=channel.gather(own_seat()))
-            self.began = time.perf_counter()  # Waiting for a late rank costs no budget.
+            self.limits = self.request.environment.limits(seats=channel.gather(own_seat()))
+            self.budget.began = self.budget.clock()  # Waiting for a late rank costs no budget.
             channel.patience += 600  # All are here. One may be in a long first step.
             own = self._tune(channel)
-            offer = own.to_dict(), self._workers_by_rank
         except TuningEnded:
-            offer = None
+            pass
         except (SpeedtuneError, Unmeasurable) as error:
-            own = offer = error  # type: ignore[assignment]
+            own = error
         except BaseException:
             channel.settle(Unmeasurable("the tuning was cut short."))
             raise
-        rank, agreed = channel.settle(offer)
+        rank, agreed = channel.settle(own)
         if isinstance(own, SpeedtuneError) or (rank == channel.rank and isinstance(own, Exception)):
             raise own
         if isinstance(agreed, Unmeasurable):
             raise Unmeasurable(f"on rank {rank}, {agreed}")
         if isinstance(agreed, SpeedtuneError):
             raise type(agreed)(f"On rank {rank}: {agreed}")
-        saved, counts = agreed
-        winner, fields = read_back(saved)
-        if winner == fields["baseline"]:
+        winner = agreed.outcome.config
+        if winner == agreed.outcome.baseline:
             winner = self._baseline  # Its worker count may be this rank's own.
-        elif counts:
-            winner = winner.but(num_workers=counts[channel.rank])
-        return self._outcome(winner, study=getattr(own, "study", None), **fields)
+        elif agreed.workers_by_rank:
+            winner = winner.but(num_workers=agreed.workers_by_rank[channel.rank])
+        return Conclusion(replace(agreed.outcome, config=winner), agreed.warnings)
 
-    def _tune(self, channel: RankChannel | None) -> Outcome:
-        request, workload = self.request, self.workload
+    def _tune(self, channel: RankChannel | None) -> Conclusion:
+        request, warnings = self.request, self.workload.findings.warnings
         snapshot = Snapshot(request.restore if callable(request.step) else [])
         card = self._stack.enter_context(request.device.open_card())
-        runner = (SyncedStep if channel else StepRunner)(
-            request.step, snapshot, request.device, card
-        )
+        step = (SyncedStep if channel else StepRunner)(request.step, snapshot, request.device, card)
         try:
-            bench, space = workload.prepare(runner, self.limits, self.deadline, self.progress.doing)
+            bench, space = self.workload.prepare(step, self.limits, self._progress.doing)
         except TrialFailed:
             raise Unmeasurable(
-                f"reading gave no answer within the budget of {request.budget:g} s. It hangs in a "
-                "child process, as on a lock held at fork, or needs a larger budget."
+                f"reading gave no answer within the budget of {self.budget.seconds:g} s. It hangs "
+                "in a child process, as on a lock held at fork, or needs a larger budget."
             ) from None
         if (idle := card.idle_percent()) > IDLE_PERCENT:
-            workload.warnings.append(warning("gpu-busy", percent=idle))
+            warnings.append(warning("gpu-busy", percent=idle))
             bench.traits = replace(bench.traits, gpu_shared=True)
-        self._baseline = space.baseline
-        if channel and isinstance(runner, SyncedStep):
-            runner.channel = channel
-            node = f"{own_seat()[0]}/{os.environ.get('GROUP_RANK')}"
-            member = Rank(node, self.machine, self.limits, bench.traits, space, workload.warnings)
-            members = channel.gather(member, everywhere=False)
+        self._baseline, machines = space.baseline, [self.machine]
+        if channel and isinstance(step, SyncedStep):
+            step.channel, node = channel, f"{own_seat()[0]}/{os.environ.get('GROUP_RANK')}"
+            own = Rank(node, self.machine, self.limits, bench.traits, space, warnings)
+            ranks = channel.gather(own, everywhere=False)
             if channel.rank:
-                follow(bench, runner)
-            bench, space = (
-                DistributedBench(bench, runner, members),
-                shared_space(members),
-            )
-            workload.warnings += [text for each in members[1:] for text in each.warnings]
-        return self._study(bench, space, snapshot)
+                follow(bench, step)
+            bench, space = DistributedBench(bench, step, ranks), shared_space(ranks)
+            machines = [rank.machine for rank in ranks]
+            warnings += [each for rank in ranks[1:] for each in rank.warnings]
+        return self._search(bench, space, machines, snapshot)
 
-    def _study(self, bench: Bench, space: Space, snapshot: Snapshot) -> Outcome:
-        request, workload, progress = self.request, self.workload, self.progress
-        probe = None
+    def _search(self, bench: Bench, space: Space, machines: Any, snapshot: Snapshot) -> Conclusion:
+        request, workload, budget = self.request, self.workload, self.budget
+        probe = cache = None
         with suppress(TrialFailed):  # The study meets this failure again, and records it.
-            seconds = window_seconds(request.budget) / 2
-            probe = bench.probe(space.baseline.batching, seconds, self.deadline)
-        space = workload.after_probe(space)
-
-        members = bench.members if isinstance(bench, DistributedBench) else []
-        machines = [member.machine for member in members] or [self.machine]
-        identity = workload.identity()
+            probe = bench.probe(space.baseline.batching, budget.window / 2, budget.left)
+        space, identity = workload.after_probe(space), workload.identity()
         kind = identity and [machines, request.device.place.type, identity]
-        cache = Cache(key(kind, request, space, bench.limits)) if kind and request.cache else None
-        if cache and probe and (saved := cache.read(probe, bench.limits)):
-            with suppress(KeyError, TypeError):
-                winner, fields = read_back(saved)
-                self._workers_by_rank = fields.pop("workers_by_rank")
-                return self._outcome(winner, **{**fields, "cached": True})
+        if kind and probe and request.cache:
+            cache = ResultCache([kind, space, budget.seconds, request.storage], bench.limits, probe)
+        if cache and (saved := cache.read()):
+            return replace(saved, outcome=replace(saved.outcome, cached=True))
 
-        journal = Journal(space, request.storage, about={"machine": self.machine}, kind=kind)
-        trials = Trials(
-            bench, space, journal, request.budget, self.deadline, progress.doing, progress.finished
-        )
-        winner, fields, self._workers_by_rank = conclude(request, workload, trials, self.began)
-        fields["warnings"] += [warning("unlisted-state", kind=kind) for kind in snapshot.unlisted]
-        outcome = self._outcome(winner, **fields)
-        if probe and any(t.phase == "confirm" and not t.failure for t in outcome.trials):
-            journal.close(winner)
-            if cache and not trials.unsettled:
-                met = [need for need in trials.needs(winner) if need.met(bench.limits)]
-                saved = {**outcome.to_dict(), "workers_by_rank": self._workers_by_rank}
-                cache.write(probe, met, saved)
-        return outcome
+        study = SearchStudy(space, request.storage, kind, machine=self.machine)
+        history = History(space, bench.limits, bench.traits, budget)
+        runner = TrialRunner(bench, study, history, self._progress.doing, self._progress.finished)
+        selection = select_winner(runner)
+        conclusion = conclude(workload, runner, selection)
+        conclusion.warnings.extend(warning("unlisted-state", kind=k) for k in snapshot.unlisted)
+        trials = conclusion.outcome.trials
+        confirmed = bool(probe) and any(t.phase == "confirm" and not t.failure for t in trials)
+        self._study = study.finish(selection.winner, trials, confirmed)
+        if cache and confirmed and not selection.unsettled:
+            cache.write(conclusion, runner.history.needs(selection.winner))
+        return conclusion

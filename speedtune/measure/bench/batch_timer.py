@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from speedtune._compat.dataloader import Fetch, wrap_next_fetcher
 from speedtune.loading.fetching import Threaded, fetches_singly
+from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.records.measurements import Seconds
 
 _WORKER = np.dtype([(name, "f8") for name in ("batches", "busy", "ended", "stop")])
@@ -26,7 +27,6 @@ _BATCH = np.dtype(
         )
     ]
 )
-FAST_SAMPLE_SECONDS = 1e-4  # Timing samples faster than this one by one would distort them.
 
 
 class BatchLog:

@@ -5,7 +5,7 @@ import os
 import pickle
 import signal
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -30,6 +30,7 @@ from speedtune.measure.isolation.reader_process import Reader, dumps
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.sample_costs import private_bytes
 from speedtune.measure.survey.sharding import Sharding, find_sharding
+from speedtune.records.budget import Budget, Share
 from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
 from speedtune.settings import Settings
 
@@ -164,8 +165,6 @@ def _end_workers(carrier: Loader) -> None:
 class FunctionBench:
     """Each trial builds the loader in a new child. The step is timed in the probe, and added."""
 
-    clock = staticmethod(time.perf_counter)
-
     def __init__(
         self,
         function: functions.Function,
@@ -179,19 +178,17 @@ class FunctionBench:
         self.traits = Traits(None, 0.02)
         self._probes: dict[Settings, tuple[Probe, _Seen]] = {}
 
-    def _reader(self, deadline: float) -> Reader:
+    def _reader(self, deadline: Callable[[], float]) -> Reader:
         return Reader(self._carrier, start_method(None), descriptors.inherited(()), deadline)
 
-    def streams(
-        self, settings: Settings, seconds: float, deadline: float
-    ) -> list[tuple[Sharding, bool]]:
-        with self._reader(deadline) as reader:
-            return reader.call(_streams, settings, seconds)
+    def streams(self, settings: Settings, budget: Budget) -> list[tuple[Sharding, bool]]:
+        with self._reader(budget.deadline) as reader:
+            return reader.call(_streams, settings, Share.STREAM_CHECK * budget.seconds)
 
     def _see(self, settings: Settings, seconds: float, deadline: float, keep: bool) -> _Seen:
-        with self._reader(deadline) as reader:
+        with self._reader(lambda: deadline) as reader:
             seen = reader.call(_time, settings, seconds, keep)
-            reader.deadline += 1
+            reader.deadline = lambda: deadline + 1
             reader.call(_end_workers)
         self.traits = replace(
             self.traits,
@@ -215,10 +212,10 @@ class FunctionBench:
             estimated=bool(step.seconds.any()),
         )
 
-    def probe(self, batching: Settings, seconds: float, deadline: float) -> Probe:
+    def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         if batching not in self._probes:
-            began, runner = self.clock(), self._runner
-            lone = batching.but(num_workers=self._fewest)
+            began, runner = time.perf_counter(), self._runner
+            lone, deadline = batching.but(num_workers=self._fewest), began + limit
             seen = self._see(lone, seconds, deadline, runner.needs_batches)
             loaded, step = seen.loaded, no_workers.Stepped(np.zeros(1), 0.0)
             if loaded.kept:
@@ -229,13 +226,13 @@ class FunctionBench:
             run = replace(self._run(batching, seen, step, self._fewest), gpu=step.gpu)
             costs = (seen.cpu_seconds + 1e-9, step.seconds + 1e-9, step.cpu_seconds)
             weights = (loaded.batch_bytes, loaded.shared_bytes, loaded.tensors)
-            self._probes[batching] = Probe(run, *costs, *weights, self.clock() - began), seen
+            self._probes[batching] = Probe(run, *costs, *weights, time.perf_counter() - began), seen
         return self._probes[batching][0]
 
-    def run(self, settings: Settings, seconds: float, rate: float, deadline: float) -> Run:
+    def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
         probe, first = self._probes[settings.batching]
         try:
-            seen = self._see(settings, seconds, deadline, False)
+            seen = self._see(settings, seconds, time.perf_counter() + limit, False)
         except (WorkloadError, Unmeasurable) as error:
             if settings.num_workers <= self._fewest:
                 raise

@@ -13,36 +13,29 @@ from speedtune.loading.fetching import fetches_singly
 from speedtune.machine.limits import Limits
 from speedtune.machine.nvml import AVERAGING_SECONDS, Reading
 from speedtune.measure.bench import no_workers
-from speedtune.measure.bench.batch_timer import (
-    FAST_SAMPLE_SECONDS,
-    BatchLog,
-    BatchTimer,
-    SampleStride,
-)
+from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer, SampleStride
 from speedtune.measure.bench.merge_timings import summarise
 from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.bench.with_workers import LoaderRaised, run_with_workers
 from speedtune.measure.isolation.processes import ChildProcesses
 from speedtune.measure.isolation.read_samples import raise_if_batch_fails
 from speedtune.measure.step.runner import StepRunner
+from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.measure.survey.sample_picker import Plan
 from speedtune.measure.survey.survey import Survey
+from speedtune.records.budget import Share
 from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
 from speedtune.settings import Settings
-
-_SLOW = 1 / 30  # A batch or a step longer than this share of the budget is not run in full.
 
 
 class LoaderBench:
     """The real `Bench`. A batching is probed before any other run of it."""
 
-    clock = staticmethod(time.perf_counter)
-
     def __init__(self, survey: Survey, traits: Traits, runner: StepRunner, limits: Limits) -> None:
         self.survey, self.traits, self.runner, self.limits = survey, traits, runner, limits
         self.unpinned: str | None = None
         self._probes: dict[Settings, Probe] = {}
-        self._slow_seconds = _SLOW * survey.budget
+        self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
 
     def _pace(self, settings: Settings) -> SampleStride:
         each, size = self.survey.seen.typical_seconds, settings.batch_size or 1
@@ -136,10 +129,11 @@ class LoaderBench:
                     break
         return no_workers.Stepped(np.array([took + self.runner.given_seconds]), cpu, Reading())
 
-    def probe(self, batching: Settings, seconds: float, deadline: float) -> Probe:
+    def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         if batching in self._probes:
             return self._probes[batching]
-        runner, began = self.runner, self.clock()
+        runner, began = self.runner, time.perf_counter()
+        deadline = began + limit
         rate = (20 if batching.batch_indexing else 1) / (self.survey.seen.typical_seconds + 1e-6)
         loaded, run = self._load(batching, seconds, rate, runner.needs_batches)
         in_loop = ceiling = self._step(run, [], 0, 0, False)
@@ -147,9 +141,9 @@ class LoaderBench:
         if loaded.kept:
             in_loop = ceiling = self._warm_up(batching, loaded.kept[0], deadline)
             step_seconds = ceiling.seconds[0] - runner.given_seconds
-            if warmed := bool(self.clock() + step_seconds < deadline):
+            if warmed := bool(time.perf_counter() + step_seconds < deadline):
                 in_loop = ceiling = self._step(run, loaded.kept, seconds, deadline, False)
-            if runner.device.accelerated and self.clock() + 2 * step_seconds < deadline:
+            if runner.device.accelerated and time.perf_counter() + 2 * step_seconds < deadline:
                 in_loop = self._step(run, loaded.kept, self._window(seconds), deadline, True)
         step = float(ceiling.seconds.mean())
         if not runner.step:
@@ -162,18 +156,19 @@ class LoaderBench:
             loaded.batch_bytes,
             loaded.shared_bytes,
             loaded.tensors,
-            self.clock() - began,
+            time.perf_counter() - began,
             self._pace(batching).stride,
             0.0 if runner.step and step > self._slow_seconds else step,
             warmed,
         )
         return self._probes[batching]
 
-    def run(self, settings: Settings, seconds: float, rate: float, deadline: float) -> Run:
+    def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
         probe, runner = self._probes[settings.batching], self.runner
+        deadline = time.perf_counter() + limit
         step_too_slow = runner.step is not None and not probe.trial_step_seconds
         if settings.num_workers:
-            return self._parallel(settings, probe, step_too_slow, seconds, rate, deadline)
+            return self._with_workers(settings, step_too_slow, seconds, rate, deadline)
         keep = runner.needs_batches and not step_too_slow
         share = float(probe.run.fetch_seconds.mean())
         share = max(0.3, share / (share + probe.trial_step_seconds)) if keep else 1.0
@@ -193,15 +188,10 @@ class LoaderBench:
             run, self._step(run, loaded.kept, seconds, deadline, runner.device.accelerated)
         )
 
-    def _parallel(
-        self,
-        settings: Settings,
-        probe: Probe,
-        step_too_slow: bool,
-        seconds: float,
-        rate: float,
-        deadline: float,
+    def _with_workers(
+        self, settings: Settings, step_too_slow: bool, seconds: float, rate: float, deadline: float
     ) -> Run:
+        probe = self._probes[settings.batching]
         survey, runner, pace = self.survey, self.runner, self._pace(settings)
         seconds, size = self._window(seconds), probe.run.samples_per_batch
         step = float(probe.step_seconds.mean())
@@ -211,10 +201,10 @@ class LoaderBench:
         start = self.traits.worker_start_seconds + self.traits.first_read_seconds
         batch = float(probe.run.fetch_seconds.mean()) / pace.stride
         crowding = max(1.0, settings.num_workers / self.limits.cpus)
-        patience = max(survey.budget / 8, 2.0, 3 * crowding * (start + batch))
+        patience = max(survey.budget.seconds / 8, 2.0, 3 * crowding * (start + batch))
         patience += 3 * max([*survey.seen.seconds, *probe.run.slow_seconds])
         if settings.num_workers <= survey.own.num_workers:  # These have worked for the user.
-            patience = max(patience, survey.budget / 2)
+            patience = max(patience, survey.budget.seconds / 2)
         real = runner.step is not None and not step_too_slow
         loader = no_workers.trial_loader(survey.loader, settings, plan.batches if plan else None)
         prepare = BatchTimer(log, pace).install

@@ -19,15 +19,11 @@ from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable
 from speedtune.loading.build import is_stream, with_fetching
 from speedtune.machine.nvml import Reading
-from speedtune.measure.bench.batch_timer import (
-    FAST_SAMPLE_SECONDS,
-    BatchLog,
-    BatchTimer,
-    SampleStride,
-)
+from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer, SampleStride
 from speedtune.measure.isolation.read_samples import raise_if_batch_fails
 from speedtune.measure.isolation.reader_process import dumps
 from speedtune.measure.step.runner import StepRunner
+from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.measure.survey.sample_picker import spread
 from speedtune.records.measurements import Seconds
 from speedtune.settings import Settings

@@ -101,7 +101,9 @@ def _serve(pipe: Any, parcel: Any, threads: int) -> None:
 class Reader:
     """Calls `function(loader, ...)` in a child, with the deadline held from outside."""
 
-    def __init__(self, loader: Loader, method: str, inherited: Inherited, deadline: float) -> None:
+    def __init__(
+        self, loader: Loader, method: str, inherited: Inherited, deadline: Callable[[], float]
+    ) -> None:
         self._parcel = _Parcel(copied(loader, multiprocessing_context=None))
         self._processes = ChildProcesses(method, inherited)
         self._forks = method == "fork"
@@ -129,10 +131,10 @@ class Reader:
         self._stack.close()
 
     def _wait(self) -> bytes:
-        child = self._processes.children[0]
+        child, deadline = self._processes.children[0], self.deadline()
         try:
             while not self._pipe.poll(0.05) and child.is_alive():
-                if time.perf_counter() > self.deadline:
+                if time.perf_counter() > deadline:
                     self._processes.kill()
                     raise TrialFailed("time", "a child process gave no answer within the budget")
             if self._pipe.poll():

@@ -43,7 +43,7 @@ def scan_lengths(
     each = survey.seen.typical_seconds + 5e-6
     brief = len(dataset) * each < 2 * _CHUNK_SECONDS
     count = 1 if brief else int(max(1, min(cpus, survey.findings.most_workers, 16)))
-    allowed = (survey.deadline - time.perf_counter()) / 3
+    allowed = survey.budget.left / 3
     too_long = f"a scan of {len(dataset):,} samples would take about {{:,.1f}} s"
 
     with ExitStack() as stack:
@@ -53,7 +53,7 @@ def scan_lengths(
             if (need := len(indices) * each / count) > allowed:
                 raise NoLengths(too_long.format(len(dataset) * each / count))
             while len(readers) < (count if need > _CHUNK_SECONDS else 1):
-                reader = Reader(loader, survey.method, survey.inherited, survey.deadline)
+                reader = Reader(loader, survey.method, survey.inherited, survey.budget.deadline)
                 readers.append(stack.enter_context(reader))
                 if survey.findings.least_workers:
                     reader.call(become_worker)

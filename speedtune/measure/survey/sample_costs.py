@@ -19,6 +19,7 @@ from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import samples
 from speedtune.measure.survey.shared_state import generator_states
 
+FAST_SAMPLE_SECONDS = 1e-4  # Timing samples faster than this one by one would distort them.
 _SEGMENTS = 4
 _DETAILED = 48  # Samples whose content is looked at.
 

@@ -11,7 +11,6 @@ import os
 import pickle
 import random
 import stat
-import sysconfig
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ import numpy as np
 import torch
 
 from speedtune._compat.dataloader import Loader
+from speedtune.common.identity import LIBRARIES
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL_GENERATORS = (np.random.mtrand._rand, random._inst, torch.default_generator)
@@ -34,7 +34,6 @@ _OPAQUE = (
     *(str, bytes, int, float, type(None), np.ndarray, mmap.mmap, type),
     *(types.ModuleType, logging.Logger, logging.Handler),
 )
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 @dataclass
@@ -63,7 +62,7 @@ def parts_of(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
         for name, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
             if cell != types.CellType():
                 yield name, cell.cell_contents
-        if not code.co_filename.startswith(_LIBRARIES):
+        if not code.co_filename.startswith(LIBRARIES):
             names = (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
             yield from ((n, thing.__globals__[n]) for n in names if n in thing.__globals__)
     for owner in (thing, *type(thing).__mro__[:-1]):

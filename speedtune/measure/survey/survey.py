@@ -29,6 +29,7 @@ from speedtune.measure.survey.sample_picker import SamplePicker, draw
 from speedtune.measure.survey.shared_state import find_shared_state
 from speedtune.measure.survey.worker_checks import Findings, WorkerChecks
 from speedtune.notices import size, warning
+from speedtune.records.budget import Budget, Share
 from speedtune.records.measurements import Traits
 from speedtune.settings import Settings
 
@@ -38,7 +39,7 @@ _SURVEY_SAMPLES = 1000
 class Survey:
     """Starts the reading child, which lasts as long as `stack`, and runs the checks."""
 
-    def __init__(self, stack: ExitStack, loader: Loader, own: Settings, budget: float) -> None:
+    def __init__(self, stack: ExitStack, loader: Loader, own: Settings, budget: Budget) -> None:
         self.loader, self.own, self.budget = loader, own, budget
         self._stack, self.method = stack, start_method(loader.multiprocessing_context)
         self.findings, self._init_seconds = Findings(), 0.0
@@ -46,10 +47,9 @@ class Survey:
             self.findings.least_workers = 1
 
     def new_reader(self) -> Reader:
-        return Reader(self.loader, self.method, self.inherited, self.deadline)
+        return Reader(self.loader, self.method, self.inherited, self.budget.deadline)
 
-    def run(self, limits: Limits, may_persist: bool, deadline: float) -> Traits:
-        self.deadline = deadline
+    def run(self, limits: Limits, may_persist: bool) -> Traits:
         self._start()
         self.order = self.reader.call(draw)
         if self.order.epoch_samples == 0:
@@ -60,20 +60,14 @@ class Survey:
         if seen.on_device:
             raise self._on_device()
 
+        readers = self.reader, self.new_reader
         checks = WorkerChecks(
-            self.loader,
-            self.own,
-            self.shared,
-            seen,
-            keys,
-            self.reader,
-            self.new_reader,
-            self.findings,
+            self.loader, self.own, self.shared, seen, keys, *readers, self.findings
         )
         if self.method == "fork":
             checks.handles()
         if is_stream(self.loader):
-            checks.stream(self.budget / 10, samples is not None)
+            checks.stream(Share.STREAM_CHECK * self.budget.seconds, samples is not None)
         checks.generators()
         self.picker.warms_up = checks.repeats(samples, limits.memory_bytes, may_persist)
 
@@ -82,7 +76,9 @@ class Survey:
         growth = (seen.leak_bytes + seen.copy_bytes) * (samples or 0)
         if steep and growth > min(2**27, limits.memory_bytes / 10):
             # Believe steady growth only after a longer look: many caches have a cap.
-            grown = self._sample_costs(self.budget / 20, 8 * _SURVEY_SAMPLES)[0]
+            grown = self._sample_costs(
+                Share.GROWTH_CHECK * self.budget.seconds, 8 * _SURVEY_SAMPLES
+            )[0]
         leak = grown.leak_bytes if grown.leak_bytes > 1024 else 0.0
         if samples and leak * samples > limits.memory_bytes / 4:
             amounts = {"per_sample": size(leak), "per_epoch": size(leak * samples)}
@@ -135,13 +131,14 @@ class Survey:
 
     def _sample_costs(self, seconds: float, most: int) -> tuple[SampleCosts, Sequence[Any]]:
         keys, slots = self.fresh_keys(most)
-        seen = self.reader.call(sample_costs, keys, seconds, self.budget / 8, list(self.inherited))
+        at_most = Share.SLOWEST_LOOK * self.budget.seconds
+        seen = self.reader.call(sample_costs, keys, seconds, at_most, list(self.inherited))
         if slots is not None:
             self.picker.mark_read([slots[: len(seen.seconds)]])
         return seen, keys[: len(seen.seconds)]
 
     def _first_sample_costs(self) -> tuple[SampleCosts, Sequence[Any]]:
-        seconds = min(0.15, self.budget / 40)
+        seconds = min(0.15, Share.FIRST_LOOK * self.budget.seconds)
         connection = next(iter(self.shared.connections.values()), None)
         severed = Unmeasurable(
             f"reading needs the open connection {connection}, which no other process may use. "

@@ -10,14 +10,13 @@ from typing import Any
 from speedtune._compat.dataloader import Loader
 from speedtune.errors import Unmeasurable, WorkloadError
 from speedtune.loading.build import is_stream
-from speedtune.measure.bench.batch_timer import FAST_SAMPLE_SECONDS
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import pose_as_worker, seeded_digests
 from speedtune.measure.isolation.reader_process import Reader
-from speedtune.measure.survey.sample_costs import SampleCosts, read_seconds
+from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS, SampleCosts, read_seconds
 from speedtune.measure.survey.sharding import MOST_SHARDS, Sharding, find_sharding
 from speedtune.measure.survey.shared_state import SharedState, generator_states
-from speedtune.notices import warning
+from speedtune.notices import Notice, warning
 from speedtune.settings import Settings
 
 
@@ -28,7 +27,7 @@ class Findings:
     least_workers: int = 0
     most_workers: float = math.inf
     shards: int | None = None
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
 
     def limit(self, workers: int, code: str, **values: object) -> None:
         self.most_workers = min(self.most_workers, workers)
@@ -66,7 +65,7 @@ def _digests_as_worker(loader: Loader, id: int, keys: Sequence[Any]) -> list[byt
 
 @dataclass
 class WorkerChecks:
-    """`keys` are those that the glance read through `reader`; `new_reader` starts another child."""
+    """`keys` are those that the first look read through `reader`; `new_reader` starts another child."""
 
     loader: Loader
     own: Settings

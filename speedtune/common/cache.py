@@ -1,0 +1,35 @@
+"""The cache folder. A file there that is damaged, or can't be written, only costs time."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cattrs
+import platformdirs
+
+from speedtune.common.files import write_atomically
+from speedtune.common.identity import hashed
+from speedtune.errors import UsageError
+
+T = TypeVar("T")
+
+
+def cache_path(kind: str, key: Any, suffix: str = ".json") -> Path:
+    folder = os.environ.get("SPEEDTUNE_CACHE_DIR") or platformdirs.user_cache_dir("speedtune")
+    return Path(folder, f"{kind}-{hashed(key)}{suffix}")
+
+
+def read_cached(path: Path, kind: type[T]) -> T | None:
+    with suppress(OSError, ValueError, cattrs.BaseValidationError):
+        return cattrs.structure(json.loads(path.read_bytes()), kind)
+    return None
+
+
+def write_cached(path: Path, content: Any) -> None:
+    """`content` is bytes or a dataclass. Tunes that run at once can't damage each other's file."""
+    data = content if isinstance(content, bytes) else json.dumps(asdict(content)).encode()
+    with suppress(UsageError):
+        write_atomically(path, data)

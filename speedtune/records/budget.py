@@ -1,0 +1,41 @@
+"""The time that tuning may take, and how it is shared out."""
+
+import time
+from collections.abc import Callable
+
+
+class Share:
+    """Shares of the budget. The first group are lengths, and the second are points in time."""
+
+    FIRST_LOOK, SLOWEST_LOOK, GROWTH_CHECK, STREAM_CHECK = 1 / 40, 1 / 8, 1 / 20, 1 / 10
+    SLOW_BATCH = 1 / 30  # A batch or a step that takes longer is not run in full.
+    OVERRUN = 1 / 6  # What a search trial may take beyond three times its expected length.
+
+    EXPLORING_ENDS, SEARCH_ENDS, PROBING_ENDS, CONFIRMING_ENDS = 0.3, 0.55, 0.6, 0.7
+    ENOUGH_ALONE, ENOUGH_COMPARED = 0.11, 0.35  # From here on, a clear result need not be precise.
+    UNTRIED_BLAMED, UNCONFIRMED_BLAMED = 0.4, 0.5  # From here on, a gap is the budget's fault.
+
+
+class Budget:
+    def __init__(self, seconds: float, clock: Callable[[], float]) -> None:
+        self.seconds, self.clock, self.began = seconds, clock, clock()
+        # What one trial times, unless its workers need longer to deliver a batch each.
+        self.window = min(max(0.02, seconds / 50), 0.6 * max(1.0, seconds / 60))
+
+    @property
+    def elapsed(self) -> float:
+        return self.clock() - self.began
+
+    @property
+    def left(self) -> float:
+        """In seconds, less a reserve for cleaning up."""
+        return self.seconds - min(0.5, self.seconds / 20) - self.elapsed
+
+    @property
+    def spent(self) -> float:
+        """The share that is gone."""
+        return 1 - self.left / self.seconds
+
+    def deadline(self) -> float:
+        """On `time.perf_counter`, which real processes are timed by."""
+        return time.perf_counter() + self.left
