@@ -138,3 +138,23 @@ def test_text_files_that_invite_a_misreading(tmp_path, name, text, expected):
     assert read_texts(tmp_path / name, None)[0] == expected
     with pytest.raises(SpeedtuneError, match="would overwrite"):
         read_options({"target": str(tmp_path / name), "output": str(tmp_path / name)})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    ["café", "£5", "5 €", "\x07½ \x1b[0m", '<?xml encoding="koi8-r"?>é', "words " * 50_000 + "é"],
+    ids=range(6),
+)
+def test_texts_that_mislead_an_encoding_guesser(tmp_path, text, encoding):
+    (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert read_texts(path, None)[0] == [text]
+
+
+def test_a_stray_byte_and_no_bytes(tmp_path, caplog):
+    (path := tmp_path / "a.txt").write_bytes(b"caf\xe9\n\x81")
+    assert read_texts(path, None)[0][0] == "café"
+    path.write_bytes(b"")
+    with pytest.raises(SpeedtuneError, match="no text"):
+        read_texts(path, None)
+    assert not caplog.records

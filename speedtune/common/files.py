@@ -1,6 +1,5 @@
 """Reads users' text and YAML files, and writes files atomically."""
 
-import codecs
 import os
 import re
 import uuid
@@ -18,12 +17,10 @@ MAX_NODES = 10_000  # With every alias expanded.
 
 def decode(data: bytes) -> str:
     """Text in UTF-8, in UTF-16 with its byte order mark, or else in Windows-1252."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    from bs4 import UnicodeDammit
+
+    tried = ["utf-8", "cp1252", "latin-1"]  # The last takes any byte, so nothing is guessed.
+    return str(UnicodeDammit(data, user_encodings=tried).unicode_markup) if data else ""
 
 
 class _Loader(yaml.SafeLoader):
