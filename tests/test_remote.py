@@ -127,3 +127,16 @@ def test_other_fsspec_urls(tmp_path):
 )
 def test_redaction(text, shown):
     assert redacted(text) == shown
+
+
+def test_retries_leave_the_seeded_random_alone_and_skip_a_missing_file(proxy):
+    import random
+
+    from speedtune.sources.remote import Store
+
+    store = Store("s3://bucket/photos2")
+    assert store.read("bad.png") == b"junk"
+    proxy.faults, proxy.requests, state = 1, 0, random.getstate()
+    with pytest.raises(speedtune.SpeedtuneError, match="There is no"):
+        store.read("gone.png")
+    assert proxy.requests == 2 and random.getstate() == state

@@ -4,17 +4,23 @@ import os
 import random
 import re
 import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
+
+import tenacity
 
 from speedtune.errors import SpeedtuneError, UsageError
 from speedtune.notices import redacted
 
 T = TypeVar("T")
 ATTEMPTS = 4
-_FIRST_PAUSE_SECONDS = 0.1
+_retried = tenacity.Retrying(  # Its own jitter would draw from the user's seeded `random`.
+    wait=lambda state: random.SystemRandom().uniform(0, 0.1 * 2**state.attempt_number),
+    stop=tenacity.stop_after_attempt(ATTEMPTS),
+    retry=tenacity.retry_if_exception_message(match="Can't reach"),
+    reraise=True,
+)
 _SECRET_WORDS = ("key", "secret", "token", "password")
 _S3_CONFIG = {
     "connect_timeout": 2,
@@ -35,9 +41,7 @@ class Store:
                 "storage_options or fsspec's variables."
             )
         self._url, self._options = url, dict(options or {})
-        self._clients: dict[
-            int, tuple[Any, str]
-        ] = {}  # A parent's is kept: closing it could block.
+        self._clients: dict[int, tuple[Any, str]] = {}  # Keeps a parent's: closing could block.
         self._locks: dict[int, threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,24 +89,20 @@ class Store:
                 text = text.replace(value, "***")
         return text.rstrip(".")
 
-    def _retried(self, what: str, action: Callable[[], T]) -> T:
-        for attempt in range(ATTEMPTS):
-            time.sleep(
-                attempt and _FIRST_PAUSE_SECONDS * 2**attempt * random.SystemRandom().random()
-            )
-            try:
-                return action()
-            except SpeedtuneError:
-                raise
-            except FileNotFoundError:
-                raise UsageError(f"There is no {what}. Check the bucket and the path.") from None
-            except Exception as error:
-                cause = self._cause(error)
-                if isinstance(error, PermissionError) or type(error).__name__ in _NO_CREDENTIALS:
-                    raise UsageError(
-                        f"No access to {what} ({cause}). Set or check the credentials; for S3 "
-                        "these are AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
-                    ) from None
+    def _attempt(self, what: str, action: Callable[[], T]) -> T:
+        try:
+            return action()
+        except SpeedtuneError:
+            raise
+        except FileNotFoundError:
+            raise UsageError(f"There is no {what}. Check the bucket and the path.") from None
+        except Exception as error:
+            cause = self._cause(error)
+            if isinstance(error, PermissionError) or type(error).__name__ in _NO_CREDENTIALS:
+                raise UsageError(
+                    f"No access to {what} ({cause}). Set or check the credentials; for S3 "
+                    "these are AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+                ) from None
         raise UsageError(
             f"Can't reach {what} after {ATTEMPTS} attempts ({cause}). "
             "Check the endpoint, the URL and the network."
@@ -120,11 +120,11 @@ class Store:
                 client.dircache.clear()
             return found
 
-        return self._retried(self.name, find)
+        return _retried(self._attempt, self.name, find)
 
     def read(self, path: str) -> bytes:
-        def fetch() -> bytes:
+        def fetch() -> Any:
             client, root = self._client()
-            return bytes(client.cat_file(f"{root}/{path}"))
+            return client.cat_file(f"{root}/{path}")
 
-        return self._retried(f"{self.name}/{path}", fetch)
+        return bytes(_retried(self._attempt, f"{self.name}/{path}", fetch))
