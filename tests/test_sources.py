@@ -158,3 +158,17 @@ def test_a_stray_byte_and_no_bytes(tmp_path, caplog):
     with pytest.raises(SpeedtuneError, match="no text"):
         read_texts(path, None)
     assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("text\tids\nYes, good\t[1, 2, 3]\nNo, bad\t[4, 5, 6]\n", ["Yes, good", "No, bad"]),
+        ("Reviews, 2024\n\ntext;label\nWell, fine;1\nYes, good;1\n", ["Well, fine", "Yes, good"]),
+        ('id\ttext\n0\tit\'s the dog\'s\n1\t"a 5"" nail"\n', ["it's the dog's", 'a 5" nail']),
+        ('text\n"one, two"\na; b; c\n', ["one, two", "a; b; c"]),
+    ],
+)
+def test_tables_that_mislead_a_separator_sniffer(tmp_path, text, expected):
+    (path := tmp_path / "a.csv").write_text(text)
+    assert read_texts(path, None)[0] == expected
