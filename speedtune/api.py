@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 
+from speedtune.machine.environment import ENVIRONMENT
 from speedtune.measure.isolation.processes import refuse_while_bootstrapping
-from speedtune.settings import SEARCHABLE
 from speedtune.tuning.request import parse
 from speedtune.tuning.result import Result, announce
 from speedtune.tuning.session import Session
@@ -65,17 +65,10 @@ def tune(
         verbose: prints progress and a summary to stderr. Without it, warnings go to `warnings`.
         loader_arguments: DataLoader's other arguments, such as `shuffle` and `collate_fn`.
     """
-    given = {k: v for k, v in locals().items() if k in SEARCHABLE and v is not _LEFT_OUT}
+    given = {name: value for name, value in locals().items() if value is not _LEFT_OUT}
+    del given["dataset"], given["loader_arguments"]
     refuse_while_bootstrapping()
-    training: dict[str, Any] = {
-        "step": step,
-        "restore": restore,
-        "device": device,
-        "lengths": lengths,
-    }
-    options: dict[str, Any] = {"budget": budget, "cache": cache, "storage": storage}
-    request = parse(dataset, loader_arguments | given, **training, **options)
-    result, _ = Session(request, verbose).run()
+    result, _ = Session(parse(dataset, loader_arguments | given, ENVIRONMENT.get()), verbose).run()
     announce(result, verbose)
     return result
 

@@ -13,6 +13,7 @@ import typer
 
 from speedtune import __version__
 from speedtune.errors import SpeedtuneError, SpeedtuneWarning, UsageError
+from speedtune.settings import SAMPLINGS
 
 app = typer.Typer(
     add_completion=False,
@@ -111,6 +112,7 @@ def _short_errors() -> Iterator[None]:
 
 
 Text = str | None
+_OUTPUT, _PAGE = ("--output", "-o"), Path("report.html")
 
 
 @app.command()
@@ -120,12 +122,12 @@ def auto(
     batch_size: Annotated[Text, _option("Samples in a batch.", "VALUES")] = None,
     num_workers: Annotated[Text, _option("Worker processes.", "VALUES")] = None,
     prefetch_factor: Annotated[Text, _option("Batches queued for each worker.", "VALUES")] = None,
-    pin_memory: Annotated[Text, _option("true or false.", "VALUES")] = None,
-    sampling: Annotated[
-        Text, _option("sequential, random, bucket, tokens or block.", "VALUES")
+    pin_memory: Annotated[
+        Text, _option("Pin batches, for faster copies to a GPU.", "VALUES")
     ] = None,
-    persistent_workers: Annotated[Text, _option("true or false.", "VALUES")] = None,
-    in_order: Annotated[Text, _option("true or false.", "VALUES")] = None,
+    sampling: Annotated[Text, _option(f"{', '.join(SAMPLINGS)}.", "VALUES")] = None,
+    persistent_workers: Annotated[Text, _option("Keep workers between epochs.", "VALUES")] = None,
+    in_order: Annotated[Text, _option("Deliver batches in the sampler's order.", "VALUES")] = None,
     fetch_threads: Annotated[Text, _option("Threads that fetch a batch.", "VALUES")] = None,
     shuffle: Annotated[bool | None, typer.Option(help="Shuffle, or keep the order.")] = None,
     drop_last: Annotated[bool | None, typer.Option(help="Drop a short last batch.")] = None,
@@ -144,9 +146,7 @@ def auto(
     budget: Annotated[Text, _option("The most time to take (30).", "SECONDS")] = None,
     cache: Annotated[bool | None, typer.Option(help="Reuse this machine's result.")] = None,
     storage: Annotated[Text, _option("An Optuna database URL or journal file.", "WHERE")] = None,
-    output: Annotated[
-        Text, _option("The config (speedtune.yaml).", "PATH", "--output", "-o")
-    ] = None,
+    output: Annotated[Text, _option("The config (speedtune.yaml).", "PATH", *_OUTPUT)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings.")] = False,
 ) -> None:
@@ -155,7 +155,7 @@ def auto(
     TARGET is a folder or URL of images, a .txt, .jsonl or .csv file, a YAML study file, or a
     Dataset or DataLoader named as file.py:name or package.module:name. With none, a demo runs.
 
-    VALUES is one value to fix, several such as 32,64 to search, or auto.
+    VALUES is one value to use (32, true), several to search (32,64), or auto.
     """
     flags = {k: v for k, v in context.params.items() if k not in ("as_json", "quiet")}
     with _short_errors():
@@ -187,9 +187,7 @@ def run(
 @app.command()
 def report(
     config: Annotated[Path, typer.Argument(metavar="[CONFIG]")] = Path("speedtune.yaml"),
-    output: Annotated[Path, _option("The page (report.html).", "PATH", "--output", "-o")] = Path(
-        "report.html"
-    ),
+    output: Annotated[Path, _option("The page (report.html).", "PATH", *_OUTPUT)] = _PAGE,
 ) -> None:
     """Write the run behind a config as one HTML page."""
     from speedtune.report.page import write_report

@@ -12,58 +12,59 @@ WARNINGS = {
     # Changes to what the model learns, all of them asked for.
     "batch-size-changed": (
         "The batch size went from {old} to {new}, which affects learning. "
-        "Review the learning rate, or narrow batch_size and sampling."
+        "Review the learning rate, or give batch_size and sampling a single value each."
     ),
     "sampling-changed": (
-        "Sampling went from {old} to {new}: {effect}. Check accuracy once, or fix sampling."
+        "Sampling went from {old} to {new}: {effect}. "
+        "Check your accuracy, or give sampling a single value."
     ),
     # Datasets that workers would get wrong.
     "unsharded-stream": (
-        "The stream does not shard: {evidence}. With N workers each sample could come N times, so "
-        "it gets at most {limit}. Split it by torch.utils.data.get_worker_info() to use more."
+        "The IterableDataset does not shard (split itself among workers): {evidence}. Samples "
+        "could repeat, so it gets at most {limit}. Split it by get_worker_info() to use more."
     ),
     "few-shards": (
-        "The stream has {shards} shards, so more than {shards} workers would sit idle. "
+        "The IterableDataset has {shards} shards, so more than {shards} workers would sit idle. "
         "Write more shards to use more."
     ),
     "stream-drops-last": (
-        "With drop_last, each worker of a stream drops its own last batch, so more than {limit} "
-        "would lose more samples. Pass drop_last=False to search further."
+        "With drop_last, each worker of an IterableDataset drops its own last batch, so more than "
+        "{limit} would lose more samples. Pass drop_last=False to try more workers."
     ),
     "shared-handle": (
-        "{handle} is open before workers fork, and {evidence}. It gets at most {limit}. "
+        "{handle} is open before workers fork, and {evidence}. The loader gets at most {limit}. "
         "Open it on first use inside __getitem__, or in worker_init_fn."
     ),
     "inherited-handle": (
         "{handle} is open before workers fork. Workers returned the same {count} samples as a "
-        "single reader, but its library may not promise that. Open it on first use."
+        "single process, but its library may not promise that. Open it on first use."
     ),
     "own-generator": (
         "{path} is copied into every worker, so its random numbers repeat across workers and "
-        "epochs. It gets at most {limit}. Draw from torch's, NumPy's or Python's global generator, "
-        "or reseed it in worker_init_fn."
+        "epochs. The loader gets at most {limit}. Draw from torch's, NumPy's or Python's global "
+        "generator, or reseed it in worker_init_fn."
     ),
     "own-cache": (
         "Repeat reads are {factor:.0f}x faster, but only in the same process, and that cache dies "
-        "with each worker. It gets at most {limit}. Pass persistent_workers=True, or fill the "
-        "cache before training."
+        "with each worker. The loader gets at most {limit}. Pass persistent_workers=True, or fill "
+        "the cache before training."
     ),
     "unpinned-batch": (
         "Pinning skips the tensors inside {kind}, so it can't help. "
         "Give that class a pin_memory() method."
     ),
     "fixed-workers-unsafe": (
-        "num_workers={fixed} is kept because you fixed it, but only {limit} is known to be safe. "
-        "Leave num_workers out, or mend the dataset."
+        "num_workers={fixed} is kept because you asked for it, but only {limit} is known to be "
+        "safe. Leave num_workers out, or make the dataset safe for more workers."
     ),
     # Limits of the machine.
     "trial-failed": "{settings} failed and was ruled out: {reason}.",
     "small-shared-memory": (
-        "Shared memory ({have}) holds the rate down; with {need}, it would be about {gain:.0%} "
-        "higher (estimated). In Docker, raise --shm-size."
+        "Shared memory ({have}) limits the speed. With {need}, the rate would be about "
+        "{gain:.0%} higher (estimated). In Docker, raise --shm-size."
     ),
     "limited": (
-        "The limit on {resource} holds the rate down; without it, the rate would be about "
+        "The limit on {resource} slows loading down. Without it, the rate would be about "
         "{gain:.0%} higher (estimated). Raise that limit."
     ),
     "does-not-fit": (
@@ -81,7 +82,7 @@ WARNINGS = {
     # How far the result can be trusted.
     "not-measured": "Nothing was measured, and {outcome}: {reason}",
     "short-budget": "The budget of {budget:g} s {effect}. Raise budget.",
-    "no-lengths": "Length buckets were left out: {reason}. Pass lengths=, or raise budget.",
+    "no-lengths": "Batching by length was not tried: {reason}. Pass lengths=, or raise budget.",
     "unlisted-state": (
         "The step used {kind}, which is not in restore. Its parameters and state were put back, "
         "but buffers and schedulers that go with it were not. Add them to restore."

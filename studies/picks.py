@@ -24,7 +24,7 @@ from stopwatch import Record, epoch_rate
 from workloads import WORKLOADS, Workload
 
 import speedtune
-from speedtune.search import sampler
+from speedtune.search.sampler import candidates, cheapest_of_best
 
 SEEDS, RANDOM_SEEDS, REPEATS = 5, 2, 3
 NEAR = 0.8  # Picks above this share of the grid's best are timed again, interleaved.
@@ -84,12 +84,12 @@ def model_alone(workload: Workload) -> dict[str, Any]:
     """The pipeline model's favourite after the probe, with no trial to correct it."""
     found = {}
 
-    def stop(trials: Any) -> None:
-        best = sampler._cheapest_of_best(trials, sampler._outlooks(trials))
-        found.update(pick=_pick(best), claimed=trials.forecast.expected(best))
+    def stop(runner: Any) -> None:
+        best = cheapest_of_best(runner.history, candidates(runner.history))
+        found.update(pick=_pick(best), claimed=runner.history.forecast.expected(best))
         raise StopIteration
 
-    with mock.patch("speedtune.search.select_winner.search", stop), suppress(StopIteration):
+    with mock.patch("speedtune.search.select_winner._search", stop), suppress(StopIteration):
         _tune(workload)
     return found
 

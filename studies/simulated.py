@@ -12,12 +12,14 @@ from typing import Any
 from simulator import SimulatedBench, World, epoch_rate
 from stopwatch import Record
 
+from speedtune.records.budget import Budget
+from speedtune.search.history import History
 from speedtune.search.model.resources import needs
-from speedtune.search.runner import Trials
-from speedtune.search.select_winner import Selection, decide
+from speedtune.search.runner import TrialRunner
+from speedtune.search.select_winner import Selection, select_winner
 from speedtune.search.space import Space, worker_counts
-from speedtune.search.study import Journal
-from speedtune.settings import Settings
+from speedtune.search.study import SearchStudy
+from speedtune.settings import TABLE, Settings
 
 BUDGET = 30
 SIZES = (32, 64, 128)
@@ -66,15 +68,31 @@ def random_world(seed: int) -> World:
     )
 
 
+def space_for(
+    world: World, baseline: Settings, batchings: tuple[Settings, ...], **options: tuple[Any, ...]
+) -> Space:
+    """Workers and prefetch are searched, unless `options` say otherwise."""
+    usual = {
+        "num_workers": worker_counts(world.cores),
+        "prefetch_factor": TABLE["prefetch_factor"].auto,
+    }
+    return Space(baseline, batchings, usual | options)
+
+
 def open_space(world: World) -> Space:
     samplings = ("random", "bucket") if world.bucket_gain > 1 else ("random",)
     batchings = tuple(Settings(batch_size=size, sampling=s) for s in samplings for size in SIZES)
-    return Space(batchings[0], batchings, worker_counts(world.cores), pin_memory=(False, True))
+    return space_for(world, batchings[0], batchings, pin_memory=(False, True))
 
 
-def study(bench: SimulatedBench, space: Space, budget: float = BUDGET) -> tuple[Selection, Trials]:
-    trials = Trials(bench, space, Journal(space, seed=0), budget, 0.98 * budget)
-    return decide(trials), trials
+def study(
+    bench: SimulatedBench, space: Space, seconds: float = BUDGET
+) -> tuple[Selection, TrialRunner]:
+    budget = Budget(seconds, bench.clock)
+    budget.began = 0.0  # The bench starts later, after the time that a survey takes.
+    history = History(space, bench.limits, bench.traits, budget)
+    runner = TrialRunner(bench, SearchStudy(space), history)
+    return select_winner(runner), runner
 
 
 def _ceiling(world: World, settings: Settings) -> float:
@@ -114,16 +132,16 @@ def best_rate(bench: SimulatedBench, space: Space, calm: World) -> float:
 def judge(seed: int) -> dict[str, Any]:
     world = random_world(seed)
     bench, space = SimulatedBench(world, seed), open_space(world)
-    verdict, trials = study(bench, space)
+    selection, runner = study(bench, space)
     seconds, calm = bench.now, World(**{**vars(world), "noise": 0.0})
-    rate = epoch_rate(calm, verdict.winner)
-    low, high = verdict.rate.interval
+    rate = epoch_rate(calm, selection.winner)
+    low, high = selection.rate.interval
     return {
         "share": rate / max(rate, best_rate(bench, space, calm)),
         "seconds": seconds,
-        "error": verdict.rate.value / rate - 1,
+        "error": selection.rate.value / rate - 1,
         "covered": low <= rate <= high,
-        "trials": len(trials.records()),
+        "trials": len(runner.trials()),
     }
 
 

@@ -209,18 +209,18 @@ class SimulatedBench:
     def clock(self) -> float:
         return self.now
 
-    def probe(self, batching: Settings, seconds: float, deadline: float) -> Probe:
+    def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         began = self.now
-        run, size = self.run(batching, seconds, 0, deadline), batching.batch_size
+        run, size = self.run(batching, seconds, 0, limit), batching.batch_size
         cpu = self.world.cpu / (self.world.cpu + self.world.wait) * float(run.fetch_seconds.mean())
         steps, weight = run.consume_seconds, int(self.world.sample_bytes * size)
         costs = (cpu, steps, self.world.step_overhead, weight, weight, 2)
         return Probe(run, *costs, self.now - began, 1, steps.mean())
 
-    def run(self, settings: Settings, seconds: float, rate: float, deadline: float) -> Run:
+    def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
         epoch = Epoch(self.world, settings, self.rng, seconds)
-        if self.now + epoch.now > deadline:
-            self.now = deadline
+        if epoch.now > limit:
+            self.now += limit
             raise TrialFailed("time", "it was too slow to finish in its time")
         self.now += epoch.now + 0.03
         fetches = [each for each in epoch.fetches if each]

@@ -12,14 +12,14 @@ from speedtune._compat.contracts import guarded
 _torch: Any = dataloader
 
 
-@guarded()
-def act_as_worker(loader: Any, info: Any) -> None:
+def act_as_worker(loader: Any, info: Any) -> object:
     """`get_worker_info()` gives `info` from now on, and the loader's worker_init_fn runs."""
-    _torch._utils.worker._worker_info = info
-    if isinstance(loader.dataset, IterDataPipe):
-        _torch._sharding_worker_init_fn(loader.worker_init_fn, 1, 0, info.id)
-    elif loader.worker_init_fn:
-        loader.worker_init_fn(info.id)
+    init = loader.worker_init_fn
+    with guarded():
+        _torch._utils.worker._worker_info = info
+        if isinstance(loader.dataset, IterDataPipe):
+            return _torch._sharding_worker_init_fn(init, 1, 0, info.id)
+    return init and init(info.id)
 
 
 def half_started_epoch(error: BaseException) -> Any:
@@ -76,8 +76,5 @@ def stop_workers(epoch: Any, kill: Callable[[], None] | None = None) -> None:
             while os.name == "posix" and queue._reader.poll(0.002):
                 os.read(queue._reader.fileno(), 2**20)
             queue.close()
-
-
-def release_queues(epoch: Any) -> None:
-    """Frees a stopped epoch's pipes and batches now, even if a traceback still holds it."""
+    # Frees its pipes and batches now, even if a traceback still holds the epoch.
     vars(epoch).update(_index_queues=[], _task_info={}, _data_queue=None)

@@ -71,12 +71,16 @@ def one_of(choices: Collection[str]) -> Parser:
 
 def optional(parser: Parser) -> Parser:
     def parse(name: str, value: Any) -> Any:
-        absent = value is None or (
-            isinstance(value, str) and value.strip().lower() in ("none", "null")
-        )
+        absent = str(value).strip().lower() in ("none", "null")
         return None if absent else parser(name, value)
 
     return parse
+
+
+def check_version(version: Any, newest: int) -> None:
+    if (number := whole(1)("version", version)) > newest:
+        known = f"this speedtune reads up to {newest}"
+        raise UsageError(f"Its format version is {number}, and {known}. Upgrade speedtune-loader.")
 
 
 def suggestion(word: str, known: Collection[str]) -> str:

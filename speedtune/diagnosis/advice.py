@@ -59,11 +59,9 @@ def from_limits(
 
 def from_opt_ins(history: History, winner: Settings, threads: tuple[int, ...]) -> list[Advice]:
     space, advice = history.space, []
+    later = "from the second epoch on; it changes the shuffle and freezes the dataset's attributes"
     options = {
-        "persistent_workers": (
-            (True,),
-            "from the second epoch on; it changes the shuffle and freezes the dataset's attributes",
-        ),
+        "persistent_workers": ((True,), later),
         "in_order": ((False,), "but batches then come in an order that can't be reproduced"),
         "fetch_threads": (threads, "if the dataset is thread-safe"),
     }
@@ -77,9 +75,8 @@ def from_opt_ins(history: History, winner: Settings, threads: tuple[int, ...]) -
         best, gain = _best(history, opened, winner, True)
         if gain > _WORTH_SAYING and getattr(best, name) != getattr(winner, name):
             shown = "'auto'" if name == "fetch_threads" else values[0]
-            workers = f" with num_workers={best.num_workers}" * (
-                best.num_workers != winner.num_workers
-            )
+            count = best.num_workers
+            workers = f" with num_workers={count}" if count != winner.num_workers else ""
             advice.append(Advice(name, gain, f"{name}={shown}{workers}, {caveat}"))
     return advice
 
@@ -134,18 +131,11 @@ def from_uint8(history: History, winner: Settings, saving: float) -> list[Advice
     """`saving` is the share of a sample's load time that turns it into floats."""
     probe = history.probes[winner.batching]
     saved = min(saving * float(probe.run.fetch_seconds.mean()), 0.95 * probe.load_cpu_seconds)
-    run = replace(
-        probe.run,
-        fetch_seconds=probe.run.fetch_seconds * (1 - saving),
-        cpu_seconds=probe.run.cpu_seconds - saved,
-    )
-    lighter = replace(
-        probe,
-        run=run,
-        load_cpu_seconds=probe.load_cpu_seconds - saved,
-        batch_bytes=probe.batch_bytes // 4,
-        shared_bytes=probe.shared_bytes // 4,
-    )
+    fetch, cpu = probe.run.fetch_seconds * (1 - saving), probe.run.cpu_seconds - saved
+    run = replace(probe.run, fetch_seconds=fetch, cpu_seconds=cpu)
+    faster = replace(probe, run=run, load_cpu_seconds=probe.load_cpu_seconds - saved)
+    whole, shared = probe.batch_bytes // 4, probe.shared_bytes // 4
+    lighter = replace(faster, batch_bytes=whole, shared_bytes=shared)
     text = "uint8 images from the dataset (PILToTensor), scaled and normalised on the device"
     return _worth("uint8", _what_if(history, winner, lighter), text)
 
@@ -153,11 +143,8 @@ def from_uint8(history: History, winner: Settings, saving: float) -> list[Advice
 def from_buckets(history: History, winner: Settings, step_share: float) -> list[Advice]:
     """`step_share` is what buckets would leave of the step's time."""
     probe = history.probes[winner.batching]
-    shorter = replace(
-        probe,
-        run=replace(probe.run, consume_seconds=probe.run.consume_seconds * step_share),
-        step_seconds=probe.step_seconds * step_share,
-        step_cpu_seconds=probe.step_cpu_seconds * step_share,
-    )
+    run = replace(probe.run, consume_seconds=probe.run.consume_seconds * step_share)
+    step, cpu = probe.step_seconds * step_share, probe.step_cpu_seconds * step_share
+    shorter = replace(probe, run=run, step_seconds=step, step_cpu_seconds=cpu)
     text = "sampling='bucket', which batches samples of similar length"
     return _worth("buckets", _what_if(history, winner, shorter), text)

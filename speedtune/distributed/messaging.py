@@ -58,10 +58,6 @@ class RankChannel:
             time.sleep(min(0.005, 5e-5 + waited / 20))
         return bytes(self._store.get(key))
 
-    def _arrive(self, key: str) -> bool:
-        """Whether this rank is the last one."""
-        return self._store.add(f"{key}/count", 1) == self.size
-
     def _next_key(self) -> str:
         self._turn += 1
         return str(self._turn)
@@ -70,7 +66,7 @@ class RankChannel:
         """Each rank's value. Without `everywhere`, only rank 0 waits for them and gets them."""
         key = self._next_key()
         self._store.set(f"{key}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
-        if self._arrive(key):
+        if self._store.add(f"{key}/count", 1) == self.size:  # This rank is the last one.
             self._store.set(key, "whole")
         if self.rank and not everywhere:
             return []

@@ -16,11 +16,7 @@ class TuneLoaders(Callback):  # type: ignore[misc, unused-ignore]
     """Does for one Trainer what `speedtune run` does for a script."""
 
     def __init__(
-        self,
-        budget: float = 30,
-        cache: bool = True,
-        storage: str | None = None,
-        verbose: bool = True,
+        self, budget: float = 30, cache: bool = True, storage: Any = None, verbose: bool = True
     ) -> None:
         budget = parsers.seconds("budget", budget)
         self._options = {"budget": budget, "cache": cache, "storage": storage, "verbose": verbose}

@@ -7,19 +7,14 @@ from unittest import mock
 from speedtune._compat.dataloader import copied
 from speedtune.common.parsers import check_names
 from speedtune.errors import UsageError
+from speedtune.machine.environment import ENVIRONMENT
 from speedtune.measure.isolation.processes import refuse_while_bootstrapping
 from speedtune.notices import warning
 from speedtune.tuning.request import parse
 from speedtune.tuning.result import announce
 from speedtune.tuning.session import Session
 
-_ARGUMENTS = {
-    "num_workers": "dataloader_num_workers",
-    "prefetch_factor": "dataloader_prefetch_factor",
-    "pin_memory": "dataloader_pin_memory",
-    "persistent_workers": "dataloader_persistent_workers",
-}
-_OPTIONS = ("budget", "cache", "storage")
+_SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 
 
 def _plain_loader(trainer: Any) -> Any:
@@ -28,9 +23,8 @@ def _plain_loader(trainer: Any) -> Any:
         raise UsageError("tune_trainer needs a Trainer with a train_dataset. Give it one.")
     with mock.patch.object(trainer.accelerator, "prepare", lambda loader: loader):
         loader = trainer.get_train_dataloader()
-    seeds_only = (
-        getattr(getattr(loader.worker_init_fn, "func", None), "__name__", "") == "seed_worker"
-    )
+    seeder = getattr(loader.worker_init_fn, "func", None)
+    seeds_only = getattr(seeder, "__name__", "") == "seed_worker"
     return copied(loader, worker_init_fn=None) if seeds_only else loader
 
 
@@ -52,17 +46,15 @@ def tune_trainer(
             `budget`, `cache` and `storage`.
     """
     refuse_while_bootstrapping()
-    check_names(arguments, (*_ARGUMENTS, *_OPTIONS), "argument")
+    check_names(arguments, (*_SETTINGS, "budget", "cache", "storage"), "argument")
     loader, args, model = _plain_loader(trainer), trainer.args, trainer.model
     own, devices = args.per_device_train_batch_size, max(1, args.n_gpu)
     effective = own * args.gradient_accumulation_steps
     if batch_size == "auto" and keep_effective_batch:
         batch_size = [n for n in range(max(1, own // 2), 4 * own + 1) if not effective % n]
+    if batch_size is not None and devices > 1:
+        raise UsageError("DataParallel splits each batch. Leave batch_size out, or use torchrun.")
     if batch_size is not None:
-        if devices > 1:
-            raise UsageError(
-                "DataParallel splits each batch. Leave batch_size out, or use torchrun."
-            )
         arguments["batch_size"] = batch_size
 
     def step(batch: Any) -> None:
@@ -72,10 +64,9 @@ def tune_trainer(
         loss.mean().backward()
         model.zero_grad()
 
-    options = {name: arguments.pop(name) for name in _OPTIONS if name in arguments}
-    request = parse(loader, arguments, step=step, restore=[model], device=args.device, **options)
-    result, warnings = Session(request, verbose).run()
-    changes = {theirs: getattr(result.config, ours) for ours, theirs in _ARGUMENTS.items()}
+    arguments |= {"step": step, "restore": [model], "device": args.device}
+    result, warnings = Session(parse(loader, arguments, ENVIRONMENT.get()), verbose).run()
+    changes = {f"dataloader_{name}": getattr(result.config, name) for name in _SETTINGS}
     if batch_size is not None and (size := result.config.batch_size or own) != own:
         changes["per_device_train_batch_size"] = trainer._train_batch_size = size
         if keep_effective_batch:

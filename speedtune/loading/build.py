@@ -11,15 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    default_collate,
-    default_convert,
-)
+from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
+from torch.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 
 from speedtune._compat.dataloader import Loader, copied, name_of_inner_loader
 from speedtune._compat.lightning import keep_through_rebuild
@@ -71,11 +64,8 @@ def can_thread(loader: Loader) -> bool:
 
 
 def can_index_batches(loader: Loader) -> bool:
-    return (
-        loader.batch_sampler is not None
-        and loader.collate_fn is default_collate
-        and fetching.holds_plain_tensors(loader.dataset)
-    )
+    stacks = loader.batch_sampler is not None and loader.collate_fn is default_collate
+    return stacks and fetching.holds_plain_tensors(loader.dataset)
 
 
 def why_fixed(loader: Loader) -> str | None:
@@ -125,19 +115,15 @@ def base_loader(source: Any, arguments: Mapping[str, Any]) -> Loader:
     if not arguments:
         return source
     merged: dict[str, Any] = {"generator": source.generator}
-    if arguments.get("batch_sampler") is not None:
-        pass
-    elif has_own_batches(source):
+    keeps_batches = arguments.get("batch_sampler") is None
+    if keeps_batches and has_own_batches(source):
         merged["batch_sampler"] = source.batch_sampler
-    else:
+    elif keeps_batches:
         merged |= {"batch_size": source.batch_size, "drop_last": source.drop_last}
-        own_order = sampling_of(source)
-        if is_stream(source) or arguments.get("sampler") is not None:
-            pass
-        elif "shuffle" in arguments or (own_order and "generator" in arguments):
-            merged["shuffle"] = own_order == "random"
-        else:
-            merged["sampler"] = source.sampler
+        if not is_stream(source) and arguments.get("sampler") is None:
+            own_order = sampling_of(source)
+            anew = "shuffle" in arguments or (own_order and "generator" in arguments)
+            merged |= {"shuffle": own_order == "random"} if anew else {"sampler": source.sampler}
     fresh, names = _construct(source.dataset, {**merged, **arguments}), set(arguments)
     if source.collate_fn in (default_collate, default_convert):  # It depends on batching.
         names.add("collate_fn")

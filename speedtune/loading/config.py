@@ -22,10 +22,8 @@ from speedtune.notices import warning
 from speedtune.settings import BATCHING, BY_LENGTH, GROUPED, IN_LOADER, SEARCHABLE, TABLE, Settings
 
 VERSION = 1
-_REQUIRABLE = (
-    *("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator"),
-    *("lengths", "loader", "function"),
-)
+_UNSAVABLE = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator", "loader")
+_REQUIRABLE = (*_UNSAVABLE, "lengths", "function")
 _BESIDE_LOADER = {name: row.parse for name, row in TABLE.items() if not row.in_loader}
 _IN_LOADER: dict[str, parsers.Parser] = {
     **{name: TABLE[name].parse for name in IN_LOADER},
@@ -70,10 +68,8 @@ class Config(Settings):
         if "batch_sampler" not in self.requires:
             names = ["batch_size", *(["shuffle"] if self.sampling else []), "drop_last", *names]
         if self.num_workers:
-            names += ["prefetch_factor", "persistent_workers"]
-            names += [
-                name for name in ("timeout", "multiprocessing_context") if getattr(self, name)
-            ]
+            given = [name for name in ("timeout", "multiprocessing_context") if getattr(self, name)]
+            names += ["prefetch_factor", "persistent_workers", *given]
         changed = self.non_defaults()
         names += [name for name in IN_LOADER if name in changed and name not in BATCHING]
         return {
@@ -106,9 +102,8 @@ class Config(Settings):
         if not passed:
             saved = ["timeout", "multiprocessing_context"]
             saved += ["batch_size", "drop_last"] if arguments.get("batch_sampler") is None else []
-            arguments = {
-                name: explicit.get(name, getattr(self, name)) for name in saved
-            } | arguments
+            own = {name: explicit.get(name, getattr(self, name)) for name in saved}
+            arguments = own | arguments
         elif "batch_size" in explicit and not build.has_own_batches(dataset):
             arguments["batch_size"] = explicit["batch_size"]
         base = build.base_loader(dataset, arguments)
@@ -135,10 +130,8 @@ class Config(Settings):
             saved = bool(own.batch_size) and not (reordered and own.sampling == "sequential")
         else:
             saved = not reordered
-        return {
-            "batch_size": own.batch_size and (self.batch_size or own.batch_size),
-            "sampling": self.sampling if saved else own.sampling,
-        }
+        size = own.batch_size and (self.batch_size or own.batch_size)
+        return {"batch_size": size, "sampling": self.sampling if saved else own.sampling}
 
     def _check_required(self, source: Any, arguments: Mapping[str, Any]) -> None:
         given = {name for name, value in arguments.items() if value is not None}
@@ -146,9 +139,7 @@ class Config(Settings):
         if "function" in self.requires:
             raise UsageError("This config was tuned on a loader function. Pass that to loader().")
         if "loader" in self.requires and "loader" not in given:
-            raise UsageError(
-                "This config was tuned on a subclass of DataLoader. Pass that loader to loader()."
-            )
+            raise UsageError("This config was tuned on a DataLoader subclass. Pass it to loader().")
         if missing := [name for name in self.requires if name not in given]:
             raise UsageError(
                 f"This config was tuned with your own {' and '.join(missing)}, which a file can't "
@@ -157,16 +148,11 @@ class Config(Settings):
 
 
 def _parse(document: dict[str, Any]) -> Config:
-    if (version := parsers.whole(1)("version", document.get("version", 1))) > VERSION:
-        raise UsageError(
-            f"Its format version is {version}, and this speedtune reads up to {VERSION}. "
-            "Upgrade speedtune-loader, or tune again."
-        )
+    parsers.check_version(document.get("version", 1), VERSION)
     if "version" not in document or not isinstance(document.get("loader"), dict):
         raise UsageError("A config has `version` and `loader`. Write one with speedtune auto.")
-    parsers.check_names(
-        document, {"version", "loader", "requires", "machine", *_BESIDE_LOADER}, "key"
-    )
+    keys = {"version", "loader", "requires", "machine", *_BESIDE_LOADER}
+    parsers.check_names(document, keys, "key")
     parsers.check_names(document["loader"], _IN_LOADER, "loader key")
     found = {name: _IN_LOADER[name](name, value) for name, value in document["loader"].items()}
     found |= {k: parse(k, document[k]) for k, parse in _BESIDE_LOADER.items() if k in document}
@@ -182,9 +168,7 @@ def _parse(document: dict[str, Any]) -> Config:
     if shuffle is not None and "sampler" not in requires:
         sampling = found.setdefault("sampling", "random" if shuffle else "sequential")
         if shuffle == (sampling in ("sequential", None)):
-            raise UsageError(
-                f"`shuffle: {shuffle}` contradicts `sampling: {sampling}`. Remove one."
-            )
+            raise UsageError(f"`shuffle: {shuffle}` contradicts `sampling: {sampling}`. Drop one.")
     return Config(**found, requires=requires, machine=machine)
 
 

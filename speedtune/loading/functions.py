@@ -32,13 +32,9 @@ def takes(function: Function, name: str) -> bool:
 def arguments_for(function: Function, settings: Settings) -> dict[str, Any]:
     """The settings that it names. With **kwargs, also those that differ from DataLoader's."""
     named, usual = defaults(function), Settings(batch_size=None)
-    return {
-        name: value
-        for name in NAMES
-        if ((value := getattr(settings, name)) is not None or name != "batch_size")
-        and takes(function, name)
-        and (name in named or name == "num_workers" or value != getattr(usual, name))
-    }
+    values = {name: getattr(settings, name) for name in NAMES if takes(function, name)}
+    always = {*named, "num_workers"} - ({"batch_size"} if settings.batch_size is None else set())
+    return {k: value for k, value in values.items() if k in always or value != getattr(usual, k)}
 
 
 def call(function: Function, settings: Settings, others: Mapping[str, Any]) -> Any:

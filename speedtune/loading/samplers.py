@@ -20,11 +20,8 @@ BLOCKS_PER_WINDOW = 4
 
 def is_plain_shuffle(sampler: Any) -> bool:
     """Whether `sampler` is what `shuffle=True` makes."""
-    return (
-        type(sampler) is RandomSampler
-        and not sampler.replacement
-        and sampler.num_samples == len(sampler.data_source)
-    )
+    is_stock = type(sampler) is RandomSampler and not sampler.replacement
+    return is_stock and sampler.num_samples == len(sampler.data_source)
 
 
 class GroupedBatchSampler(BatchSampler):

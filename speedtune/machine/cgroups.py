@@ -35,10 +35,8 @@ def cpu_quota(root: Path) -> float:
     """The tightest quota, in CPUs."""
     quotas = [math.inf]
     for group in _groups(root, "cpu"):
-        words = _words(group / "cpu.max") or [
-            *_words(group / "cpu.cfs_quota_us"),
-            *_words(group / "cpu.cfs_period_us"),
-        ]
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # Version 2, or else 1.
+        words = [word for name in files for word in _words(group / name)]
         if len(words) == 2 and words[0].isdigit():
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas)
@@ -53,9 +51,7 @@ def memory_left(root: Path) -> float:
         used = min(_number(group / name) for name in ("memory.current", "memory.usage_in_bytes"))
         words = _words(group / "memory.stat")
         stat = dict(zip(words[::2], words[1::2], strict=False))
-        cache = sum(
-            int(stat.get(f"total_{name}", stat.get(name, 0)))
-            for name in ("active_file", "inactive_file")
-        )
+        kinds = ("active_file", "inactive_file")
+        cache = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in kinds)
         left.append(limit - (0 if math.isinf(used) else max(0, used - cache)))
     return max(0, min(left))

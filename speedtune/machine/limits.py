@@ -71,15 +71,10 @@ def read_limits(
     task_cpus = min(_setting(env, "SLURM_CPUS_PER_TASK"), node_cpus / slurm_tasks)
     cpus = min(_affinity(), cgroups.cpu_quota(root), task_cpus) / torchrun_ranks
 
-    slurm_mib = min(
-        _setting(env, "SLURM_MEM_PER_NODE"),
-        _setting(env, "SLURM_MEM_PER_CPU") * min(node_cpus, task_cpus * slurm_tasks),
-    )
-    memory = min(
-        psutil.virtual_memory().available,
-        cgroups.memory_left(root),
-        max(0, slurm_mib * 2**20 - ranks * psutil.Process().memory_info().rss),
-    )
+    for_cpus = _setting(env, "SLURM_MEM_PER_CPU") * min(node_cpus, task_cpus * slurm_tasks)
+    slurm_bytes = min(_setting(env, "SLURM_MEM_PER_NODE"), for_cpus) * 2**20
+    slurm_left = max(0, slurm_bytes - ranks * psutil.Process().memory_info().rss)
+    memory = min(psutil.virtual_memory().available, cgroups.memory_left(root), slurm_left)
     shm = root / "dev/shm"
     shared = shutil.disk_usage(shm).free if shm.is_dir() else math.inf
     return Limits(cpus, memory / ranks, shared / ranks, _open_files_left(), ranks)

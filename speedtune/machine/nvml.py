@@ -50,11 +50,11 @@ def card_names() -> list[str]:
         return sorted({_ask(pynvml.nvmlDeviceGetName, card) or "unknown" for card in cards if card})
 
 
+@dataclass(frozen=True)
 class Card:
     """One GPU, found by UUID: NVML's indices ignore CUDA_VISIBLE_DEVICES and CUDA's ordering."""
 
-    def __init__(self, handle: Any = None) -> None:
-        self._handle = handle
+    _handle: Any = None
 
     @classmethod
     @contextmanager
@@ -72,9 +72,7 @@ class Card:
             return Reading()
         rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, self._handle)
         memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, self._handle)
-        return Reading(
-            None if rates is None else rates.gpu, None if memory is None else memory.used
-        )
+        return Reading(getattr(rates, "gpu", None), getattr(memory, "used", None))
 
     def idle_percent(self) -> float:
         """Utilization by other processes. A busy first reading may be our own earlier work."""
@@ -108,6 +106,5 @@ class Card:
         settled = [r for at, r in readings if at >= AVERAGING_SECONDS] or [readings[-1][1]]
         busy = [r.utilization_percent for r in settled if r.utilization_percent is not None]
         total.utilization_percent = sum(busy) / len(busy) if busy else None
-        total.memory_bytes = max(
-            (r.memory_bytes for _, r in readings if r.memory_bytes is not None), default=None
-        )
+        used = [each.memory_bytes for _, each in readings if each.memory_bytes is not None]
+        total.memory_bytes = max(used, default=None)

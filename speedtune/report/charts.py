@@ -7,15 +7,8 @@ from typing import Any
 
 from speedtune.notices import size
 from speedtune.records.results import Outcome, Trial
-from speedtune.report.formatting import (
-    HEADINGS,
-    by_settings,
-    cell,
-    duration,
-    mean_rate,
-    number,
-    roles,
-)
+from speedtune.report import formatting
+from speedtune.report.formatting import HEADINGS, cell, duration, number
 from speedtune.settings import Settings
 
 
@@ -33,11 +26,11 @@ class Group:
 
 
 def role_of(settings: Settings, result: Outcome) -> str:
-    return ["other", *roles(settings, result)][-1]
+    return ["other", *formatting.roles(settings, result)][-1]
 
 
 def groups(result: Outcome) -> list[Group]:
-    timed = {s: own for s, own in by_settings(result.trials).items() if own}
+    timed = {s: own for s, own in formatting.by_settings(result.trials).items() if own}
     varied = (n for n in HEADINGS if len({getattr(each, n) for each in timed} - {None}) > 1)
     names, found = dict.fromkeys(["num_workers", *varied]), []
     for settings in sorted(timed, key=lambda each: each.num_workers):
@@ -52,7 +45,7 @@ def _rate_of(group: Group, result: Outcome) -> tuple[float, float, float]:
         return result.samples_per_second, *result.samples_per_second_interval
     intervals = (trial.samples_per_second_interval or () for trial in group.trials)
     low, high = map(statistics.harmonic_mean, zip(*intervals, strict=True))
-    return mean_rate(group.trials), low, high
+    return formatting.mean_rate(group.trials), low, high
 
 
 def throughput(result: Outcome) -> dict[str, Any] | None:
@@ -81,8 +74,7 @@ def throughput(result: Outcome) -> dict[str, Any] | None:
         "x_ticks": [(width * (at + 0.5), count) for at, count in enumerate(counts)],
         "y_ticks": [(100 * n * step / top, number(n * step)) for n in range(round(top / step) + 1)],
         "ceiling": ceiling and (100 * ceiling / top if in_reach else 100),
-        "ceiling_label": ceiling
-        and f"ceiling {number(ceiling)}" + " (off the scale)" * (not in_reach),
+        "ceiling_label": f"ceiling {number(ceiling)}" + " (off the scale)" * (not in_reach),
     }
 
 

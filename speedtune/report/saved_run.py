@@ -9,6 +9,7 @@ from typing import Any
 import cattrs
 
 from speedtune.common.files import decode, write_atomically
+from speedtune.common.parsers import check_version
 from speedtune.errors import UsageError
 from speedtune.records.results import Outcome
 from speedtune.settings import Settings
@@ -43,16 +44,14 @@ def read(config: Path) -> SavedRun:
     try:
         with path.open("rb") as file:
             document = json.loads(decode(file.read(_MAX_BYTES)))
-        if (version := int(document["version"])) <= VERSION:
-            return cattrs.structure(document["result"], SavedRun)
+        check_version(document["version"], VERSION)
+        return cattrs.structure(document["result"], SavedRun)
     except OSError as error:
         raise UsageError(
             f"Can't read the record {path}: {error.strerror}. speedtune auto and Result.save() "
             "write one beside the config."
         ) from None
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
     except (ValueError, LookupError, TypeError, RecursionError, cattrs.BaseValidationError):
         raise UsageError(f"{path} is not a record, or is damaged. Tune again.") from None
-    raise UsageError(
-        f"{path} has format version {version}, and this speedtune reads up to {VERSION}. "
-        "Upgrade speedtune-loader."
-    )

@@ -9,46 +9,32 @@ from rich.text import Text
 from speedtune.loading.config import Config
 from speedtune.notices import size
 from speedtune.records.results import Outcome, Trial
-from speedtune.report.formatting import (
-    HEADINGS,
-    by_settings,
-    cell,
-    columns,
-    diagnosis_lines,
-    headline,
-    mean_rate,
-    number,
-    roles,
-)
+from speedtune.report import formatting
+from speedtune.report.formatting import HEADINGS, cell, number
 from speedtune.report.progress import console
 from speedtune.settings import GROUPED, IN_LOADER
+
+_UNMEASURED = "not measured"
 
 
 def _gpu(trials: list[Trial]) -> str:
     busy = [t.gpu_utilization_percent for t in trials if t.gpu_utilization_percent is not None]
     memory = [t.gpu_memory_bytes for t in trials if t.gpu_memory_bytes is not None]
-    utilization = f"{statistics.mean(busy):.0f}%" if busy else "not measured"
+    utilization = f"{statistics.mean(busy):.0f}%" if busy else _UNMEASURED
     return f"{utilization}, {size(max(memory))}" if memory else utilization
 
 
-def _saw_gpu(result: Outcome) -> bool:
-    return any(
-        t.gpu_utilization_percent is not None or t.gpu_memory_bytes is not None
-        for t in result.trials
-    )
-
-
 def _table(result: Outcome) -> Table:
-    groups = by_settings(result.trials)
-    names = columns(list(groups))
+    groups = formatting.by_settings(result.trials)
+    names = formatting.columns(list(groups))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
-    gpu = ["GPU"] * _saw_gpu(result)
+    gpu = ["GPU"] * (_gpu(result.trials) != _UNMEASURED)
     for heading in (*(HEADINGS[name] for name in names), "samples/s", "runs", *gpu):
         table.add_column(heading, justify="right", overflow="fold")
     table.add_column("")
     for settings, timed in groups.items():
-        rate = number(mean_rate(timed)) if timed else "-"
-        labels = roles(settings, result) + ["failed"] * (not timed)
+        rate = number(formatting.mean_rate(timed)) if timed else "-"
+        labels = formatting.roles(settings, result) + ["failed"] * (not timed)
         table.add_row(
             *(cell(getattr(settings, name)) for name in names),
             "~" * any(trial.estimated for trial in timed) + rate,
@@ -96,11 +82,11 @@ def print_summary(result: Outcome, paste: str) -> None:
         out.print(_table(result))
         if any(trial.estimated for trial in result.trials):
             line(("~ marks a rate that is partly estimated", "dim"))
-        if not _saw_gpu(result):
+        if _gpu(result.trials) == _UNMEASURED:
             line(("GPU utilization: not measured", "dim"))
         out.print()
     line(("Winner: ", "bold"), result.config.describe())
-    for label, text in [*headline(result), *diagnosis_lines(result)]:
+    for label, text in [*formatting.headline(result), *formatting.diagnosis_lines(result)]:
         line((f"{label}: ", "bold"), text)
     line(("Paste: ", "bold"), (paste, "green"))
     for note in result.notes:

@@ -126,6 +126,7 @@ def tune(
     cut, order = {}, order_name(loader)
     if batches and not is_stream(loader):
         cut = {order: _First(getattr(loader, order), batches)}
-    given = {name: getattr(options, name) for name in ("cache", "storage", "environment")}
-    given |= {"step": vote.step, "budget": vote.budget, "device": device_in_use()}
-    return Session(parse(without_subclass(loader, **cut), {}, **given), False).run()
+    given = {"cache": options.cache, "storage": options.storage, "device": device_in_use()}
+    arguments = {**given, "step": vote.step, "budget": vote.budget}
+    request = parse(without_subclass(loader, **cut), arguments, options.environment)
+    return Session(request, False).run()

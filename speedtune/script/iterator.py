@@ -6,19 +6,13 @@ from typing import Any
 
 import torch
 
-from speedtune._compat.dataloader import (
-    Loader,
-    end_persistent_workers,
-    start_epoch,
-    take_over_sampler,
-    without_subclass,
-)
+from speedtune._compat import dataloader
+from speedtune._compat.dataloader import Loader
 from speedtune.errors import Unmeasurable
 from speedtune.loading.build import is_stream
 from speedtune.script import worker_safety
 from speedtune.script.decision import order_name
 from speedtune.script.monitor import LoaderMonitor
-from speedtune.script.timings import BatchTimings
 
 _DATA, _ORDER = ("dataset", "collate_fn"), ("sampler", "batch_sampler")
 
@@ -48,11 +42,7 @@ class MonitoredIterator:
     it had asked for, and a new one takes the rest of the sampler's indices."""
 
     def __init__(
-        self,
-        loader: Loader,
-        monitor: LoaderMonitor,
-        iterate: Callable[..., Any],
-        stopwatch: Stopwatch,
+        self, loader: Loader, monitor: LoaderMonitor, iterate: Any, stopwatch: Stopwatch
     ) -> None:
         self._loader, self._monitor, self._stopwatch = loader, monitor, stopwatch
         self._rest: Iterator[Any] | None = None
@@ -73,21 +63,16 @@ class MonitoredIterator:
     def __iter__(self) -> "MonitoredIterator":
         return self
 
-    @property
-    def _pace(self) -> BatchTimings:
-        monitor = self._monitor
-        return monitor.before if self._settings == monitor.own else monitor.after
-
     def __next__(self) -> Any:
         monitor, stopwatch = self._monitor, self._stopwatch
         if self._left:
             if monitor.wants_true_step:
                 monitor.device.synchronize()
             now, cpu = stopwatch.outside()
-            self._pace.stepped(now - self._left[0], cpu - self._left[1])
+            monitor.timings(self._settings).stepped(now - self._left[0], cpu - self._left[1])
         self._left = monitor.given = None
         batch, waited = stopwatch.time(self._fetch)
-        self._pace.fetched(waited + self._start_seconds)
+        monitor.timings(self._settings).fetched(waited + self._start_seconds)
         self._given, self._start_seconds = self._given + 1, 0.0
         monitor.given = self._given
         stopwatch.time(self._look)
@@ -102,17 +87,16 @@ class MonitoredIterator:
         if self._given == 1:
             monitor.handles.note_first_read()
             self._state = self._state or worker_safety.footprint(loader, *_DATA, *_ORDER)
+        added_workers = monitor.settings.num_workers and not monitor.own.num_workers
         if monitor.is_due:
             monitor.review(loader, self._given, self._moved(*_DATA, *_ORDER))
-        elif (
-            monitor.settings.num_workers and not monitor.own.num_workers and now > self._checked_at
-        ):
+        elif added_workers and now > self._checked_at:
             if self._settings.num_workers and (path := self._moved(*_DATA)):
                 monitor.keep(f"the script changed {path}, which workers saw late", warn=True)
             self._checked_at = now + 100 * (time.perf_counter() - now)  # At most 1% of the time.
         if monitor.settings != self._settings and self._rest is None and not is_stream(loader):
             try:
-                self._rest, self._seed = take_over_sampler(self._inner)
+                self._rest, self._seed = dataloader.take_over_sampler(self._inner)
             except Unmeasurable as reason:
                 monitor.keep(str(reason), warn=True)
                 self._settings = monitor.settings
@@ -126,10 +110,9 @@ class MonitoredIterator:
         # Its own generator, so that the script's random numbers stay as they would have been.
         generator = torch.Generator().manual_seed((self._seed + 2**32) % 2**63)
         changes = {order_name(self._loader): self._rest, "persistent_workers": False}
-        rest = without_subclass(
-            self._monitor.for_epoch(self._loader), generator=generator, **changes
-        )
-        end_persistent_workers(self._loader)
+        tuned = self._monitor.for_epoch(self._loader)
+        rest = dataloader.without_subclass(tuned, generator=generator, **changes)
+        dataloader.end_persistent_workers(self._loader)
         self._rest, self._settings = None, self._monitor.settings
-        self._inner = start_epoch(rest)
+        self._inner = dataloader.start_epoch(rest)
         return next(self._inner)

@@ -16,9 +16,9 @@ from speedtune.measure.step.runner import ObservedStep
 from speedtune.report.formatting import duration
 from speedtune.script import decision, worker_safety
 from speedtune.script.decision import EarlierRun, Options, Vote
-from speedtune.script.lazy_handles import LazyHandles, with_own_files
 from speedtune.script.timings import BatchTimings, Window
-from speedtune.settings import IN_LOADER, TABLE
+from speedtune.script.worker_safety import LazyHandles, with_own_files
+from speedtune.settings import IN_LOADER, TABLE, Settings
 
 _SYNCED_STEPS = 8
 _TUNED = [name for name, row in TABLE.items() if row.searched_by_default]
@@ -34,11 +34,8 @@ class LoaderMonitor:
         self._shared_name = hashed([callers[0].rpartition("/")[2], ordinal])
         self.own = self.settings = settings_of(loader)
         self.rank, self._name = own_rank(), type(loader.dataset).__name__
-        self.handles, self.before, self.after = (
-            LazyHandles(loader.dataset),
-            BatchTimings(),
-            BatchTimings(),
-        )
+        self.handles = LazyHandles(loader.dataset)
+        self.before, self.after = BatchTimings(), BatchTimings()
         self.cut_short_at: int | None = None  # Where the script broke off its last epoch.
         self.given: int | None = None  # The batches of an epoch that has not reached its end.
         self._copies = weakref.WeakKeyDictionary[Loader, Loader]()
@@ -67,6 +64,9 @@ class LoaderMonitor:
     def wants_true_step(self) -> bool:
         """Whether to wait for the device, which otherwise works on during the next load."""
         return not self.decided and self.before.batches > self._next_review - _SYNCED_STEPS
+
+    def timings(self, settings: Settings) -> BatchTimings:
+        return self.before if settings == self.own else self.after
 
     def keep(self, reason: str, warn: bool = False) -> None:
         """The script's own settings hold from here on."""
@@ -107,10 +107,8 @@ class LoaderMonitor:
                 at_stake += seen.wait_seconds * max(0, remaining)
             budget = decision.budget_for(seen, self.own.queue_depth, at_stake, self._memo)
             obstacle = self._obstacle(loader, position, moved)
-            self._status = (
-                budget if isinstance(budget, str) else obstacle or "another rank can't be tuned"
-            )
-            wanted = 0.0 if isinstance(budget, str) else budget
+            reason = obstacle or "another rank can't be tuned"
+            self._status, wanted = (budget, 0.0) if isinstance(budget, str) else (reason, budget)
             agreed = decision.agree(self._shared_name, Vote(wanted, seen.step, bool(obstacle)))
             if agreed is None:
                 self._status = "the other ranks did not read it at the same time"

@@ -43,10 +43,8 @@ def _judge(pipeline: Pipeline, runs: dict[Settings, list[Run]]) -> tuple[Setting
 
 
 def _is_far_behind(pipeline: Pipeline, runs: dict[Settings, list[Run]], one: Settings) -> bool:
-    return len(runs[one]) >= 2 and any(
-        other and speedup_of(pipeline, other, runs[one]).interval[0] > 1.5
-        for other in runs.values()
-    )
+    gains = (speedup_of(pipeline, other, runs[one]) for other in runs.values() if other)
+    return len(runs[one]) >= 2 and any(gain.interval[0] > 1.5 for gain in gains)
 
 
 def confirm(runner: TrialRunner) -> tuple[Settings, dict[Settings, list[Run]]]:

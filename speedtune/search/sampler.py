@@ -64,11 +64,8 @@ def cheapest_of_best(history: History, outlooks: dict[Settings, Outlook]) -> Set
 
 
 def _utilization(history: History) -> dict[Settings, float]:
-    return {
-        run.settings: run.gpu.utilization_percent
-        for run in history.runs
-        if run.gpu.utilization_percent is not None and not history.traits.gpu_shared
-    }
+    percents = {run.settings: run.gpu.utilization_percent for run in history.runs}
+    return {s: p for s, p in percents.items() if p is not None and not history.traits.gpu_shared}
 
 
 def _toward(history: History, target: Settings) -> Settings:
@@ -88,9 +85,8 @@ def _toward(history: History, target: Settings) -> Settings:
 def _next(history: History) -> Settings | None:
     baseline = history.space.baseline
     has_run = any(run.settings != baseline for run in history.runs)
-    if (has_run and history.budget.spent > Share.SEARCH_ENDS) or not (
-        outlooks := candidates(history)
-    ):
+    is_over = has_run and history.budget.spent > Share.SEARCH_ENDS
+    if is_over or not (outlooks := candidates(history)):
         return None
     tried = {run.settings for run in history.runs} | {s for s in history.probes if s in outlooks}
     target = cheapest_of_best(history, outlooks)
@@ -105,12 +101,8 @@ def _next(history: History) -> Settings | None:
     saturated = max(_utilization(history).values(), default=0) >= _SATURATED_PERCENT
     # Another queue depth alone is worth a trial only as the favourite.
     known = {each.but(prefetch_factor=2) for each in tried}
-    contenders = [
-        settings
-        for settings, outlook in outlooks.items()
-        if settings.but(prefetch_factor=2) not in known
-        and outlook.hopeful > max(to_beat, GAIN * rate)
-    ]
+    untried = (each for each in outlooks if each.but(prefetch_factor=2) not in known)
+    contenders = [each for each in untried if outlooks[each].hopeful > max(to_beat, GAIN * rate)]
     if saturated or not contenders or history.budget.spent > Share.EXPLORING_ENDS:
         return None
     return _toward(history, max(contenders, key=lambda each: outlooks[each].hopeful))

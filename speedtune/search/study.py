@@ -84,7 +84,7 @@ class SearchStudy:
         return study
 
     def _suggest(self, trial: optuna.Trial) -> Settings:
-        """A number that has no meaning beside the others, as prefetch without workers, is left out."""
+        """A number that would have no meaning, as prefetch without workers, is not asked for."""
         values = {name: self._space[name][0] for name in TABLE}
         for name, each in self._distributions.items():
             if not isinstance(each, IntDistribution):

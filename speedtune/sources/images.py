@@ -44,9 +44,8 @@ class _Disk:
 
 def _training_part(paths: list[str]) -> str:
     """The `train/` level, unless that is a class of pictures of trains."""
-    folders = {
-        top.lower(): top for top in {path.partition("/")[0] for path in paths if "/" in path}
-    }
+    tops = {path.partition("/")[0] for path in paths if "/" in path}
+    folders = {top.lower(): top for top in tops}
     train = folders.get("train") or folders.get("training")
     is_split = any(name.startswith(("val", "test")) for name in folders)
     nested = (path.count("/") > 1 for path in paths if path.startswith(f"{train}/"))
@@ -54,14 +53,9 @@ def _training_part(paths: list[str]) -> str:
 
 
 def augmentation(size: int) -> Any:
-    return transforms.Compose(
-        [
-            transforms.RandomResizedCrop(size),
-            transforms.RandomHorizontalFlip(),
-            transforms.ToTensor(),
-            transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
-        ]
-    )
+    crop, flip = transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()
+    normalize = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    return transforms.Compose([crop, flip, transforms.ToTensor(), normalize])
 
 
 class ImageFolder(Dataset[tuple[Any, int]]):
@@ -82,18 +76,14 @@ class ImageFolder(Dataset[tuple[Any, int]]):
     ) -> None:
         root = os.fspath(root)
         self._files = Store(root, storage_options) if "://" in root else _Disk(root)
-        paths = sorted(
-            path
-            for path in self._files.paths()
-            if path.lower().endswith(SUFFIXES) and not any(map(_is_hidden, path.split("/")))
-        )
+        images = (path for path in self._files.paths() if path.lower().endswith(SUFFIXES))
+        paths = sorted(path for path in images if not any(map(_is_hidden, path.split("/"))))
         level = _training_part(paths)
         self.root = f"{self._files.name}/{level}".rstrip("/")
         self._paths = [path for path in paths if path.startswith(level)]
         if not self._paths:
-            raise UsageError(
-                f"There are no images in {self.root}. Looked for {' '.join(SUFFIXES)}."
-            )
+            looked_for = " ".join(SUFFIXES)
+            raise UsageError(f"There are no images in {self.root}. Looked for {looked_for}.")
         tops = [path[len(level) :].rpartition("/")[0].partition("/")[0] for path in self._paths]
         self.classes = sorted(set(tops))
         labels = {name: label for label, name in enumerate(self.classes)}

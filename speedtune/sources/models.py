@@ -48,6 +48,4 @@ def text_training(name: str, vocabulary: int, device: torch.device) -> dict[str,
         raise UsageError(f"The model for text is 'transformer', not {name!r}. Or pass --step.")
     layer = nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
     model = nn.Sequential(nn.Embedding(vocabulary, 64), layer).to(device)
-    return _training(
-        model, lambda batch: model(batch.to(device, non_blocking=True)).square().mean()
-    )
+    return _training(model, lambda ids: model(ids.to(device, non_blocking=True)).square().mean())

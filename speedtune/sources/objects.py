@@ -80,10 +80,8 @@ def _is_data(thing: Any) -> bool:
 def find_data(reference: str) -> Any:
     """A Dataset or a DataLoader, calling the object if it is a function that makes one."""
     found = find(reference)
-    if (
-        functions.is_function(found)
-        and functions.defaults(found).get("num_workers") is functions.NO_DEFAULT
-    ):
+    defaults = functions.defaults(found) if functions.is_function(found) else {}
+    if defaults.get("num_workers") is functions.NO_DEFAULT:
         return found  # It builds another library's loader from settings.
     if not _is_data(found) and callable(found):
         with _users_code(f"Calling {reference}()", reference):
@@ -106,8 +104,5 @@ def state_of(step: Any) -> list[Any]:
     if not inspect.isfunction(step):
         return []
     names = inspect.getclosurevars(step)
-    return [
-        thing
-        for thing in (*names.globals.values(), *names.nonlocals.values())
-        if hasattr(thing, "load_state_dict") and not isinstance(thing, type)
-    ]
+    things = (*names.globals.values(), *names.nonlocals.values())
+    return [t for t in things if hasattr(t, "load_state_dict") and not isinstance(t, type)]

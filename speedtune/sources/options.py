@@ -17,9 +17,7 @@ def _searchable(name: str, value: Any) -> Any:
         if value.strip().lower() == "auto":
             return "auto"
         if re.fullmatch(r"\d{1,3},0\d\d", value.strip()):
-            raise UsageError(
-                f"{name} {value!r} could be one number or two. Drop the comma or the 0."
-            )
+            raise UsageError(f"{name} {value!r} could be one number or two. Drop the comma or 0.")
         value = re.split(r"[,;\s]+", value.strip(" [],"))
     parsed = [SEARCHABLE[name](name, v) for v in (value if isinstance(value, list) else [value])]
     return parsed[0] if len(parsed) == 1 else parsed
@@ -53,8 +51,7 @@ def _read_study(path: Path) -> dict[str, Any]:
     try:
         if "loader" in document:
             raise UsageError("This is a tuned config, not a study. Use it with speedtune.load().")
-        if parsers.whole(1)("version", document.pop("version", 1)) > 1:
-            raise UsageError("It is in a newer format. Upgrade speedtune-loader.")
+        parsers.check_version(document.pop("version", 1), 1)
         parsers.check_names(document, OPTIONS, "key")
         found = {k: OPTIONS[k](k, value) for k, value in document.items() if value is not None}
     except UsageError as error:
@@ -67,9 +64,7 @@ def _read_study(path: Path) -> dict[str, Any]:
 
 def read_options(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that were given, over the options of the study file if the target is one."""
-    options = {
-        name: OPTIONS[name](name, value) for name, value in flags.items() if value is not None
-    }
+    options = {k: OPTIONS[k](k, value) for k, value in flags.items() if value is not None}
     study = Path(options.get("target", ""))
     if study.suffix.lower() in (".yaml", ".yml") and "://" not in options["target"]:
         del options["target"]

@@ -15,12 +15,6 @@ from speedtune.notices import redacted
 
 T = TypeVar("T")
 ATTEMPTS = 4
-_retried = tenacity.Retrying(  # Its own jitter would draw from the user's seeded `random`.
-    wait=lambda state: random.SystemRandom().uniform(0, 0.1 * 2**state.attempt_number),
-    stop=tenacity.stop_after_attempt(ATTEMPTS),
-    retry=tenacity.retry_if_exception_message(match="Can't reach"),
-    reraise=True,
-)
 _SECRET_WORDS = ("key", "secret", "token", "password")
 _S3_CONFIG = {
     "connect_timeout": 2,
@@ -29,6 +23,18 @@ _S3_CONFIG = {
     "max_pool_connections": 64,
 }
 _NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError")
+
+
+class _Unreachable(UsageError):
+    """Another attempt may succeed."""
+
+
+_retried = tenacity.Retrying(  # Its own jitter would draw from the user's seeded `random`.
+    wait=lambda state: random.SystemRandom().uniform(0, 0.1 * 2**state.attempt_number),
+    stop=tenacity.stop_after_attempt(ATTEMPTS),
+    retry=tenacity.retry_if_exception_type(_Unreachable),
+    reraise=True,
+)
 
 
 class Store:
@@ -59,9 +65,8 @@ class Store:
             hint = 'In a clone of speedtune, run pip install ".[remote]".' * is_s3
             raise UsageError(f"Can't open {self.name}: {error}. {hint}".strip()) from None
         except (TypeError, ValueError) as error:
-            raise UsageError(
-                f"Can't open {self.name}: {self._cause(error)}. Check the URL."
-            ) from None
+            cause = self._cause(error)
+            raise UsageError(f"Can't open {self.name}: {cause}. Check the URL.") from None
         if is_s3:
             client.retries = client.max_concurrency = 1  # Or each read first asks for the size.
             client.connect()  # Now, or else each thread's first read would make a connection pool.
@@ -103,7 +108,7 @@ class Store:
                     f"No access to {what} ({cause}). Set or check the credentials; for S3 "
                     "these are AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
                 ) from None
-        raise UsageError(
+        raise _Unreachable(
             f"Can't reach {what} after {ATTEMPTS} attempts ({cause}). "
             "Check the endpoint, the URL and the network."
         )

@@ -19,9 +19,7 @@ from speedtune.sources.texts import Texts
 _ONLY_FOR = {
     "model": "an image folder or a text file; give other data a --step",
     "image_size": "an image folder",
-    "tokenizer": "a text file",
-    "text_column": "a text file",
-    "max_length": "a text file",
+    **dict.fromkeys(("tokenizer", "text_column", "max_length"), "a text file"),
 }
 
 

@@ -81,11 +81,8 @@ def _csv_columns(text: str, wanted: str | None) -> dict[str, list[str]]:
     # Titles and remarks may stand above the header, which is the first full row at the latest.
     width = Counter(sum(map(bool, row)) for row in rows).most_common(1)[0][0]
     full = next(at for at, row in enumerate(rows) if sum(map(bool, row)) >= width)
-    named = [
-        at
-        for at, row in enumerate(rows[: full + 8])
-        if set(map(_folded, row)) & set(names) and not any(map(_is_data, row))
-    ]
+    wordy = (at for at, row in enumerate(rows[: full + 8]) if not any(map(_is_data, row)))
+    named = [at for at in wordy if set(map(_folded, rows[at])) & set(names)]
     at = named[0] if named else full
     header = list(map(_folded, rows[at]))
     if not named and any(map(_is_data, header)):

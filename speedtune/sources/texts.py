@@ -44,7 +44,6 @@ class Texts(Dataset[torch.Tensor]):
             ids = self._tokenizer(text, truncation=True, max_length=self.max_length)["input_ids"]
         else:
             words = re.findall(r"\w+|\S", text)[: self.max_length]
-            ids = [
-                1 + zlib.crc32(word.encode(errors="replace")) % (_WORD_IDS - 1) for word in words
-            ]
+            hashes = (zlib.crc32(word.encode(errors="replace")) for word in words)
+            ids = [1 + each % (_WORD_IDS - 1) for each in hashes]
         return torch.tensor(ids or [self.pad_id])

@@ -1,6 +1,7 @@
 """A loader function as the thing to tune. It has the same methods as LoaderWorkload."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,7 @@ from speedtune.tuning.space_builder import space_of
 
 
 class FunctionWorkload:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, stack: ExitStack) -> None:
         self.request, self.findings = request, Findings()
         function = getattr(self.request.source, "func", self.request.source)
         self.name: str = getattr(function, "__name__", type(function).__name__)
@@ -41,7 +42,7 @@ class FunctionWorkload:
         if request.lengths is not None:
             raise UsageError("A loader function forms its own batches. Leave lengths out.")
         counts = space["num_workers"]
-        bench = FunctionBench(request.source, request.others, min(counts), runner, limits)
+        bench = FunctionBench((request.source, request.others), min(counts), runner, limits)
         doing("looking at the loader")
         several = space.baseline.but(num_workers=min(2, max(counts)))
         for sharding, drop_last in bench.streams(several, request.budget):

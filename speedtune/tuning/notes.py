@@ -53,9 +53,8 @@ def on_the_data(request: Request, survey: Survey, winner: Settings) -> list[str]
         found.append(f"With block sampling, {_EFFECTS['block']}.")
     if (share := survey.picker.padding_share(winner)) is not None:
         before = survey.picker.padding_share(request.own)
-        was = (
-            f" ({before:.0%} before)" if before and winner.sampling != request.own.sampling else ""
-        )
+        changed = before and winner.sampling != request.own.sampling
+        was = f" ({before:.0%} before)" if changed else ""
         found.append(f"Padding is {share:.0%} of each batch{was}.")
     if (padded := survey.padding_in_samples()) > 0.2:
         found.append(

@@ -15,12 +15,13 @@ from speedtune.errors import UsageError
 from speedtune.loading import build, functions
 from speedtune.loading.lengths import known_lengths
 from speedtune.machine.device import Device, find_device
-from speedtune.machine.environment import ENVIRONMENT, Environment
+from speedtune.machine.environment import Environment
 from speedtune.measure.step.runner import ObservedStep, Step
 from speedtune.records.budget import Budget
 from speedtune.settings import GROUPED, SEARCHABLE, TABLE, Settings
 
 AUTO = "auto"
+_OPTIONS = ("step", "restore", "device", "lengths", "budget", "cache", "storage", "verbose")
 _FIRST_BATCH_SIZE = 32  # The baseline when a bare dataset leaves the size to speedtune.
 Choices = dict[str, tuple[Any, ...] | str]
 
@@ -114,9 +115,7 @@ def _base(source: Any, choices: Choices, plain: dict[str, Any]) -> tuple[Loader,
         choices.pop("batch_size", None)
     elif sizes is None:
         build.base_loader(source, plain)  # Says so first if this is no dataset at all.
-        raise UsageError(
-            "A Dataset needs batch_size: a size, a list of sizes to search, or 'auto'."
-        )
+        raise UsageError("A Dataset needs batch_size: a size, several to search, or 'auto'.")
     else:
         small = plain.get("drop_last") and hasattr(source, "__len__")
         first = min(_FIRST_BATCH_SIZE, len(source)) if small else _FIRST_BATCH_SIZE
@@ -187,29 +186,16 @@ def _refuse_misfits(base: Loader, baseline: Settings, choices: Choices, lengths:
         raise UsageError(f"sampling={baseline.sampling!r} needs a sampler with a length.")
 
 
-def parse(
-    source: Any,
-    arguments: Mapping[str, Any],
-    *,
-    step: Any = None,
-    restore: Any = None,
-    device: Any = None,
-    lengths: Any = None,
-    budget: Any = 30,
-    cache: Any = True,
-    storage: Any = None,
-    environment: Environment | None = None,
-) -> Request:
-    """`arguments` holds the searchable arguments that were given, and DataLoader's others."""
-    ours = ("step", "restore", "device", "lengths", "budget", "cache", "storage", "verbose")
-    parsers.check_names(arguments, {*build.PLAIN_ARGUMENTS, *SEARCHABLE, *ours}, "argument")
-    environment = environment or ENVIRONMENT.get()
-    budget = Budget(parsers.budget(budget), environment.clock)
+def parse(source: Any, arguments: Mapping[str, Any], environment: Environment) -> Request:
+    """`arguments` holds those of `tune`'s arguments that were given."""
+    parsers.check_names(arguments, {*build.PLAIN_ARGUMENTS, *SEARCHABLE, *_OPTIONS}, "argument")
+    budget = Budget(parsers.budget(arguments.get("budget", 30)), environment.clock)
+    storage, lengths = arguments.get("storage"), arguments.get("lengths")
     if storage is not None and not isinstance(storage, str | os.PathLike):
         raise UsageError("storage must be a database URL or the path of a journal file.")
-    step, restore = _step(step, restore)
+    step, restore = _step(arguments.get("step"), arguments.get("restore"))
     given = {k: v for k, v in arguments.items() if k in SEARCHABLE}
-    plain = {k: v for k, v in arguments.items() if k not in given}
+    plain = {k: v for k, v in arguments.items() if k in build.PLAIN_ARGUMENTS}
     choices = {k: _choice(k, v) for k, v in given.items() if (k, v is None) != ("sampling", True)}
     _refuse_contradictions(choices, plain, given)
     if functions.is_function(source):
@@ -220,19 +206,8 @@ def parse(
         base, own = _base(source, choices, plain)
         baseline = _baseline(own, choices)
         _refuse_misfits(base, baseline, choices, lengths)
-    return Request(
-        source=source,
-        base=base,
-        own=own,
-        baseline=baseline,
-        choices=choices,
-        others=plain,
-        step=step,
-        restore=restore,
-        device=environment.device(find_device(device, restore)),
-        lengths=lengths,
-        environment=environment,
-        budget=budget,
-        cache=parsers.boolean("cache", cache),
-        storage=None if storage is None else os.fspath(storage),
-    )
+    device = environment.device(find_device(arguments.get("device"), restore))
+    cache = parsers.boolean("cache", arguments.get("cache", True))
+    storage = None if storage is None else os.fspath(storage)
+    loader = (source, base, own, baseline, choices, plain)
+    return Request(*loader, step, restore, device, lengths, environment, budget, cache, storage)

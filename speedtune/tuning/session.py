@@ -30,7 +30,7 @@ from speedtune.search.space import Space
 from speedtune.search.study import SearchStudy
 from speedtune.tuning.function_workload import FunctionWorkload
 from speedtune.tuning.loader_workload import LoaderWorkload
-from speedtune.tuning.outcome import Workload, conclude
+from speedtune.tuning.outcome import conclude
 from speedtune.tuning.request import Request
 from speedtune.tuning.result import Result
 from speedtune.tuning.result_cache import ResultCache
@@ -45,11 +45,8 @@ class Session:
         self.limits, self.machine = request.environment.limits(), request.environment.fingerprint()
         self._progress, self._stack = Progress(verbose and not own_rank()), ExitStack()
         self._study: optuna.Study | None = None
-        self.workload: Workload = (
-            FunctionWorkload(request)
-            if is_function(request.source)
-            else LoaderWorkload(request, self._stack)
-        )
+        kind = FunctionWorkload if is_function(request.source) else LoaderWorkload
+        self.workload = kind(request, self._stack)
 
     def run(self) -> tuple[Result, list[Notice]]:
         """The result, and its warnings with their codes."""

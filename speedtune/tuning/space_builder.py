@@ -72,9 +72,8 @@ class SpaceBuilder:
             self.notes.append("sampling was not searched: no other order suits this data.")
         if request.lengths is not None or set(kinds) & set(BY_LENGTH):
             try:
-                survey.picker.lengths = scan_lengths(
-                    survey, request.lengths, self.cpus, request.cache, self.progress
-                )
+                given, cache = request.lengths, request.cache
+                survey.picker.lengths = scan_lengths(survey, given, self.cpus, cache, self.progress)
             except NoLengths as reason:
                 if request.baseline.sampling in BY_LENGTH:
                     raise UsageError(

@@ -18,15 +18,9 @@ from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.records.measurements import Seconds
 
 _WORKER = np.dtype([(name, "f8") for name in ("batches", "busy", "ended", "stop")])
-_BATCH = np.dtype(
-    [
-        (name, "f8")
-        for name in (
-            *("start", "finish", "cpu_clock", "samples", "reads", "slow_count", "slow_seconds"),
-            *("skipped_seconds", "skipped_cpu_seconds"),
-        )
-    ]
-)
+_TIMES = ("start", "finish", "cpu_clock")
+_PARTS = ("reads", "slow_count", "slow_seconds", "skipped_seconds", "skipped_cpu_seconds")
+_BATCH = np.dtype([(name, "f8") for name in (*_TIMES, "samples", *_PARTS)])
 
 
 class BatchLog:
@@ -172,17 +166,8 @@ class BatchTimer:
             waited = _run_queue_seconds() - queued if queued else 0.0
             threshold = max(threshold, 8 * typical) + waited
             slow = [seconds for seconds in times if seconds > threshold]
-        usual = (
-            (sum(times) - sum(slow)) / (len(times) - len(slow))
-            if len(times) > len(slow)
-            else typical
-        )
+        quick = len(times) - len(slow)
+        usual = (sum(times) - sum(slow)) / quick if quick else typical
         skipped = samples.given - len(samples.times) if samples.stride > 1 else 0
-        delay = sum(slow) - usual * len(slow)
-        return (
-            len(times),
-            len(slow),
-            delay,
-            skipped * usual,
-            skipped * min(usual, samples.cpu_seconds),
-        )
+        delay, cpu = sum(slow) - usual * len(slow), min(usual, samples.cpu_seconds)
+        return len(times), len(slow), delay, skipped * usual, skipped * cpu

@@ -21,8 +21,10 @@ from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable, UsageError, WorkloadError, last_line
 from speedtune.loading import functions
 from speedtune.loading.build import is_stream
+from speedtune.loading.functions import Function
 from speedtune.machine.limits import Limits
 from speedtune.measure.bench import no_workers
+from speedtune.measure.bench.no_workers import Loaded, Stepped
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.isolation.read_samples import digest
@@ -39,7 +41,7 @@ _SKIPPED_ROUNDS = 2  # They hold start-up, and what the early workers banked dur
 
 @dataclass
 class _Seen:
-    loaded: no_workers.Loaded = field(default_factory=no_workers.Loaded)
+    loaded: Loaded = field(default_factory=Loaded)
     rows: list[Any] = field(default_factory=list)  # A fingerprint of each early sample.
     pace_seconds: float = 0.0  # For one batch, as are the next two.
     cpu_seconds: float = 0.0
@@ -166,14 +168,10 @@ class FunctionBench:
     """Each trial builds the loader in a new child. The step is timed in the probe, and added."""
 
     def __init__(
-        self,
-        function: functions.Function,
-        others: Mapping[str, Any],
-        fewest_workers: int,
-        runner: StepRunner,
-        limits: Limits,
+        self, call: tuple[Function, Any], fewest_workers: int, runner: StepRunner, limits: Limits
     ) -> None:
-        self._carrier = copied(DataLoader([]), _function=(function, others))  # type: ignore
+        """`call` is the function, and the arguments for it that are no settings."""
+        self._carrier = copied(DataLoader([]), _function=call)  # type: ignore
         self._fewest, self._runner, self.limits = fewest_workers, runner, limits
         self.traits = Traits(None, 0.02)
         self._probes: dict[Settings, tuple[Probe, _Seen]] = {}
@@ -190,14 +188,11 @@ class FunctionBench:
             seen = reader.call(_time, settings, seconds, keep)
             reader.deadline = lambda: deadline + 1
             reader.call(_end_workers)
-        self.traits = replace(
-            self.traits,
-            epoch_samples=self.traits.epoch_samples or seen.epoch_samples,
-            worker_start_seconds=reader.start_seconds,
-        )
+        samples, start = self.traits.epoch_samples or seen.epoch_samples, reader.start_seconds
+        self.traits = replace(self.traits, epoch_samples=samples, worker_start_seconds=start)
         return seen
 
-    def _run(self, settings: Settings, seen: _Seen, step: no_workers.Stepped, workers: int) -> Run:
+    def _run(self, settings: Settings, seen: _Seen, step: Stepped, workers: int) -> Run:
         fetch = np.array([max(1, workers) * seen.pace_seconds])
         return Run(
             settings,
@@ -217,7 +212,7 @@ class FunctionBench:
             began, runner = time.perf_counter(), self._runner
             lone, deadline = batching.but(num_workers=self._fewest), began + limit
             seen = self._see(lone, seconds, deadline, runner.needs_batches)
-            loaded, step = seen.loaded, no_workers.Stepped(np.zeros(1), 0.0)
+            loaded, step = seen.loaded, Stepped(np.zeros(1), 0.0)
             if loaded.kept:
                 with runner.trial():
                     runner.take(pickle.loads(loaded.kept[0]))
@@ -240,5 +235,5 @@ class FunctionBench:
             raise TrialFailed("workers", reason) from None
         if settings.num_workers > 1 and seen.repeated_share > first.repeated_share + 0.45:
             raise TrialFailed("workers", "its workers repeat each other's samples")
-        step = no_workers.Stepped(probe.step_seconds - 1e-9, probe.step_cpu_seconds)
+        step = Stepped(probe.step_seconds - 1e-9, probe.step_cpu_seconds)
         return self._run(settings, seen, step, settings.num_workers)

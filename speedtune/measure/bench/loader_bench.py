@@ -15,6 +15,7 @@ from speedtune.machine.nvml import AVERAGING_SECONDS, Reading
 from speedtune.measure.bench import no_workers
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer, SampleStride
 from speedtune.measure.bench.merge_timings import summarise
+from speedtune.measure.bench.no_workers import Stepped
 from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.bench.with_workers import LoaderRaised, run_with_workers
 from speedtune.measure.isolation.processes import ChildProcesses
@@ -86,32 +87,19 @@ class LoaderBench:
 
     def _step(
         self, run: Run, kept: list[bytes], seconds: float, deadline: float, waits: bool
-    ) -> no_workers.Stepped:
+    ) -> Stepped:
         runner, samples = self.runner, self.traits.epoch_samples
         if not kept:
-            given = np.array([runner.given_seconds])
-            return no_workers.Stepped(given, runner.given_cpu_seconds, Reading())
+            return Stepped(np.array([runner.given_seconds]), runner.given_cpu_seconds)
         most = math.ceil(samples / run.samples_per_batch) if samples else math.inf
         wait = min(float(run.fetch_seconds.mean()), self._slow_seconds) if waits else 0.0
         pin = waits and run.settings.pin_memory
         with runner.trial():
             stepped = no_workers.step_on(runner, kept, seconds, deadline, most, wait, pin)
-        return no_workers.Stepped(
-            stepped.seconds + runner.given_seconds,
-            stepped.cpu_seconds + runner.given_cpu_seconds,
-            stepped.gpu,
-        )
+        cpu = stepped.cpu_seconds + runner.given_cpu_seconds
+        return Stepped(stepped.seconds + runner.given_seconds, cpu, stepped.gpu)
 
-    def _with_step(self, run: Run, stepped: no_workers.Stepped) -> Run:
-        return replace(
-            run,
-            consume_seconds=run.consume_seconds + stepped.seconds,
-            cpu_seconds=run.cpu_seconds + stepped.cpu_seconds,
-            gpu=stepped.gpu,
-            estimated=run.estimated or bool(stepped.seconds.any()),
-        )
-
-    def _warm_up(self, batching: Settings, first: bytes, deadline: float) -> no_workers.Stepped:
+    def _warm_up(self, batching: Settings, first: bytes, deadline: float) -> Stepped:
         """Runs the longest batch where it is known, so that a size that can't fit fails here."""
         batches = [first]
         if longest := self.survey.picker.longest_batch(batching):
@@ -127,7 +115,7 @@ class LoaderBench:
                 took, cpu = time.perf_counter() - start, time.process_time() - cpu
                 if time.perf_counter() + 2 * took > deadline:
                     break
-        return no_workers.Stepped(np.array([took + self.runner.given_seconds]), cpu, Reading())
+        return Stepped(np.array([took + self.runner.given_seconds]), cpu)
 
     def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         if batching in self._probes:
@@ -149,7 +137,7 @@ class LoaderBench:
         if not runner.step:
             step = step - runner.given_seconds + runner.sleep_seconds
         self._probes[batching] = Probe(
-            self._with_step(run, in_loop),
+            in_loop.added_to(run),
             loaded.cpu_seconds,
             ceiling.seconds + run.consume_seconds,
             ceiling.cpu_seconds,
@@ -172,21 +160,14 @@ class LoaderBench:
         keep = runner.needs_batches and not step_too_slow
         share = float(probe.run.fetch_seconds.mean())
         share = max(0.3, share / (share + probe.trial_step_seconds)) if keep else 1.0
-        alone = (
-            probe.run.samples_per_batch / probe.run.fetch_seconds.mean() * settings.fetch_threads
-        )
-        loaded, run = self._load(settings, seconds * share, alone, keep)
+        alone = probe.run.samples_per_batch / probe.run.fetch_seconds.mean()
+        loaded, run = self._load(settings, seconds * share, alone * settings.fetch_threads, keep)
         if step_too_slow:
             known = probe.run.consume_seconds - run.consume_seconds
-            return self._with_step(
-                run, no_workers.Stepped(known, probe.step_cpu_seconds, Reading())
-            )
-        seconds = (
-            self._window(seconds) if runner.device.accelerated else seconds * max(0.3, 1 - share)
-        )
-        return self._with_step(
-            run, self._step(run, loaded.kept, seconds, deadline, runner.device.accelerated)
-        )
+            return Stepped(known, probe.step_cpu_seconds).added_to(run)
+        accelerated = runner.device.accelerated
+        seconds = self._window(seconds) if accelerated else seconds * max(0.3, 1 - share)
+        return self._step(run, loaded.kept, seconds, deadline, accelerated).added_to(run)
 
     def _with_workers(
         self, settings: Settings, step_too_slow: bool, seconds: float, rate: float, deadline: float
@@ -234,12 +215,7 @@ class LoaderBench:
         workers = settings.num_workers
         slots = plan.slots if plan else []
         read = [s for at, s in enumerate(slots) if at // workers < trace.counts[at % workers]]
-        return replace(
-            run,
-            consume_seconds=run.consume_seconds + added,
-            cpu_seconds=run.cpu_seconds
-            + (probe.step_cpu_seconds if step_too_slow else runner.given_cpu_seconds),
-            gpu=run.gpu if not step_too_slow else Reading(),
-            cold=survey.picker.mark_read(read),
-            estimated=pace.stride > 1 or step_too_slow or runner.given_seconds > 0,
-        )
+        cpu = probe.step_cpu_seconds if step_too_slow else runner.given_cpu_seconds
+        run = Stepped(added, cpu, Reading() if step_too_slow else run.gpu).added_to(run)
+        estimated = pace.stride > 1 or step_too_slow or runner.given_seconds > 0
+        return replace(run, cold=survey.picker.mark_read(read), estimated=estimated)

@@ -5,7 +5,7 @@ import itertools
 import pickle
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -25,7 +25,7 @@ from speedtune.measure.isolation.reader_process import dumps
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.measure.survey.sample_picker import spread
-from speedtune.records.measurements import Seconds
+from speedtune.records.measurements import Run, Seconds
 from speedtune.settings import Settings
 
 _KEPT_BYTES = 48 * 2**20
@@ -37,14 +37,12 @@ def trial_loader(base: Loader, settings: Settings, plan: list[Any] | None) -> Lo
     loader = with_fetching(base, settings.but(persistent_workers=False))
     attributes: dict[str, Any] = {"timeout": 0, "generator": torch.Generator()}
     attributes["generator"].seed()
-    if settings.batch_size:
-        attributes["batch_size"] = settings.batch_size
+    if size := settings.batch_size:
+        attributes["batch_size"] = size
     if not is_stream(base):
         attributes["sampler" if base.batch_sampler is None else "batch_sampler"] = plan
-    elif settings.batch_size:
-        attributes["batch_sampler"] = BatchSampler(
-            base.sampler, settings.batch_size, base.drop_last
-        )
+    elif size:
+        attributes["batch_sampler"] = BatchSampler(base.sampler, size, base.drop_last)
     return copied(loader, **attributes)
 
 
@@ -80,23 +78,16 @@ class Loaded:
         parts = list(leaves(batch))
         tensors = [p for p in parts if isinstance(p, torch.Tensor) and p.layout == torch.strided]
         shared = sum(4096 + tensor.nbytes for tensor in tensors)
-        piped = sum(
-            p.nbytes if isinstance(p, np.ndarray) else len(p) * (8 if isinstance(p, list) else 1)
-            for p in parts
-            if isinstance(p, np.ndarray | list | str | bytes)
-        )
+        piped = sum(p.nbytes for p in parts if isinstance(p, np.ndarray))
+        piped += sum(8 * len(p) for p in parts if isinstance(p, list))
+        piped += sum(len(p) for p in parts if isinstance(p, str | bytes))
         self.batch_bytes = max(self.batch_bytes, shared + piped)
         self.shared_bytes = max(self.shared_bytes, shared)
         self.tensors = max(self.tensors, len(tensors))
 
 
 def load(
-    base: Loader,
-    settings: Settings,
-    plan: list[Any] | None,
-    pace: SampleStride,
-    seconds: float,
-    keep: bool,
+    base: Loader, settings: Settings, plan: Any, pace: SampleStride, seconds: float, keep: bool
 ) -> Loaded:
     """Runs in the child: loads batches for about `seconds`."""
     settings = settings.but(num_workers=0, pin_memory=False)
@@ -109,12 +100,7 @@ def load(
 
 
 def _load(
-    base: Loader,
-    settings: Settings,
-    plan: list[Any] | None,
-    pace: SampleStride,
-    seconds: float,
-    keep: bool,
+    base: Loader, settings: Settings, plan: Any, pace: SampleStride, seconds: float, keep: bool
 ) -> Loaded:
     loader, log, loaded = trial_loader(base, settings, plan), BatchLog(1), Loaded()
     starter = mock.Mock(side_effect=partial(start_epoch, loader))
@@ -178,6 +164,11 @@ class Stepped:
     seconds: Seconds
     cpu_seconds: float  # For one step.
     gpu: Reading = field(default_factory=Reading)
+
+    def added_to(self, run: Run) -> Run:
+        consume, cpu = run.consume_seconds + self.seconds, run.cpu_seconds + self.cpu_seconds
+        run = replace(run, consume_seconds=consume, cpu_seconds=cpu, gpu=self.gpu)
+        return replace(run, estimated=run.estimated or bool(self.seconds.any()))
 
 
 def step_on(

@@ -9,14 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from speedtune._compat import workers
 from speedtune._compat.dataloader import Loader, copied, replace_start, start_epoch
-from speedtune._compat.workers import (
-    end_blocked_read,
-    half_started_epoch,
-    release_queues,
-    stop_workers,
-    watch_workers,
-)
 from speedtune.measure.bench.batch_timer import BatchLog
 from speedtune.measure.isolation.processes import ChildProcesses
 from speedtune.measure.isolation.signals import shielded
@@ -107,9 +101,9 @@ class WatchedWorkers:
         try:
             self._iterator = start_epoch(self.loader)
         except BaseException as error:
-            self._iterator = half_started_epoch(error)
+            self._iterator = workers.half_started_epoch(error)
             raise
-        watch_workers(self._iterator, self._polled)
+        workers.watch_workers(self._iterator, self._polled)
         self.launched = time.perf_counter()
         # A subclass may start its workers only when it is asked for a batch.
         self._hung_at, self._stuck_at = self.launched + self.patience, math.inf
@@ -129,23 +123,22 @@ class WatchedWorkers:
                 self._death, self._cut_off = self.processes.death(), True
                 for child in self.processes.children:
                     child.kill()
-                end_blocked_read(self._iterator)
+                workers.end_blocked_read(self._iterator)
                 return
 
     def _stop(self, clean: bool) -> None:
         """Lets each worker finish the sample that it is on, then times an idle shutdown."""
         iterator, self._stuck_at = self._iterator, math.inf
-        workers = self.log.workers
-        workers["stop"] = 1
+        states = self.log.workers
+        states["stop"] = 1
         give_up = time.perf_counter() + (2.0 if clean else 0.2)
         give_up = min(give_up, max(self.deadline, time.perf_counter() + 0.05))
-        while workers["busy"].any() and time.perf_counter() < give_up:
+        while states["busy"].any() and time.perf_counter() < give_up:
             time.sleep(0.002)
         if iterator is None:
             return
         start = time.perf_counter()
-        if idle := clean and not workers["busy"].any() and not self.processes.death():
-            self._stuck_at = start + 1 + 0.1 * len(workers)
-        stop_workers(iterator, None if idle else self.processes.kill)
+        if idle := clean and not states["busy"].any() and not self.processes.death():
+            self._stuck_at = start + 1 + 0.1 * len(states)
+        workers.stop_workers(iterator, None if idle else self.processes.kill)
         self.shutdown_seconds = time.perf_counter() - start
-        release_queues(iterator)

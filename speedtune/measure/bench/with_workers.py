@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.sample_costs import private_bytes
 from speedtune.records.measurements import TrialFailed
+
+Take = Callable[[Any], float]
+Advance = Callable[[], bool]
 
 
 class LoaderRaised(Exception):
@@ -44,14 +48,30 @@ class Trace:
     worker_memory_bytes: int = 0
     gpu: Reading = field(default_factory=Reading)
 
+    def advance(self, workers: WatchedWorkers, batches: Iterator[Any], take: Take) -> bool:
+        """Takes one batch, if there is another."""
+        asked = time.perf_counter()
+        for batch in batches:
+            self.asked.append(asked)
+            self.got.append(time.perf_counter())
+            self.arrived.append(workers.arrived)
+            cpu = time.process_time()
+            self.waited.append(take(batch))
+            del batch
+            self.cpu.append((cpu, time.process_time()))
+            self.done.append(time.perf_counter())
+            return True
+        self.shutdown_seconds = time.perf_counter() - asked  # It drained and shut down.
+        return False
+
 
 def run_with_workers(
-    workers: WatchedWorkers, runner: StepRunner, take: Callable[[Any], float], seconds: float
+    workers: WatchedWorkers, runner: StepRunner, take: Take, seconds: float
 ) -> Trace:
     trace = Trace(began=time.perf_counter())
     try:
         with workers.running() as batches:
-            _window(trace, workers, batches, runner, take, seconds)
+            _window(trace, workers, runner, partial(trace.advance, workers, batches, take), seconds)
     except (WorkloadError, TrialFailed, Unmeasurable):
         raise
     except Exception as error:
@@ -63,28 +83,8 @@ def run_with_workers(
 
 
 def _window(
-    trace: Trace,
-    workers: WatchedWorkers,
-    batches: Iterator[Any],
-    runner: StepRunner,
-    take: Callable[[Any], float],
-    seconds: float,
+    trace: Trace, workers: WatchedWorkers, runner: StepRunner, advance: Advance, seconds: float
 ) -> None:
-    def advance() -> bool:
-        asked = time.perf_counter()
-        for batch in batches:
-            trace.asked.append(asked)
-            trace.got.append(time.perf_counter())
-            trace.arrived.append(workers.arrived)
-            cpu = time.process_time()
-            trace.waited.append(take(batch))
-            del batch
-            trace.cpu.append((cpu, time.process_time()))
-            trace.done.append(time.perf_counter())
-            return True
-        trace.shutdown_seconds = time.perf_counter() - asked  # It drained and shut down.
-        return False
-
     if not advance():
         raise TrialFailed("workers", "its workers gave no batch")
     runner.device.synchronize()
@@ -103,10 +103,8 @@ def _enough(trace: Trace, workers: WatchedWorkers, end: float) -> bool:
     """The time is up, and every worker has delivered a whole round after its start-up."""
     log = workers.log
     now, taken = trace.done[-1], len(trace.done)
-    if (
-        taken + workers.loader.num_workers * (workers.loader.prefetch_factor or 2)
-        >= log.batches.size
-    ):
+    depth = workers.loader.num_workers * (workers.loader.prefetch_factor or 2)
+    if taken + depth >= log.batches.size:
         return True
     late = now + (now - trace.got[-1]) > workers.deadline
     if (now < end or taken < 4) and not late:

@@ -1,5 +1,6 @@
 """Starts child processes that can be found, and that never outlive the caller."""
 
+import math
 import multiprocessing
 import os
 import shutil
@@ -9,24 +10,26 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
 
 from speedtune.errors import UsageError
 from speedtune.measure.isolation import descriptors
+from speedtune.measure.isolation.descriptors import Inherited
 from speedtune.measure.isolation.signals import shielded
 from speedtune.records.measurements import TrialFailed
 
 CHILD_NAME = "speedtune-child"
 UNGUARDED_EXIT = 77
+Prepare = Callable[[], object] | None
 
 
 def start_method(context: BaseContext | None) -> str:
     """The method that training will use. Asking multiprocessing outright would fix it for good."""
-    return (
-        context.get_start_method() if context else multiprocessing.get_start_method(True)
-    ) or multiprocessing.get_all_start_methods()[0]
+    method = context.get_start_method() if context else multiprocessing.get_start_method(True)
+    return method or multiprocessing.get_all_start_methods()[0]
 
 
 def refuse_while_bootstrapping() -> None:
@@ -35,9 +38,7 @@ def refuse_while_bootstrapping() -> None:
     if getattr(process, "_inheriting", False):
         if process.name == CHILD_NAME:
             raise SystemExit(UNGUARDED_EXIT)  # Ends our own child only; the caller explains.
-        raise UsageError(
-            "A worker imported this script. Put it under `if __name__ == '__main__':`."
-        )
+        raise UsageError("A worker ran this script. Put it under `if __name__ == '__main__':`.")
 
 
 def _watch_caller(scratch: str) -> None:
@@ -49,11 +50,7 @@ def _watch_caller(scratch: str) -> None:
 
 
 def _child_main(
-    scratch: str,
-    inherited: descriptors.Inherited,
-    prepare: Callable[[], object] | None,
-    target: Callable[..., object],
-    args: tuple[Any, ...],
+    scratch: str, inherited: Inherited, prepare: Prepare, work: Callable[[], object]
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller decides what Ctrl-C ends.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -63,7 +60,7 @@ def _child_main(
     threading.Thread(target=_watch_caller, args=(scratch,), daemon=True).start()
     if prepare:
         prepare()
-    target(*args)
+    work()
 
 
 class _Child:
@@ -89,11 +86,7 @@ class ChildProcesses(BaseContext):
     """A multiprocessing context for one trial. Leaving it ends every process that it started."""
 
     def __init__(
-        self,
-        method: str,
-        inherited: descriptors.Inherited,
-        prepare: Callable[[], object] | None = None,
-        deadline: float = float("inf"),
+        self, method: str, inherited: Inherited, prepare: Prepare = None, deadline: float = math.inf
     ) -> None:
         self._name, self._stock = method, multiprocessing.get_context(method)
         self._setup = inherited if method == "fork" else {}, prepare
@@ -121,7 +114,7 @@ class ChildProcesses(BaseContext):
         return self._stock
 
     def Process(self, target: Callable[..., object], args: tuple[Any, ...]) -> Any:
-        arguments = (self._scratch, *self._setup, target, args)
+        arguments = (self._scratch, *self._setup, partial(target, *args))
         stock: Any = self._stock
         self.children.append(stock.Process(target=_child_main, args=arguments, name=CHILD_NAME))
         return _Child(self.children[-1], self._deadline)
@@ -137,9 +130,6 @@ class ChildProcesses(BaseContext):
         """How a child ended by itself, if one did."""
         for child in self.children:
             if child.pid and (code := child.exitcode):
-                return (
-                    f"was killed by {signal.Signals(-code).name}"
-                    if code < 0
-                    else f"exited with {code}"
-                )
+                killed = code < 0 and f"was killed by {signal.Signals(-code).name}"
+                return killed or f"exited with {code}"
         return None

@@ -26,9 +26,8 @@ def read_one(loader: Loader, key: Any) -> Any:
     except UsageError as error:  # From a dataset of ours, which says what is wrong.
         raise UsageError(f"Index {key}: {error}") from None
     except Exception as error:
-        raise WorkloadError(
-            f"The dataset raised an error at index {key!r}:\n{user_traceback(error)}"
-        ) from None
+        shown = user_traceback(error)
+        raise WorkloadError(f"The dataset raised an error at index {key!r}:\n{shown}") from None
 
 
 def samples(loader: Loader, keys: Sequence[Any]) -> Iterator[Any]:

@@ -57,9 +57,8 @@ class StepRunner:
             return 0.0
         except Exception as error:
             if not self.device.is_out_of_memory(error):
-                raise WorkloadError(
-                    f"The step raised an error:\n{user_traceback(error)}"
-                ) from error
+                shown = user_traceback(error)
+                raise WorkloadError(f"The step raised an error:\n{shown}") from error
         # Out here the traceback is gone, and with it the tensors that its frames held.
         self.device.release_memory()
         raise TrialFailed("batch", "the device ran out of memory")

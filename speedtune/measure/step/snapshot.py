@@ -60,12 +60,9 @@ def _tensor_undo(tensor: torch.Tensor) -> Undo:
 def _module_undos(root: torch.nn.Module) -> Iterator[Undo]:
     for module in root.modules():
         yield partial(_refill, buffer_table(module), dict(buffer_table(module)))
-        plain = {  # `training` is among these.
-            name: value
-            for name, value in vars(module).items()
-            if isinstance(value, int | float) and not name.startswith("_")
-        }
-        yield partial(vars(module).update, plain)
+        public = {k: v for k, v in vars(module).items() if not k.startswith("_")}  # `training` too.
+        numbers = {name: value for name, value in public.items() if isinstance(value, int | float)}
+        yield partial(vars(module).update, numbers)
         if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
             yield _saved(module.get_extra_state(), module.set_extra_state)
 
@@ -73,6 +70,10 @@ def _module_undos(root: torch.nn.Module) -> Iterator[Undo]:
 def _saved(state: Any, put: Callable[[Any], object]) -> Undo:
     state = _on_cpu(state)
     return lambda: put(_on_cpu(state))  # A new copy each time: `put` may keep what it is given.
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
@@ -107,7 +108,7 @@ class Snapshot:
             parts = [*thing.parameters(), *thing.buffers()]
         elif isinstance(thing, Optimizer):
             self._undos.append(_saved(thing.state_dict(), partial(_load_optimizer, thing)))
-            parts = [parameter for group in thing.param_groups for parameter in group["params"]]
+            parts = _parameters(thing)
         elif hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
             self._undos.append(_saved(thing.state_dict(), thing.load_state_dict))
             if isinstance(thing, torch.amp.GradScaler):
@@ -144,12 +145,7 @@ class Snapshot:
             known = [getattr(thing, "optimizer", None) for thing in self._seen.values()]
             if id(optimizer) not in self._seen and optimizer not in known:
                 self.unlisted.append(type(optimizer).__name__)
-                fresh = [
-                    parameter
-                    for group in optimizer.param_groups
-                    for parameter in group["params"]
-                    if id(parameter) not in self._seen
-                ]
+                fresh = [each for each in _parameters(optimizer) if id(each) not in self._seen]
                 self._add(optimizer)
                 self._undos.extend(partial(setattr, parameter, "grad", None) for parameter in fresh)
 

@@ -38,9 +38,9 @@ def private_bytes(process: psutil.Process) -> int:
         return int(process.memory_info().rss)
 
 
-def heap_bytes(process: psutil.Process) -> int:
+def heap_bytes() -> int:
     """Resident memory that no file backs."""
-    info = process.memory_info()
+    info = psutil.Process().memory_info()
     return int(info.rss - getattr(info, "shared", 0))
 
 
@@ -81,7 +81,7 @@ def _padding(sample: Any, length: int) -> float:
     return 0.0
 
 
-def sample_costs(
+def time_samples(
     loader: Loader, keys: Sequence[Any], seconds: float, at_most: float, monitor: Sequence[int]
 ) -> SampleCosts:
     """Reads for about `seconds`, and starts no read after `at_most`."""
@@ -103,13 +103,13 @@ def sample_costs(
         return False
 
     more = read()
-    marks = [(len(seen.seconds), heap_bytes(process), private_bytes(process))]
+    marks = [(len(seen.seconds), heap_bytes(), private_bytes(process))]
     while more and len(marks) <= _SEGMENTS:
         end, last = time.perf_counter() + seconds / _SEGMENTS, marks[-1][0] + len(keys) // 5
         while (more := read()) and time.perf_counter() < end and len(seen.seconds) < last:
             pass
         if more:
-            marks.append((len(seen.seconds), heap_bytes(process), private_bytes(process)))
+            marks.append((len(seen.seconds), heap_bytes(), private_bytes(process)))
     seen.memory_bytes = marks[-1][2]
     if len(marks) > _SEGMENTS:
         # A leak shows in every segment; an allocator that warms up grows in some only.

@@ -93,9 +93,6 @@ class SamplePicker:
         self._only_warm = False
         self._rng = np.random.default_rng()
 
-    def _was_read(self, slots: Indices) -> Any:
-        return self._read[slots % len(self._read)]
-
     def take(self, count: int, shuffled: bool, expected: int | None = None) -> Indices:
         """Up to `count` slots, of which the trial should get to read about `expected`."""
         count = max(1, min(count, self.count, _MOST_SAMPLES))
@@ -106,7 +103,7 @@ class SamplePicker:
             slots = self._rng.permutation(slots)
         else:
             slots = (self._rng.integers(self.count) + np.arange(min(pool, self.count))) % self.count
-        read = self._was_read(slots)
+        read = self._read[slots % len(self._read)]
         # Once unread samples run short, all later trials run warm, so that they stay comparable.
         self._only_warm |= self.warms_up and (~read).sum() < min(count, expected or count)
         if self._only_warm and read.any():
@@ -180,6 +177,6 @@ class SamplePicker:
         if not groups:
             return True
         slots = np.concatenate(groups)
-        cold = bool(self._was_read(slots).mean() < 0.5)
+        cold = bool(self._read[slots % len(self._read)].mean() < 0.5)
         self._read[slots % len(self._read)] = True
         return cold

@@ -111,12 +111,8 @@ def find_sharding(loader: Loader, seconds: float, sized: bool) -> Sharding:
     if not first.asked or same_data:
         # An endless random stream is the one kind that workers with their own seeds don't repeat.
         random = seeded and not (sized or first.ended) and _overlap(first, reseeded) <= 0
-        evidence = (
-            "two workers gave the same samples"
-            if same_data
-            else "it never asks for the worker count"
-        )
-        return Sharding(None, evidence=evidence, repeats=not random)
+        same, unasked = "two workers gave the same samples", "it never asks for the worker count"
+        return Sharding(None, evidence=same if same_data else unasked, repeats=not random)
     counted = _count_shards(loader, seconds / 2)
     if not seeded:
         return counted
@@ -128,13 +124,10 @@ def find_sharding(loader: Loader, seconds: float, sized: bool) -> Sharding:
         # Drawing files with replacement, by design, serves any worker and repeats with one seed.
         if not counted.exact and _two_begin_alike(loader, workers, False, seconds / 2):
             return counted
-        return Sharding(
-            None, evidence="workers shuffle differently before they take a share", repeats=True
-        )
+        evidence = "workers shuffle differently before they take a share"
+        return Sharding(None, evidence=evidence, repeats=True)
     # This shows in a stream of any length, but augmenting before the split looks the same.
     alone = _share(loader, 0, 1, 2, 8, math.inf)
     if len(set(alone.digests[1::2])) == 4 and alone.digests[1::2] == reseeded.digests[:4]:
-        return Sharding(
-            None, evidence="each worker draws from its own seed before it takes a share"
-        )
+        return Sharding(None, evidence="each worker draws from its own seed before taking a share")
     return counted

@@ -13,6 +13,7 @@ import random
 import stat
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,7 @@ _DATABASES = {
     ("builtins", "Environment"), ("builtins", "Transaction"),
     ("lmdb", "Environment"), ("lmdb", "Transaction"),
 }  # fmt: skip
+_STOCK = ("builtins", "torch")
 _OPAQUE = (
     *(str, bytes, int, float, type(None), np.ndarray, mmap.mmap, type),
     *(types.ModuleType, logging.Logger, logging.Handler),
@@ -66,21 +68,15 @@ def parts_of(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
             names = (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
             yield from ((n, thing.__globals__[n]) for n in names if n in thing.__globals__)
     for owner in (thing, *type(thing).__mro__[:-1]):
-        is_stock = isinstance(owner, type) and owner.__module__.split(".")[0] in (
-            "builtins",
-            "torch",
-        )
+        is_stock = isinstance(owner, type) and owner.__module__.split(".")[0] in _STOCK
         try:  # Not getattr, which would run the user's lazy properties.
             attributes = {} if is_stock else object.__getattribute__(owner, "__dict__")
         except AttributeError:
             continue
         for name, value in list(attributes.items()):
-            if isinstance(value, types.MemberDescriptorType):  # A slot.
-                try:
-                    value = value.__get__(thing)
-                except AttributeError:
-                    continue
-            yield f"{path}.{name}", value
+            with suppress(AttributeError):  # An empty slot.
+                is_slot = isinstance(value, types.MemberDescriptorType)
+                yield f"{path}.{name}", value.__get__(thing) if is_slot else value
 
 
 def _descriptor(thing: Any) -> tuple[int, int] | None:

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-import psutil
 from torch.multiprocessing import get_sharing_strategy
 
 from speedtune._compat.dataloader import Loader
@@ -23,7 +22,7 @@ from speedtune.measure.survey.sample_costs import (
     SampleCosts,
     heap_bytes,
     read_seconds,
-    sample_costs,
+    time_samples,
 )
 from speedtune.measure.survey.sample_picker import SamplePicker, draw
 from speedtune.measure.survey.shared_state import find_shared_state
@@ -60,10 +59,8 @@ class Survey:
         if seen.on_device:
             raise self._on_device()
 
-        readers = self.reader, self.new_reader
-        checks = WorkerChecks(
-            self.loader, self.own, self.shared, seen, keys, *readers, self.findings
-        )
+        state = self.loader, self.own, self.shared
+        checks = WorkerChecks(*state, seen, keys, self.reader, self.new_reader, self.findings)
         if self.method == "fork":
             checks.handles()
         if is_stream(self.loader):
@@ -91,7 +88,7 @@ class Survey:
             worker_memory_bytes=grown.memory_bytes,
             leak_bytes_per_sample=leak,
             copy_bytes_per_sample=grown.copy_bytes if self.method == "fork" else 0.0,
-            heap_bytes=heap_bytes(psutil.Process()),
+            heap_bytes=heap_bytes(),
             tensors_hold_descriptors=get_sharing_strategy() == "file_descriptor",
             warms_up=self.picker.warms_up,
         )
@@ -100,9 +97,7 @@ class Survey:
         if reason := why_fixed(self.loader):
             raise Unmeasurable(reason)
         if multiprocessing.current_process().daemon:
-            raise Unmeasurable(
-                "a daemonic process can't start workers. Tune outside the pool.", True
-            )
+            raise Unmeasurable("a daemon process can't start workers. Tune outside the pool.", True)
         self.shared = find_shared_state(self.loader)
         forks = self.method == "fork"
         self.inherited = descriptors.inherited(self.shared.connections) if forks else {}
@@ -114,9 +109,7 @@ class Survey:
 
     def _on_device(self) -> Unmeasurable:
         holder = next(iter(self.shared.on_device), "a sample")
-        return Unmeasurable(
-            f"{holder} is on a device, where workers can't help. Keep the data on the CPU."
-        )
+        return Unmeasurable(f"{holder} is on a device, where workers can't help. Use CPU tensors.")
 
     def fresh_keys(self, most: int) -> tuple[Sequence[Any], Any]:
         """Keys of single samples, unread if possible, and their slots where they have any."""
@@ -132,7 +125,7 @@ class Survey:
     def _sample_costs(self, seconds: float, most: int) -> tuple[SampleCosts, Sequence[Any]]:
         keys, slots = self.fresh_keys(most)
         at_most = Share.SLOWEST_LOOK * self.budget.seconds
-        seen = self.reader.call(sample_costs, keys, seconds, at_most, list(self.inherited))
+        seen = self.reader.call(time_samples, keys, seconds, at_most, list(self.inherited))
         if slots is not None:
             self.picker.mark_read([slots[: len(seen.seconds)]])
         return seen, keys[: len(seen.seconds)]

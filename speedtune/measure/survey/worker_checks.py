@@ -65,7 +65,7 @@ def _digests_as_worker(loader: Loader, id: int, keys: Sequence[Any]) -> list[byt
 
 @dataclass
 class WorkerChecks:
-    """`keys` are those that the first look read through `reader`; `new_reader` starts another child."""
+    """`reader` has read `keys` already, and `new_reader` starts another child."""
 
     loader: Loader
     own: Settings
@@ -156,9 +156,8 @@ class WorkerChecks:
             return False  # What was kept is an open shard or chunk, which a worker soon has too.
         count = epoch_samples or math.inf
         growth = self.seen.leak_bytes + self.seen.copy_bytes
-        holds_all = count * growth < memory_bytes and count <= max(
-            self.shared.cache_sizes, default=10**8
-        )
+        capacity = max(self.shared.cache_sizes, default=10**8)
+        holds_all = count * growth < memory_bytes and count <= capacity
         if holds_all and not persists:
             self.findings.limit(self.own.num_workers, "own-cache", factor=factor)
         return False

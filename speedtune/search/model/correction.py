@@ -45,14 +45,11 @@ class Forecast:
         measured = np.array([pipeline.rate(run) for run in runs])
         errors = np.log(measured / [self._modelled(run.settings) for run in runs])
         # How far runs fell short of a machine on which nothing congests.
-        shortfalls = [
-            math.log(self._smooth(run.settings, math.inf) / self._smooth(run.settings))
-            for run in runs
-        ]
+        tried = [run.settings for run in runs]
+        shortfalls = [math.log(self._smooth(each, math.inf) / self._smooth(each)) for each in tried]
         self.doubt = max(_LEAST_DOUBT, *np.abs(errors), *np.divide(shortfalls, 2), 0.0)
         self._best_error = max([0.0, *errors])
-        places = [_place(run.settings) for run in runs]
-        self._places = np.reshape(places, (-1, len(_place(Settings()))))
+        self._places = np.reshape([*map(_place, tried)], (-1, len(_place(Settings()))))
         noise = np.diag([(pipeline.noise(run) / self.doubt) ** 2 for run in runs])
         self._inverse = np.linalg.inv(_likeness(self._places, self._places) + noise)
         self._weights = self._inverse @ errors
@@ -87,10 +84,8 @@ class Forecast:
         self, ladders: Iterable[list[Settings]], worth: Callable[[Settings], float]
     ) -> dict[Settings, Outlook]:
         """Skips the settings that can't be near the best, and queues deeper than is of any use."""
-        ranked = sorted(
-            ((self._ideal(ladder[0]) * worth(ladder[0]), ladder) for ladder in ladders if ladder),
-            key=lambda pair: -pair[0],
-        )
+        ranked = [(self._ideal(each[0]) * worth(each[0]), each) for each in ladders if each]
+        ranked.sort(key=lambda pair: -pair[0])
         found, best, enough = {}, 0.0, dict[Settings, int]()
         for ideal, ladder in ranked:
             if ideal * math.exp(self._best_error) < 0.97 * best:

@@ -67,16 +67,14 @@ def _queue_seconds(run: Run, tail: Tail, first: Seconds, batches: int) -> float:
     fetch, consume = drawn(run.fetch_seconds), drawn(run.consume_seconds)
     fetch[0] = np.resize(first, workers)
     if slow := round(min(tail.per_sample * run.samples_per_batch, 20) * fetch.size):
-        np.add.at(
-            fetch.reshape(-1), rng.integers(fetch.size, size=slow), np.resize(tail.seconds, slow)
-        )
+        cells = rng.integers(fetch.size, size=slow)
+        np.add.at(fetch.reshape(-1), cells, np.resize(tail.seconds, slow))
     done = _replay(fetch, consume, prefetch).ravel()
     if batches <= len(done):
         return float(done[batches - 1])
     half = rounds // 2 * workers
-    return float(
-        done[-1] + (batches - len(done)) * (done[-1] - done[half - 1]) / (len(done) - half)
-    )
+    pace = (done[-1] - done[half - 1]) / (len(done) - half)
+    return float(done[-1] + (batches - len(done)) * pace)
 
 
 def samples_per_second(

@@ -63,8 +63,5 @@ def speedup_of(pipeline: Pipeline, new: Sequence[Run], old: Sequence[Run]) -> Es
         new, old = alike
     tails = _tail_error(pipeline, new) - _tail_error(pipeline, old)
     drift = 0.01 + 0.02 * pipeline.cpu_share(new[-1]) + 0.015 * new[-1].estimated
-    return Estimate(
-        _rate(pipeline, new) / _rate(pipeline, old),
-        math.hypot(_scatter(pipeline, new), _scatter(pipeline, old)),
-        math.hypot(drift, tails),
-    )
+    scatter = math.hypot(_scatter(pipeline, new), _scatter(pipeline, old))
+    return Estimate(_rate(pipeline, new) / _rate(pipeline, old), scatter, math.hypot(drift, tails))

@@ -51,9 +51,8 @@ class Pipeline:
             runs = [run for run in runs if run.cold == runs[-1].cold]
         self.runs = runs
 
-        parallel = sorted(
-            (run for run in runs if run.settings.num_workers), key=lambda r: r.settings.num_workers
-        )
+        parallel = [run for run in runs if run.settings.num_workers]
+        parallel.sort(key=lambda run: run.settings.num_workers)
         self._counts = [math.log(run.settings.num_workers) for run in parallel]
         self._start_factors = [_startup(r) / self._start_guess(r.settings) for r in parallel]
         self._cpu_factor, self._receive_factor, self._fetch_ceiling = 1.0, 1.0, dict[bool, float]()
@@ -62,33 +61,22 @@ class Pipeline:
             self._fit(parallel)
 
     def _fit(self, runs: list[Run]) -> None:
-        guesses = [self.predict_run(run.settings) for run in runs]
-        self._cpu_factor = statistics.median(
-            run.cpu_seconds / guess.cpu_seconds for run, guess in zip(runs, guesses, strict=True)
-        )
-        receives = (
-            (run.consume_seconds.mean() - self._step_seconds(run.settings).mean())
-            / self._receive_guess(run.settings)
-            for run in runs
-        )
+        ratios = [run.cpu_seconds / self.predict_run(run.settings).cpu_seconds for run in runs]
+        self._cpu_factor = statistics.median(ratios)
+        waits = [r.consume_seconds.mean() - self._step_seconds(r.settings).mean() for r in runs]
+        receives = np.divide(waits, [self._receive_guess(run.settings) for run in runs])
         self._receive_factor = min(max(0.2, float(min(receives))), 5.0)
         # Batches that take longer than the cores explain mean that something else is shared.
-        congested = [
-            run.settings
-            for run in runs
-            if run.settings.num_workers * run.settings.fetch_threads > 1
-            and run.fetch_seconds.mean() > 1.3 * self.predict_run(run.settings).fetch_seconds.mean()
-        ]
-        for settings in congested:
-            ordered = _is_ordered(settings)
-            self.congested_at = min(
-                self.congested_at, settings.num_workers * settings.fetch_threads
-            )
-            self._fetch_ceiling[ordered] = max(
-                run.settings.num_workers * run.samples_per_batch / run.fetch_seconds.mean()
-                for run in runs
-                if _is_ordered(run.settings) == ordered
-            )
+        expected = [self.predict_run(run.settings).fetch_seconds.mean() for run in runs]
+        for run, fetch in zip(runs, expected, strict=True):
+            readers = run.settings.num_workers * run.settings.fetch_threads
+            if readers > 1 and run.fetch_seconds.mean() > 1.3 * fetch:
+                self.congested_at = min(self.congested_at, readers)
+                self._fetch_ceiling[_is_ordered(run.settings)] = max(
+                    each.settings.num_workers * each.samples_per_batch / each.fetch_seconds.mean()
+                    for each in runs
+                    if _is_ordered(each.settings) == _is_ordered(run.settings)
+                )
 
     def _start_guess(self, settings: Settings) -> float:
         workers, start = settings.num_workers, self.traits.worker_start_seconds
@@ -108,11 +96,8 @@ class Pipeline:
     def predict_run(self, settings: Settings, congests_at: float = 2) -> Run:
         """Storage is taken to congest from `congests_at` readers on, if it was seen to."""
         probe = self.probes[settings.batching]
-        size, workers, threads = (
-            probe.run.samples_per_batch,
-            settings.num_workers,
-            settings.fetch_threads,
-        )
+        size = probe.run.samples_per_batch
+        workers, threads = settings.num_workers, settings.fetch_threads
         alone = float(probe.run.fetch_seconds.mean())
         cpu = probe.load_cpu_seconds
         wait = max(0.0, alone - cpu) * math.ceil(size / threads) / math.ceil(size)

@@ -40,12 +40,7 @@ def needs(settings: Settings, probe: Probe, traits: Traits, worker_bytes: int) -
     each = max(worker_bytes, traits.worker_memory_bytes + probe.batch_bytes) + copied
     queue = batches * probe.batch_bytes * (1 + settings.pin_memory)
     memory = workers * each + queue + traits.leak_bytes_per_sample * samples
-    return [
-        Need(SHARED_MEMORY, batches * probe.shared_bytes + 2**19),
-        Need(MEMORY, memory),
-        # A worker costs the caller two pipes, and each queued tensor holds a descriptor.
-        Need(
-            DESCRIPTORS,
-            16 + 4 * workers + batches * probe.tensors * traits.tensors_hold_descriptors,
-        ),
-    ]
+    shared = batches * probe.shared_bytes + 2**19
+    # A worker costs the caller two pipes, and each queued tensor holds a descriptor.
+    descriptors = 16 + 4 * workers + batches * probe.tensors * traits.tensors_hold_descriptors
+    return [Need(SHARED_MEMORY, shared), Need(MEMORY, memory), Need(DESCRIPTORS, descriptors)]
