@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test studies-env
+.PHONY: demo check test studies-env
 
 demo: .venv/installed
 	$(BIN)/speedtune auto
 
-test: .venv/installed-dev
+check: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not timed" -n 2
+
+# One at a time, since these tests would disturb each other's timing.
+test: check
+	$(BIN)/pytest -m timed
 
 studies-env: .venv/installed-studies
 

@@ -3,12 +3,14 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
+import launcher
 import psutil
 import pytest
-import servers
 import torch
+from helpers import LIMITS, FakeClock, using
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
 TESTS = Path(__file__).parent
@@ -25,6 +27,15 @@ def own_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("SPEEDTUNE_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def clock(request):
+    """Only a test that is marked `timed` sees time pass by itself."""
+    is_timed = request.node.get_closest_marker("timed")
+    clock = time.perf_counter if is_timed else FakeClock()
+    with using(clock=clock, limits=lambda **_: LIMITS):
+        yield clock
 
 
 @pytest.fixture(autouse=True)
@@ -51,43 +62,26 @@ def script(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run_script(script, tmp_path):
-    def run(source, prefix=()):
-        done = subprocess.run(
-            [*prefix, *script(source)], capture_output=True, text=True, cwd=tmp_path, timeout=120
-        )
+    """Gives the script's stdout and stderr. With a `prefix` command, Python starts anew."""
+
+    def run(source, prefix=None):
+        command = script(source)
+        if prefix is None:
+            return launcher.run(Path(command[1]), tmp_path)
+        done = subprocess.run([*prefix, *command], capture_output=True, text=True, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
-        return done
+        return done.stdout, done.stderr
 
     return run
 
 
 @pytest.fixture
 def run_ranks(script, tmp_path):
-    """Runs a script under torchrun on loopback, one agent for each entry of `nodes`."""
+    """Runs a script as ranks on loopback. Gives what each one noted, and all that they printed."""
 
-    def run(source, nodes=(2,), launcher=()):
-        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(nodes)}"]
-        torchrun += ["--master-addr=127.0.0.1", f"--master-port={servers.free_port()}"]
-        environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-        path, log = script(source)[1], tmp_path / "ranks.log"
-        with log.open("a") as file:
-            agents = [
-                subprocess.Popen(
-                    [*torchrun, f"--node-rank={at}", f"--nproc-per-node={count}", *launcher, path],
-                    cwd=tmp_path,
-                    env=environment,
-                    stdout=file,
-                    stderr=file,
-                )
-                for at, count in enumerate(nodes)
-            ]
-        try:
-            assert not any([agent.wait(200) for agent in agents]), log.read_text()  # noqa: C419
-        finally:
-            for agent in agents:
-                agent.terminate()
-                agent.wait()
+    def run(source, nodes=(2,)):
+        printed = launcher.run(Path(script(source)[1]), tmp_path, launcher.ranks(nodes))
         notes = [json.loads((tmp_path / f"rank{n}.json").read_text()) for n in range(sum(nodes))]
-        return notes, log.read_text()
+        return notes, "".join(printed)
 
     return run

@@ -1,20 +1,59 @@
 import json
 import os
 import re
+import time
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from hazards import value_of
 
 import speedtune
+from speedtune.machine.environment import ENVIRONMENT
+from speedtune.machine.limits import Limits
+
+FIXTURES = Path(__file__).parent / "fixtures"
+LIMITS = Limits(cpus=2, memory_bytes=8 * 2**30)
 
 
-def tune(dataset, *batch_size, budget=5, **arguments):
-    return speedtune.tune(dataset, *batch_size, budget=budget, **{"verbose": False, **arguments})
+@contextmanager
+def using(**parts):
+    """Replaces these parts of speedtune's environment."""
+    token = ENVIRONMENT.set(replace(ENVIRONMENT.get(), **parts))
+    try:
+        yield
+    finally:
+        ENVIRONMENT.reset(token)
+
+
+class FakeClock:
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+def unhurried(budget):
+    """A clock that stops after 36% of the budget, so that a slow host can't use the budget up."""
+    end = time.perf_counter() + 0.36 * budget
+    return lambda: min(time.perf_counter(), end)
+
+
+def tune(dataset, *batch_size, budget=5, clock=None, limits=lambda **_: LIMITS, **arguments):
+    """Real trials, with limits and a clock that are the same on every host."""
+    with using(clock=clock or unhurried(budget), limits=limits):
+        return speedtune.tune(
+            dataset, *batch_size, budget=budget, **{"verbose": False, **arguments}
+        )
 
 
 def codes(result):
-    return {re.search(r"\[([\w-]+)\]$", text)[1] for text in result.warnings} - {"short-budget"}
+    return {re.search(r"\[([\w-]+)\]$", text)[1] for text in result.warnings}
 
 
 def assert_whole_epoch(loader, size):

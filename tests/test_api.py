@@ -17,6 +17,7 @@ import speedtune
 FEW = {"num_workers": [0, 3], "prefetch_factor": 2}  # Where the search is not the point.
 
 
+@pytest.mark.timed
 def test_slow_data_gets_workers_and_no_warning(tmp_path, capfd):
     dataset, journal = Healthy(), tmp_path / "studies" / "journal.log"
     result = tune(dataset, 16, shuffle=True, budget=12, verbose=True, storage=journal)
@@ -49,23 +50,27 @@ def test_slow_data_gets_workers_and_no_warning(tmp_path, capfd):
     assert eval(pasted.removeprefix("Paste: ")).num_workers == loader.num_workers
 
 
+@pytest.mark.timed
 def test_a_loader_that_needs_no_change_comes_back_itself():
     loader = DataLoader(list(range(200)), batch_size=50)
     assert speedtune.auto(loader, budget=3, verbose=False) is loader
 
 
+@pytest.mark.timed
 def test_fixed_values_stay_and_lists_bound_the_search():
     result = tune(Healthy(), 8, num_workers=[1, 3], prefetch_factor=3, pin_memory=False)
     assert (result.config.num_workers, result.config.prefetch_factor) == (3, 3)
     assert {t.num_workers for t in result.trials if t.phase != "probe"} == {1, 3}
 
 
+@pytest.mark.timed
 def test_a_changed_batch_size_is_announced():
     with pytest.warns(speedtune.SpeedtuneWarning, match="from 8 to 32, which affects learning"):
         loader = speedtune.auto(range(5000), batch_size=[8, 32], step=0.03, budget=5, verbose=False)
     assert loader.batch_size == 32
 
 
+@pytest.mark.timed
 def test_a_passed_loader_keeps_its_sampler_collate_function_and_generator():
     generator = torch.Generator().manual_seed(1)
     sampler = WeightedRandomSampler(range(1, 2001), 800, generator=generator)
@@ -80,6 +85,7 @@ def test_a_passed_loader_keeps_its_sampler_collate_function_and_generator():
     assert torch.equal(generator.get_state(), torch.Generator().manual_seed(1).get_state())
 
 
+@pytest.mark.timed
 def test_a_batch_sampler_is_kept():
     batches = BatchSampler(RandomSampler(range(600)), 12, False)
     loader = tune(Healthy(600), batch_sampler=batches, **FEW).loader()
@@ -87,6 +93,7 @@ def test_a_batch_sampler_is_kept():
     assert_whole_epoch(loader, 600)
 
 
+@pytest.mark.timed
 def test_a_subclass_with_its_own_constructor_keeps_its_behaviour():
     tuned = tune(PaddingLoader(Ragged(800), rows=8, fill=-1), **FEW).loader()
     assert type(tuned) is PaddingLoader and tuned.num_workers > 0
@@ -94,6 +101,7 @@ def test_a_subclass_with_its_own_constructor_keeps_its_behaviour():
     assert mask.sum(1).tolist() == [1, 2, 3, 4] * 2 and (padded[~mask] == -1).all()
 
 
+@pytest.mark.timed
 def test_pytorch_geometric_loader():
     from torch_geometric.data import Data
     from torch_geometric.loader import DataLoader as GraphLoader
@@ -145,12 +153,14 @@ class Shaped(Healthy):
         return {"id": index, "record": Record(f"n{index}", {"pair": Pair(torch.ones(2), [1.5])})}
 
 
+@pytest.mark.timed
 def test_nested_samples_without_batching():
     result = tune(Shaped(400), None, step=lambda sample: sample["record"].name, restore=[], **FEW)
     assert result.config.batch_size is None and result.config.num_workers > 0
     assert [sample["id"] for sample in result.loader()] == list(range(400))
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("size", [1, 5])
 def test_a_tiny_dataset_says_how_far_to_trust_it(size):
     result = tune(Healthy(size), 4, shuffle=True, budget=3)
@@ -158,12 +168,14 @@ def test_a_tiny_dataset_says_how_far_to_trust_it(size):
     assert any("rates are rough" in note for note in result.notes)
 
 
+@pytest.mark.timed
 def test_a_very_small_budget_keeps_the_settings_and_says_so():
-    result = tune(Healthy(), 16, budget=0.05)
+    result = tune(Healthy(), 16, budget=0.05, clock=time.perf_counter)
     assert result.config.num_workers == 0
     assert "budget" in result.warnings[0]
 
 
+@pytest.mark.timed
 def test_a_slow_step_is_run_only_a_few_times():
     steps = []
     result = tune(
@@ -174,6 +186,7 @@ def test_a_slow_step_is_run_only_a_few_times():
     assert result.samples_per_second < 128 / 0.4
 
 
+@pytest.mark.timed
 def test_very_slow_batches_are_read_in_part():
     class Slow(Healthy):
         def __getitem__(self, index):

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import unhurried, using
 from PIL import Image
 
 import speedtune
@@ -62,16 +63,18 @@ def test_help_and_load_import_little():
     assert "--batch-size" in subprocess.check_output([sys.executable, "-c", source], text=True)
 
 
+@pytest.mark.timed
 def test_the_demo_is_labelled_and_writes_no_file(cli, tmp_path):
     code, out, err = cli("--budget 2")
     assert (code, out) == (0, "") and "a demo of" in err and "Winner:" in err
     assert not list(tmp_path.glob("*.yaml"))
 
 
+@pytest.mark.timed
 def test_a_loader_and_a_step_from_a_script_as_json(cli):
-    code, out, err = cli(
-        "train.py:make_loader --step train.py:step --num-workers 0,3 --budget 5 --json"
-    )
+    line = "train.py:make_loader --step train.py:step --num-workers 0,3 --budget 5 --json"
+    with using(clock=unhurried(5)):
+        code, out, err = cli(line)
     result = json.loads(out)
     assert code == 0 and "noise from the script" in err and result["warnings"] == []
     assert result["config"]["num_workers"] == speedtune.load("speedtune.yaml").num_workers == 3
@@ -79,6 +82,7 @@ def test_a_loader_and_a_step_from_a_script_as_json(cli):
     assert result["speedup_interval"][0] > 1
 
 
+@pytest.mark.timed
 def test_a_bare_dataset_from_a_module_is_tuned_for_training(cli):
     code, out, _ = cli("train:Data --num-workers 0 --budget 5 --json -q")
     trials = json.loads(out)["trials"]
@@ -86,6 +90,7 @@ def test_a_bare_dataset_from_a_module_is_tuned_for_training(cli):
     assert {trial["sampling"] for trial in trials} == {"random"}
 
 
+@pytest.mark.timed
 def test_a_study_file_with_a_folder_and_a_model(cli, photos):
     study = "target: photos\nmodel: resnet18\nimage_size: 48\nbatch_size: 4\noutput: out/tuned.yaml"
     (photos.parent / "study.yaml").write_text(study)
@@ -94,6 +99,7 @@ def test_a_study_file_with_a_folder_and_a_model(cli, photos):
     assert speedtune.load("out/tuned.yaml").shuffle
 
 
+@pytest.mark.timed
 def test_a_text_file_with_a_model(cli, tmp_path):
     (tmp_path / "a.txt").write_text("\n".join("word " * (1 + n % 40) for n in range(400)))
     code, out, _ = cli(

@@ -5,14 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import launcher
 import pytest
-import servers
 
 from speedtune.notices import WARNINGS
 
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("name", "output"),
     [
@@ -23,10 +24,8 @@ ROOT = Path(__file__).parents[1]
     ],
 )
 def test_examples(tmp_path, name, output):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    torchrun.append(f"--master-port={servers.free_port()}")
-    command = [sys.executable, *torchrun * (name == "ddp.py"), ROOT / "examples" / name]
-    assert re.search(output, subprocess.check_output(command, cwd=tmp_path, text=True))
+    environments = launcher.ranks([2]) if name == "ddp.py" else [{}]
+    assert re.search(output, launcher.run(ROOT / "examples" / name, tmp_path, environments)[0])
 
 
 def test_the_docs_list_every_warning():
@@ -35,11 +34,12 @@ def test_the_docs_list_every_warning():
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
+@pytest.mark.timed
 def test_the_wheel_runs_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run(

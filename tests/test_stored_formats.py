@@ -8,12 +8,11 @@ import fsspec
 import optuna
 import pytest
 import torch
+from helpers import FIXTURES
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from PIL import Image
 
 import speedtune
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def unpickled(name):

@@ -19,7 +19,8 @@ NAMES = {
     "dataloader._MultiProcessingDataLoaderIter": "_try_get_data _shutdown_workers _shutdown "
     "_worker_pids_set _worker_result_queue _index_queues _pin_memory_thread_done_event",
     "dataloader._DatasetKind": "create_fetcher",
-    "_utils.fetch._IterableDatasetFetcher": "fetch dataset_iter",
+    "dataloader._SingleProcessDataLoaderIter": "fetch",
+    "_utils.fetch._IterableDatasetFetcher": "dataset_iter",
     "_utils.worker.get_worker_info": "_worker_info",
 }
 

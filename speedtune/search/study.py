@@ -125,7 +125,7 @@ class SearchStudy:
         """Replaces the study with one whose best trial is a run of the winner.
 
         Optuna and its dashboard take the highest value for the best, and never change a finished
-        trial. So the study is written again, with the runs that were higher by luck as pruned.
+        trial. So the study is written again, and other settings' higher runs count as pruned.
         """
         own = [trial for trial in trials if trial.values() == winner.values()]
         top = max((trial.samples_per_second or 0 for trial in own), default=0) or math.inf

@@ -121,6 +121,7 @@ def test_lengths_come_from_a_column_or_a_cached_scan(tmp_path):
     assert 2000 < len(dataset.log.read_text()) < 2100
 
 
+@pytest.mark.timed
 def test_the_study_finds_length_batches_and_the_config_rebuilds_them(tmp_path):
     widths = []
 
@@ -141,6 +142,7 @@ def test_the_study_finds_length_batches_and_the_config_rebuilds_them(tmp_path):
     assert batches == list(result.loader().batch_sampler)
 
 
+@pytest.mark.timed
 def test_a_scan_that_would_not_fit_is_left_out():
     class Many(Sentences):
         def __len__(self):
@@ -156,12 +158,14 @@ def test_a_scan_that_would_not_fit_is_left_out():
         tune(Many(), 32, sampling="bucket", **arguments)
 
 
+@pytest.mark.timed
 def test_samples_that_are_padded_already_are_noticed():
     rows = (torch.arange(64) < torch.tensor(LENGTHS.clip(1, 63))[:, None]) * torch.arange(1, 65)
     result = tune(DataLoader(list(rows), 16), num_workers=0, budget=2)
     assert any("come padded to one length" in note for note in result.notes)
 
 
+@pytest.mark.timed
 def test_blocks_win_on_a_compressed_hdf5_file(tmp_path):
     import h5py
 

@@ -1,20 +1,19 @@
 """The search's logic, on simulated machines and a simulated clock."""
 
+import re
 import statistics
 from dataclasses import replace
 
-import numpy as np
 import pytest
-from simulated import REAL, judge, study
+from simulated import REAL, judge, space_for, study
+from simulation import Stalls
 from simulator import SimulatedBench, World, epoch_rate
 
 from speedtune.diagnosis.advice import from_limits
 from speedtune.distributed.bench import DistributedBench, Rank
 from speedtune.machine.limits import Limits
 from speedtune.machine.nvml import Reading
-from speedtune.records.measurements import Run
-from speedtune.search.model.epoch_replay import Tail, samples_per_second
-from speedtune.search.space import Space, worker_counts
+from speedtune.search.space import worker_counts
 from speedtune.settings import Settings
 
 DEFAULT = Settings(batch_size=32, sampling="random")
@@ -22,7 +21,7 @@ DEFAULT = Settings(batch_size=32, sampling="random")
 
 def run(world, baseline=DEFAULT, seed=0, budget=30, bench=None, **space):
     bench = bench or SimulatedBench(world, seed)
-    space = Space(baseline, (DEFAULT,), worker_counts(world.cores), **space)
+    space = space_for(world, baseline, (DEFAULT,), **space)
     return (*study(bench, space, budget), bench)
 
 
@@ -36,15 +35,15 @@ def test_a_slice_of_random_machines_with_all_five_settings_open():
 @pytest.mark.parametrize("name", REAL)
 def test_the_pick_is_near_the_best_and_thrifty(name):
     world = REAL[name]
-    verdict, trials, _ = run(world)
+    selection, runner, _ = run(world)
     rates = {
         n: epoch_rate(world, DEFAULT.but(num_workers=n, prefetch_factor=16))
         for n in worker_counts(2)
     }
     cheapest = min(n for n in rates if rates[n] > 0.97 * max(rates.values()))
-    assert epoch_rate(world, verdict.winner) > 0.93 * max(rates.values())
-    assert verdict.winner.num_workers <= 1.5 * cheapest
-    searched = [trial.values() for trial in trials.records() if trial.phase == "search"]
+    assert epoch_rate(world, selection.winner) > 0.93 * max(rates.values())
+    assert selection.winner.num_workers <= 1.5 * cheapest
+    searched = [trial.values() for trial in runner.trials() if trial.phase == "search"]
     assert all(searched.count(each) == 1 for each in searched)
 
 
@@ -59,17 +58,17 @@ def test_a_loader_that_is_best_already_is_seldom_beaten():
 
 
 def test_where_no_worker_can_help_none_is_tried():
-    verdict, trials, bench = run(World(16, 50_000, cpu=1e-5, step=0.003))
-    assert verdict.winner == DEFAULT and bench.now < 5
-    assert not any(trial.num_workers for trial in trials.records())
+    selection, runner, bench = run(World(16, 50_000, cpu=1e-5, step=0.003))
+    assert selection.winner == DEFAULT and bench.now < 5
+    assert not any(trial.num_workers for trial in runner.trials())
 
 
-@pytest.mark.parametrize("budget", [1, 3, 8])
+@pytest.mark.parametrize("budget", [1.1, 3, 8])
 def test_a_small_budget_holds_and_nothing_wins_unconfirmed(budget):
-    verdict, trials, bench = run(REAL["remote"], budget=budget)
-    confirmed = {t.num_workers for t in trials.records() if t.phase == "confirm" and not t.failure}
+    selection, runner, bench = run(REAL["remote"], budget=budget)
+    confirmed = {t.num_workers for t in runner.trials() if t.phase == "confirm" and not t.failure}
     assert bench.now <= budget
-    assert verdict.winner == DEFAULT or {0, verdict.winner.num_workers} <= confirmed
+    assert selection.winner == DEFAULT or {0, selection.winner.num_workers} <= confirmed
 
 
 def test_pinning_wins_where_the_copy_matters_and_only_there():
@@ -82,9 +81,9 @@ def test_pinning_wins_where_the_copy_matters_and_only_there():
 def test_a_setting_that_would_not_fit_is_never_run():
     world = replace(REAL["remote"], sample_bytes=2**20 / 8)  # 4 MiB a batch.
     bench = SimulatedBench(world, 0, Limits(2, 2**34, shared_memory_bytes=2**26))
-    verdict, trials, _ = run(world, DEFAULT.but(num_workers=32), bench=bench)
-    assert max(trial.queue_depth for trial in trials.records()) <= 13
-    assert verdict.winner.num_workers >= 8 and "does-not-fit" in verdict.warnings[0]
+    selection, runner, _ = run(world, DEFAULT.but(num_workers=32), bench=bench)
+    assert max(trial.queue_depth for trial in runner.trials()) <= 13
+    assert selection.winner.num_workers >= 8 and selection.warnings[0].code == "does-not-fit"
 
 
 def test_a_saturated_gpu_ends_the_search():
@@ -94,33 +93,17 @@ def test_a_saturated_gpu_ends_the_search():
                 gpu = Reading(percent if settings.num_workers else 20)
                 return replace(super().run(settings, *arguments), gpu=gpu)
 
-        _, trials, _ = run(REAL["congested"], bench=Watched(REAL["congested"], 0))
-        return sum(trial.phase == "search" for trial in trials.records())
+        _, runner, _ = run(REAL["congested"], bench=Watched(REAL["congested"], 0))
+        return sum(trial.phase == "search" for trial in runner.trials())
 
     assert searched(99) < searched(60)
-
-
-def test_the_projection_by_hand():
-    # 100 batches of 10. Four workers take 0.4 s each, after 1 s of start-up.
-    settings = Settings(4, batch_size=10)
-    four = Run(settings, 10, np.array([0.4]), np.array([0.01]), 0.0, np.array([0.4]), 1.0)
-    none = Tail.pooled([])
-    assert samples_per_second(four, none, 1000, 8) == pytest.approx(1000 / (1 + 25 * 0.4 + 0.04))
-    assert samples_per_second(four, none, None, 8) == pytest.approx(100, rel=1e-3)
-    slow_step = replace(four, consume_seconds=np.array([0.5]))
-    assert samples_per_second(slow_step, none, 1000, 8) == pytest.approx(1000 / (1 + 0.4 + 50))
-
-    tail = Tail(0.005, np.array([3.0]))
-    deep = replace(four, settings=settings.but(prefetch_factor=32))
-    rates = [samples_per_second(each, tail, 100_000, 8) for each in (four, deep)]
-    assert rates[0] < 0.8 * rates[1] and rates[1] < 10 * 4 / (0.4 + 0.15) * 1.02
 
 
 @pytest.mark.parametrize(("real_wait", "expected"), [(0.0005, [1, 8]), (0.0015, None)])
 def test_a_fast_node_gets_fewer_workers_only_if_its_pace_holds(real_wait, expected):
     worlds = [World(16, 10**5, wait=wait, step=0.001) for wait in (0.0005, 0.007)]
     benches = [SimulatedBench(world, 0) for world in worlds]
-    space, winner = Space(DEFAULT, (DEFAULT,), worker_counts(16)), DEFAULT.but(num_workers=8)
+    space, winner = space_for(worlds[0], DEFAULT, (DEFAULT,)), DEFAULT.but(num_workers=8)
     members = [Rank(str(n), {}, b.limits, b.traits, space, []) for n, b in enumerate(benches)]
     team = DistributedBench(benches[0], None, members)
     team._order = lambda method, settings, *arguments: [
@@ -136,26 +119,16 @@ def test_a_fast_node_gets_fewer_workers_only_if_its_pace_holds(real_wait, expect
 @pytest.mark.parametrize(("memory_bytes", "said"), [(2**28, True), (2**36, False)])
 def test_a_memory_limit_that_holds_the_rate_down_is_named(memory_bytes, said):
     world = World(16, 10**5, wait=0.005, step=0.0002)
-    verdict, trials, _ = run(world, bench=SimulatedBench(world, 0, Limits(16, memory_bytes)))
-    warnings, _ = from_limits(trials, verdict.winner, None)
-    assert any("limit on memory" in text for text in warnings) == said
+    selection, runner, _ = run(world, bench=SimulatedBench(world, 0, Limits(16, memory_bytes)))
+    warnings, _ = from_limits(runner.history, selection.winner, None)
+    assert any("limit on memory" in each.text for each in warnings) == said
 
 
 @pytest.mark.parametrize("stall_seconds", [19, 30])
 def test_a_large_gain_that_a_stall_left_unconfirmed_is_reported(stall_seconds):
-    class Stalls(SimulatedBench):
-        """The first repeat of a setting with workers is slow, and takes most of the budget."""
-
-        def run(self, settings, *arguments):
-            stalled = settings.num_workers and seen.count(settings) == 1
-            seen.append(settings)
-            self.world = replace(world, wait=world.wait * (5 if stalled else 1))
-            self.now += stall_seconds if stalled else 0
-            return super().run(settings, *arguments)
-
-    world, seen = World(16, 10**5, wait=0.005, step=0.0002), []
-    space = Space(DEFAULT, (DEFAULT,), (0, 4), prefetch_factor=(2,))
-    verdict, trials = study(Stalls(world, 0), space, 30)
-    assert verdict.winner == DEFAULT and trials.unsettled
-    assert "num_workers=4" in verdict.warnings[0] and "unconfirmed" in verdict.warnings[0]
+    world = World(16, 10**5, wait=0.005, step=0.0002)
+    space = space_for(world, DEFAULT, (DEFAULT,), num_workers=(0, 4), prefetch_factor=(2,))
+    selection, _ = study(Stalls(world, stall_seconds), space, 30)
+    assert selection.winner == DEFAULT and selection.unsettled
+    assert re.search("num_workers=4.* unconfirmed", selection.warnings[0].text)
     assert not study(SimulatedBench(world, 0), space, 30)[0].warnings

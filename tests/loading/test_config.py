@@ -1,17 +1,17 @@
 import dataclasses
 import re
-from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from helpers import FIXTURES
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 import speedtune
 from speedtune import Config, SpeedtuneError
 from speedtune.machine.fingerprint import fingerprint
 
-V1 = Path(__file__).parent / "fixtures" / "config-v1.yaml"
+V1 = FIXTURES / "config-v1.yaml"
 DATA = list(range(20))
 
 
@@ -24,7 +24,8 @@ def test_format_version_1_opens_whole(tmp_path):
     )
     assert (loader.num_workers, loader.prefetch_factor, loader.timeout) == (2, 4, 60)
     assert loader.persistent_workers and not loader.in_order
-    assert max(batch.numel() for batch in loader) == 64
+    torch.manual_seed(0)  # In a few epochs no batch happens to fill the budget.
+    assert max([batch.numel() for batch in loader]) == 64
 
 
 @pytest.mark.filterwarnings("error")

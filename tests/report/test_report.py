@@ -6,13 +6,13 @@ from pathlib import Path
 
 import hazards
 import pytest
-from helpers import tune
+from helpers import FIXTURES, tune
 from playwright.sync_api import sync_playwright
 from torch.utils.data import DataLoader
 
 from speedtune.cli import app
 
-RECORD = Path(__file__).parent / "fixtures" / "run-v1.record.json"
+RECORD = FIXTURES / "run-v1.record.json"
 MARKUP = '<img src=x onerror="document.title=1"></table><script>document.title=1</script>'
 
 
@@ -68,6 +68,7 @@ def test_the_page_in_a_browser(report, browser_page, tmp_path):
     assert ceiling["y"] <= winner["y"] + 8 < baseline["y"] and winner["x"] > baseline["x"]
 
 
+@pytest.mark.timed
 def test_a_result_is_saved_and_shown(report):
     result = tune(hazards.Healthy(), 16, num_workers=[0, 2], budget=4)
     result.save("speedtune.yaml")

@@ -18,6 +18,8 @@ from hazards import value_of
 from helpers import assert_whole_epoch, codes, tune
 from torch.utils.data import DataLoader
 
+pytestmark = pytest.mark.timed
+
 SIZE = 400
 VALUES = [b"%8d" % value_of(index) for index in range(SIZE)]
 

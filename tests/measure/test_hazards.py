@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader, TensorDataset, get_worker_info
 import speedtune
 from speedtune.machine.limits import Limits
 
+pytestmark = pytest.mark.timed
+
 
 def test_own_generator_keeps_its_worker_count():
     dataset = hazards.OwnGenerator()
@@ -123,10 +125,9 @@ def test_ragged_samples_point_at_padding():
         tune(hazards.Ragged(), 8)
 
 
-def test_growing_memory_is_projected(monkeypatch):
+def test_growing_memory_is_projected():
     limits = Limits(cpus=8, memory_bytes=160 * 2**20)  # So that memory is what limits.
-    monkeypatch.setattr("speedtune.tuning.session.read_limits", lambda: limits)
-    result = tune(hazards.GrowingMemory(20_000, cap_mib=24), 16, budget=25)
+    result = tune(hazards.GrowingMemory(20_000, cap_mib=24), 16, budget=25, limits=lambda: limits)
     most = max(result.trials, key=lambda trial: trial.num_workers)
     assert 1 <= most.num_workers <= 160 // 24
     assert most.memory_bytes >= most.num_workers * 20 * 2**20

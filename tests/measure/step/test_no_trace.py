@@ -23,6 +23,8 @@ from torch.utils.data import DataLoader
 
 import speedtune
 
+pytestmark = pytest.mark.timed
+
 
 class Training:
     def __init__(self):
@@ -156,7 +158,9 @@ def test_twenty_tunes_leak_nothing():
         return np.array([process.num_fds(), threading.active_count(), process.memory_info().rss])
 
     def once():
-        result = tune(Healthy(), 4, num_workers=[0, 2], budget=0.7, cache=False)
+        result = tune(
+            Healthy(), 4, num_workers=[0, 2], budget=0.7, clock=time.perf_counter, cache=False
+        )
         return any(trial.num_workers for trial in result.trials)
 
     once()

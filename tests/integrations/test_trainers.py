@@ -9,11 +9,12 @@ from helpers import assert_whole_epoch, tune
 
 from speedtune import SpeedtuneError
 
+pytestmark = pytest.mark.timed
+
 LIGHTNING = """
     import os, time, torch, lightning, hazards, helpers, speedtune
     from torch.utils.data import DataLoader, get_worker_info
     from speedtune.integrations.lightning import TuneLoaders
-    from speedtune.integrations import pause; pause._LEAST_BUDGET = 25  # Outlasts a stall.
     LENGTHS = [1 + index * 7 % 60 for index in range(800)]
 
     class Texts(hazards.Healthy):
@@ -46,11 +47,12 @@ LIGHTNING = """
         ).fit(model)
         return model.seen
 
-    few = dict(num_workers=[0, 3], prefetch_factor=2, budget=8, verbose=False, step=0.004)
+    few = dict(num_workers=[0, 3], prefetch_factor=2, budget=8, step=0.004)
     pad = dict(collate_fn=speedtune.PadCollate(), lengths=LENGTHS)
+    buckets = dict(sampling="bucket", **pad, **few)
     made_earlier = speedtune.Config(batch_size=8, sampling="tokens").loader(Texts(800), **pad)
     helpers.note(
-        bucket=fit(lambda: speedtune.auto(Texts(800), 8, sampling="bucket", **pad, **few), 8e-3, 2),
+        bucket=fit(lambda: helpers.tune(Texts(800), 8, **buckets).loader(), 8e-3, 2),
         subclass=fit(lambda: speedtune.Config(2, batch_size=8).loader(Subclass(Texts(800), 8)), 0),
         tokens=fit(lambda: made_earlier, 0),
         callback=fit(lambda: Subclass(Texts(800), 8), 0.012, callbacks=[TuneLoaders()]),

@@ -64,6 +64,7 @@ def test_workers_read_after_the_caller_has(proxy):
     assert [shade for shades, _ in loader for shade in shades.tolist()] == list(range(0, 120, 3))
 
 
+@pytest.mark.timed
 def test_the_command_line_searches_threads_and_keeps_no_secret(proxy, capfd, tmp_path, own_cache):
     proxy.latency = 0.08
     line = "auto s3://bucket/photos --image-size 8 --batch-size 8 --sampling random --json"

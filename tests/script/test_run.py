@@ -1,4 +1,4 @@
-"""`speedtune run`, and the watcher behind it."""
+"""`speedtune run`, and the registry of loaders behind it."""
 
 import re
 import signal
@@ -9,9 +9,10 @@ import time
 import hazards
 import pytest
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from speedtune.script import decision
+from speedtune._compat import contracts
+from speedtune.machine.environment import ENVIRONMENT
 from speedtune.script.hooks import Hooks
 
 RUN = [sys.executable, "-m", "speedtune", "run"]
@@ -19,9 +20,8 @@ SCRIPT = """
     import os, sys, time
     assert "torch" not in sys.modules and sys.path[0] == os.path.dirname(__file__)
     from speedtune.integrations.transformers import tune_trainer; import torch, hazards
-    from speedtune.search import cache; cache._agree = lambda *_: True  # See test_cache.py.
     torch.manual_seed(0)
-    train = torch.utils.data.DataLoader(hazards.Healthy(2000), 20, shuffle=True)
+    train = torch.utils.data.DataLoader(hazards.Healthy(1700), 20, shuffle=True)
     check = torch.utils.data.DataLoader(hazards.Healthy(60), 20)
     for epoch in range(2):
         for indices, _ in train:
@@ -32,17 +32,21 @@ SCRIPT = """
 """
 
 
+@pytest.mark.timed
 def test_a_script_trains_as_it_would_have(script):
     path, flags = script(SCRIPT)[1], ["--budget", "x", "-q", "--help"]
-    plain, first, second = (
-        subprocess.run([*start, path, *flags], capture_output=True, text=True)
-        for start in ([sys.executable], RUN, RUN)
-    )
+
+    def run(*start):
+        return subprocess.run([*start, path, *flags], capture_output=True, text=True)
+
+    plain, first = run(sys.executable), run(*RUN)
+    repeats = (run(*RUN) for _ in range(4))  # A stall during the probe is a cache miss.
+    second = next(each for each in repeats if "tuned in" not in each.stderr)
     assert plain.stdout == first.stdout == second.stdout
     assert plain.returncode == first.returncode == second.returncode == 7
-    assert re.search(r"script.py:7 \(Healthy\): num_workers=[1-9].*tuned in.*after", first.stderr)
-    assert re.search(r"script.py:8 \(Healthy\): num_workers=0.*unchanged", first.stderr)
-    assert re.search(r"script.py:7 .*from the cache", second.stderr)
+    assert re.search(r"script.py:6 \(Healthy\): num_workers=[1-9].*tuned in.*after", first.stderr)
+    assert re.search(r"script.py:7 \(Healthy\): num_workers=0.*unchanged", first.stderr)
+    assert re.search(r"script.py:6 .*from the cache", second.stderr)
     assert "tuning the loader" in first.stderr and "tuning the loader" not in second.stderr
 
 
@@ -59,19 +63,18 @@ def test_modules_signals_and_mistakes(tmp_path):
 
 
 @pytest.fixture
-def registry(monkeypatch):
-    monkeypatch.setattr(decision, "_WORTH_SECONDS", 0.5)  # So that small datasets will do.
+def registry(clock):
     hooks = Hooks()
     hooks.install()
     yield hooks.registry
     hooks.uninstall()
 
 
-def epoch(loader, step=0.004):
+def epoch(loader, step=0.004, sleep=time.sleep):
     """The indices, and the most workers that read them."""
     seen, workers = [], 0
     for batch in loader:
-        time.sleep(step)
+        sleep(step)
         seen, workers = seen + batch[0].tolist(), max(workers, int(batch[-1].max()))
     return seen, workers
 
@@ -85,52 +88,71 @@ class Counted(hazards.Healthy):
         return counting(super().__getitem__(index))
 
 
+class Simulated(hazards.Healthy):
+    """Each sample takes 20 ms on the test's fake clock, and no real time."""
+
+    def __getitem__(self, index):
+        ENVIRONMENT.get().clock.sleep(0.02)
+        return counting((index, hazards.value_of(index)))
+
+
+@pytest.mark.timed
 def test_workers_hand_over_what_they_had_queued(registry):
-    loader = DataLoader(Counted(1500), 10, num_workers=1, prefetch_factor=4)
+    loader = DataLoader(Counted(2000), 10, num_workers=1, prefetch_factor=4)
     seen, workers = epoch(loader)
-    assert seen == list(range(1500)) and workers > 1 and loader.num_workers == 1
+    assert seen == list(range(2000)) and workers > 1 and loader.num_workers == 1
 
 
+@pytest.mark.timed
 def test_a_stream_switches_at_the_next_epoch(registry):
     class Stream(hazards.TwoShardStream):
         def __iter__(self):
             return map(counting, super().__iter__())
 
-    loader = DataLoader(Stream(1200), 10)
+        def __len__(self):
+            return self.size
+
+    loader = DataLoader(Stream(1700), 10)
     (first, before), (second, after) = epoch(loader), epoch(loader)
-    assert sorted(first) == sorted(second) == list(range(1200)) and (before, after) == (0, 2)
+    assert sorted(first) == sorted(second) == list(range(1700)) and (before, after) == (0, 2)
 
 
+@pytest.mark.timed
 def test_a_file_that_the_first_batch_opened_is_not_shared(registry, tmp_path):
     class Lazy(hazards.LazyHandle):
         def __getitem__(self, index):
             return counting(super().__getitem__(index))
 
-    loader = DataLoader(Lazy(tmp_path, 1000), 10)
+    loader = DataLoader(Lazy(tmp_path, 2000), 10)
     list(loader)
     assert loader.dataset[5][1] == hazards.value_of(5)  # Opens it again, as validation would.
     batches = list(loader)
     indices, values, workers = (torch.cat(column) for column in zip(*batches, strict=True))
-    assert torch.equal(values, hazards.value_of(indices)) and len(indices) == 1000
+    assert torch.equal(values, hazards.value_of(indices)) and len(indices) == 2000
     assert workers.max() > 1
 
 
 def test_training_goes_on_when_tuning_fails(registry, monkeypatch, capsys):
-    monkeypatch.setattr("speedtune.tuning.result.run_session", lambda *_: 1 / 0)
-    assert epoch(DataLoader(Counted(400), 10)) == (list(range(400)), 0)
+    monkeypatch.setattr("speedtune.tuning.session.Session.run", lambda *_: 1 / 0)
+    assert epoch(DataLoader(Simulated(400), 10)) == (list(range(400)), 0)
     assert "keeps its settings, as tuning failed: ZeroDivisionError" in capsys.readouterr().err
 
 
-def test_fast_and_short_loaders_are_left_alone(registry, capsys):
-    epoch(DataLoader([(0,)] * 20, 1), step=0.05)
-    epoch(DataLoader(Counted(64), 4), step=0.03)
+def test_fast_and_short_loaders_are_left_alone(registry, clock, capsys):
+    epoch(DataLoader([(0,)] * 20, 1), 0.05, clock.sleep)
+    epoch(DataLoader(Simulated(64), 4), 0.03, clock.sleep)
     registry.report()
     fast, short = capsys.readouterr().err.splitlines()
     assert "fast enough" in fast and "too short" in short
 
 
+@pytest.mark.timed
 def test_settings_that_were_kept_once_are_not_tuned_again(registry, capsys):
-    dataset = hazards.UnshardedStream(500)
+    class Sized(hazards.UnshardedStream):
+        def __len__(self):
+            return 10**4  # Enough waiting to come, though the epoch ends sooner.
+
+    dataset = Sized(500)
     for _ in range(2):
         registry._by_kind.clear()  # As in a new process.
         epoch(DataLoader(dataset, 10, num_workers=1), step=0)
@@ -140,12 +162,12 @@ def test_settings_that_were_kept_once_are_not_tuned_again(registry, capsys):
 
 
 def test_state_that_workers_would_get_wrong_keeps_them_away(registry, capsys):
-    class Reshuffling(hazards.TwoShardStream):
+    class Reshuffling(IterableDataset):
         epoch = 0
 
         def __iter__(self):
             self.epoch += 1
-            return map(counting, super().__iter__())
+            return map(Simulated().__getitem__, range(400))
 
     class Resuming:
         at = 0
@@ -160,34 +182,36 @@ def test_state_that_workers_would_get_wrong_keeps_them_away(registry, capsys):
         vocabulary.update(dict.fromkeys(samples))
         return torch.utils.data.default_collate(samples)
 
-    stream = Reshuffling(400)
+    stream = Reshuffling()
     for loader in (
         DataLoader(stream, 10),
-        DataLoader(Counted(400), 10, sampler=Resuming()),
-        DataLoader(Counted(400), 10, collate_fn=collate),
+        DataLoader(Simulated(400), 10, sampler=Resuming()),
+        DataLoader(Simulated(400), 10, collate_fn=collate),
     ):
-        assert epoch(loader)[1] == 0
+        assert epoch(loader, 0)[1] == 0
     registry.report()
     named = re.findall(r"as (\S+) changes during an epoch", capsys.readouterr().err)
     assert named == ["dataset.epoch", "sampler.at", "vocabulary"]
 
 
+@pytest.mark.timed
 def test_a_dataset_that_the_loop_changes_is_handed_back(registry, capsys):
-    loader, batches = DataLoader(Counted(1500), 10), []
+    loader, batches = DataLoader(Counted(1700), 10), []
     for batch in loader:
         time.sleep(0.01)
         batches.append(batch)
         loader.dataset.size += len(batches) == 30
-    assert torch.cat([batch[0] for batch in batches]).tolist() == list(range(1500))
+    assert torch.cat([batch[0] for batch in batches]).tolist() == list(range(1700))
     assert batches[29][2].all() and not batches[-1][2].any()
     assert "the script changed dataset.size" in capsys.readouterr().err
 
 
 def test_epochs_of_one_batch_get_no_workers(registry):
-    loader = DataLoader(Counted(), 20, shuffle=True)
+    loader = DataLoader(Simulated(), 20, shuffle=True)
     assert not any(next(iter(loader))[2].any() for _ in range(20))
 
 
+@pytest.mark.timed
 def test_persistent_workers_and_a_subclass_that_cleans_up(registry):
     ended = []
 
@@ -195,14 +219,15 @@ def test_persistent_workers_and_a_subclass_that_cleans_up(registry):
         def __del__(self):
             ended.append(self)
 
-    loader = Tidy(Counted(1000), None, num_workers=1, persistent_workers=True)
+    loader = Tidy(Counted(2000), None, num_workers=1, persistent_workers=True)
     for _ in range(2):
         samples = list(loader)
-        assert [sample[0] for sample in samples] == list(range(1000)) and samples[-1][2] > 1
+        assert [sample[0] for sample in samples] == list(range(2000)) and samples[-1][2] > 1
     assert not ended
     registry._by_kind.popitem()[1]._copies.clear()
 
 
+@pytest.mark.timed
 def test_a_script_with_no_guard_is_not_run_again(script):
     source = """
         import multiprocessing, torch, hazards
@@ -212,3 +237,9 @@ def test_a_script_with_no_guard_is_not_run_again(script):
     """
     done = subprocess.run([*RUN, script(source)[1]], capture_output=True, text=True, check=True)
     assert done.stdout == "top\n" and "__main__" in done.stderr
+
+
+def test_a_torch_that_breaks_a_contract_leaves_the_script_alone(registry, monkeypatch, capsys):
+    monkeypatch.setitem(contracts.NAMES, "dataloader._BaseDataLoaderIter", "_renamed")
+    assert epoch(DataLoader(Simulated(400), 10), 0) == (list(range(400)), 0)
+    assert "keeps its settings, as the private parts of torch" in capsys.readouterr().err

@@ -8,7 +8,7 @@ import torch
 import workloads
 from helpers import tune
 from PIL import Image
-from simulated import REAL, study
+from simulated import REAL, space_for, study
 from simulator import SimulatedBench, World, epoch_rate
 from torchvision import datasets, transforms
 
@@ -16,14 +16,14 @@ import speedtune
 from speedtune.diagnosis import advice
 from speedtune.diagnosis.bottleneck import diagnose
 from speedtune.diagnosis.profiler import Profile
-from speedtune.search.space import Space, worker_counts
 from speedtune.settings import Settings
 
 DEFAULT = Settings(batch_size=32, sampling="random")
 
 
 def simulate(world):
-    return study(SimulatedBench(world, 0), Space(DEFAULT, (DEFAULT,), worker_counts(world.cores)))
+    selection, runner = study(SimulatedBench(world, 0), space_for(world, DEFAULT, (DEFAULT,)))
+    return selection, runner.history
 
 
 @pytest.mark.parametrize(
@@ -39,8 +39,8 @@ def simulate(world):
     ],
 )
 def test_the_verdict(world, expected):
-    verdict, trials = simulate(world)
-    found = diagnose(trials.pipeline, verdict, world.step > 0, Profile(), [])
+    selection, history = simulate(world)
+    found = diagnose(history.pipeline, selection, world.step > 0, Profile(), [])
     assert found.verdict == expected
     if world.step:
         assert found.ceiling_samples_per_second == pytest.approx(1 / world.step, rel=0.02)
@@ -51,19 +51,19 @@ def test_the_verdict(world, expected):
 
 def test_the_cores_that_are_advised_saturate_the_step():
     world = World(2, 100_000, cpu=0.004, step=0.0005)
-    verdict, trials = simulate(world)
-    (tip,) = advice.from_cores(trials, verdict.winner, True)
+    selection, history = simulate(world)
+    (tip,) = advice.from_cores(history, selection.winner, True)
     larger = replace(world, cores=int(tip.text.split()[0]))
     rate = epoch_rate(larger, simulate(larger)[0].winner)
     assert larger.cores <= 10 and rate > 0.9 / world.step
-    assert 1 + tip.gain == pytest.approx(rate / verdict.rate.value, rel=0.1)
+    assert 1 + tip.gain == pytest.approx(rate / selection.rate.value, rel=0.1)
 
 
 def test_waiting_inside_a_computing_transform_is_not_blamed_on_storage():
-    verdict, trials = simulate(World(2, 10**6, 4e-5, 0.05, readers=4))
+    selection, history = simulate(World(2, 10**6, 4e-5, 0.05, readers=4))
 
     def found(**parts):
-        return diagnose(trials.pipeline, verdict, False, Profile(parts), [])
+        return diagnose(history.pipeline, selection, False, Profile(parts), [])
 
     assert found().verdict == found(reading=0.8, ToTensor=0.2).verdict == "storage"
     assert found(reading=0.2, ToTensor=0.8).verdict != "storage"
@@ -82,6 +82,7 @@ class Pause:
         return image
 
 
+@pytest.mark.timed
 def test_each_transform_is_named(tmp_path):
     (tmp_path / "class").mkdir()
     for number in range(60):
@@ -96,6 +97,7 @@ def test_each_transform_is_named(tmp_path):
     assert images.transform.transforms == steps
 
 
+@pytest.mark.timed
 def test_other_datasets_get_their_hottest_functions_and_the_payback():
     result = tune(workloads.Waits([0.003] * 2000, (4,)), 16, step=0.02, num_workers=[0, 4])
     found = result.diagnosis
@@ -104,6 +106,7 @@ def test_other_datasets_get_their_hottest_functions_and_the_payback():
     assert found.payback_epochs == pytest.approx(result.seconds / saved, rel=0.2)
 
 
+@pytest.mark.timed
 def test_buckets_are_advised_for_padded_batches():
     samples = [torch.ones(100 if index % 10 == 0 else 10) for index in range(4000)]
 

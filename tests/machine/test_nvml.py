@@ -3,13 +3,13 @@
 import ctypes
 import shutil
 import subprocess
-from pathlib import Path
 
 import pynvml
 import pytest
 from hazards import Healthy
-from helpers import codes, tune
+from helpers import FIXTURES, codes, tune, using
 
+from speedtune.machine.device import Device
 from speedtune.machine.nvml import Card, Reading, card_names
 
 
@@ -18,7 +18,7 @@ def library(tmp_path_factory):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     path = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
-    source = Path(__file__).parent / "fixtures" / "nvml.c"
+    source = FIXTURES / "nvml.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", path, source], check=True)
     return ctypes.CDLL(str(path))
 
@@ -53,13 +53,18 @@ def test_without_a_driver_nothing_is_measured(monkeypatch):
     assert card_names() == []
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("uuid", "shown", "warned"),
     [("aaaa", "7%, 1 GiB", set()), ("bbbb", "88%, 2 GiB", {"gpu-busy"})],
 )
-def test_every_trial_with_a_step_records_the_gpu(uuid, shown, warned, monkeypatch, capfd):
-    monkeypatch.setattr("speedtune.tuning.session.device_uuid", lambda device: uuid)
-    result = tune(Healthy(), 8, num_workers=[0, 2], step=len, restore=[], verbose=True)
+def test_every_trial_with_a_step_records_the_gpu(uuid, shown, warned, capfd):
+    class Watched(Device):
+        def open_card(self):
+            return Card.open(uuid)
+
+    with using(device=Watched):
+        result = tune(Healthy(), 8, num_workers=[0, 2], step=len, restore=[], verbose=True)
     assert result.config.num_workers == 2 and codes(result) == warned
     assert all(t.gpu_utilization_percent and t.gpu_memory_bytes for t in result.trials)
     assert shown in capfd.readouterr().err

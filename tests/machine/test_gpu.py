@@ -7,7 +7,7 @@ import torch
 from helpers import codes, tune
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.timed]
 
 
 class Images(Dataset):

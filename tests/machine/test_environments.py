@@ -9,14 +9,16 @@ import pytest
 from helpers import codes, tune
 from torch.utils.data import DataLoader
 
+pytestmark = pytest.mark.timed
+
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_workers_that_are_not_forked(run_script, method):
     run_script(f"""
-        import multiprocessing, hazards, speedtune
+        import multiprocessing, hazards, helpers
         if __name__ == "__main__":
             arguments = dict(num_workers=1, prefetch_factor=2, multiprocessing_context={method!r})
-            result = speedtune.tune(hazards.Healthy(), 16, budget=60, **arguments)
+            result = helpers.tune(hazards.Healthy(), 16, budget=40, **arguments)
             assert any(trial.num_workers and trial.samples_per_second for trial in result.trials)
             assert result.loader().multiprocessing_context.get_start_method() == {method!r}
             multiprocessing.set_start_method("spawn")  # Raises if tuning has set it.
@@ -31,15 +33,16 @@ def test_a_lambda_is_named_where_it_must_be_pickled():
 
 
 def test_a_script_with_no_main_guard_does_not_respawn(run_script):
-    done = run_script("""
+    source = """
         import multiprocessing, speedtune
         multiprocessing.set_start_method("spawn", force=True)
         print("top", flush=True)
         loader = speedtune.auto(list(range(10**5)), batch_size=50_000)
         print(loader.num_workers, len(list(loader)))
-    """)
-    assert done.stdout.split("\n") == ["top", "top", "0 2", ""]
-    assert "__main__" in done.stderr and "Traceback" not in done.stderr
+    """
+    out, err = run_script(source)
+    assert out.split("\n") == ["top", "top", "0 2", ""]
+    assert "__main__" in err and "Traceback" not in err
 
 
 @pytest.fixture
@@ -66,7 +69,7 @@ def test_the_winner_fits_dockers_shared_memory(run_script, small_shm):
             time.sleep(0.5 * (count < 3))  # Long enough to fill the queue.
         print(json.dumps(result.to_dict()))
     """
-    result = json.loads(run_script(source, small_shm).stdout)
+    result = json.loads(run_script(source, small_shm)[0])
     assert result["config"]["num_workers"] >= 2
     assert not any(trial["failure"] for trial in result["trials"])
     assert any("--shm-size" in text and "% higher" in text for text in result["warnings"])
@@ -75,9 +78,6 @@ def test_the_winner_fits_dockers_shared_memory(run_script, small_shm):
 def test_running_out_of_shared_memory_unforeseen_costs_one_trial(run_script, small_shm):
     source = """
         import time, torch, helpers
-        from speedtune.tuning import session
-        from speedtune.machine.limits import Limits
-        session.read_limits = lambda: Limits(2, 2**34)
         class Large(torch.utils.data.Dataset):
             def __len__(self):
                 return 4000
@@ -87,32 +87,31 @@ def test_running_out_of_shared_memory_unforeseen_costs_one_trial(run_script, sma
         result = helpers.tune(Large(), 4, num_workers=[0, 1, 8], step=0.04, budget=12)
         print(result.config.num_workers, result.warnings)
     """
-    output = run_script(source, small_shm).stdout
+    output = run_script(source, small_shm)[0]
     assert output[0] in "01" and "shared memory ran out" in output
 
 
 def test_the_winner_fits_a_low_descriptor_limit(run_script):
-    done = run_script("""
+    out, _ = run_script("""
         import resource, hazards, helpers
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        result = helpers.tune(hazards.Healthy(), 16)
+        from speedtune.machine.limits import read_limits
+        result = helpers.tune(hazards.Healthy(), 16, limits=read_limits)
         assert result.config.num_workers > 1 and not any(t.failure for t in result.trials)
         helpers.assert_whole_epoch(result.loader(), 2000)
         print(result.warnings)
     """)
-    assert "limit on file descriptors" in done.stdout
+    assert "limit on file descriptors" in out
 
 
 def test_running_out_of_descriptors_unforeseen_costs_one_trial(run_script):
-    done = run_script("""
+    out, _ = run_script("""
         import resource, hazards, helpers
-        from speedtune.machine import limits
-        limits._open_files_left = lambda: float("inf")
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         result = helpers.tune(hazards.Healthy(10**5), 16, num_workers=[0, 2, 16], budget=8)
         print(result.config.num_workers, result.warnings)
     """)
-    assert done.stdout.startswith("2 ") and "file descriptors ran out" in done.stdout
+    assert out.startswith("2 ") and "file descriptors ran out" in out
 
 
 def test_a_jupyter_kernel():

@@ -20,6 +20,7 @@ def slowly(sample):
     return sample["cls"], hazards.value_of(sample["cls"])
 
 
+@pytest.mark.timed
 def test_webdataset_gets_no_more_workers_than_shards(tmp_path):
     with webdataset.ShardWriter(str(tmp_path / "%d.tar"), maxcount=400, verbose=0) as writer:
         for index in range(1200):
@@ -41,6 +42,7 @@ def test_webdataset_gets_no_more_workers_than_shards(tmp_path):
         tune(make_loader(0), None)
 
 
+@pytest.mark.timed
 def test_torchdata_nodes_with_a_real_step():
     dataset, weight = hazards.Healthy(), torch.zeros(1)
 
@@ -54,6 +56,7 @@ def test_torchdata_nodes_with_a_real_step():
     assert_whole_epoch(result.loader(), len(dataset))
 
 
+@pytest.mark.timed
 def test_a_partial_of_a_loader_class():
     result = tune(
         partial(StatefulDataLoader, hazards.Healthy()), 16, shuffle=True, num_workers=[0, 3]
@@ -63,6 +66,7 @@ def test_a_partial_of_a_loader_class():
     assert result.epoch_samples == hazards.SIZE
 
 
+@pytest.mark.timed
 def test_a_stream_that_shuffles_but_does_not_shard_gets_one_worker():
     class Shuffled(hazards.UnshardedStream):
         def __iter__(self):
@@ -72,6 +76,7 @@ def test_a_stream_that_shuffles_but_does_not_shard_gets_one_worker():
     assert result.config.num_workers <= 1 and codes(result) == {"unsharded-stream"}
 
 
+@pytest.mark.timed
 def test_workers_that_repeat_samples_are_ruled_out():
     def make_loader(num_workers):  # As a generator, it hides its DataLoader.
         yield from DataLoader(hazards.UnshardedStream(), 16, num_workers=num_workers)

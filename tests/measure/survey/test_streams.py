@@ -48,6 +48,7 @@ UNSHARDED = {
 }
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("name", UNSHARDED)
 def test_an_unsharded_stream_gets_at_most_one_worker(name):
     result = tune(UNSHARDED[name], 16, budget=4)
@@ -60,6 +61,7 @@ def with_shared_seed(items):
     return shuffled(items, random.Random(info.seed - info.id))
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     "indices",
     [
@@ -73,10 +75,11 @@ def with_shared_seed(items):
 )
 def test_sound_shuffles_are_not_taken_for_repeats(indices):
     loader = DataLoader(Stream(indices), 16)
-    with Reader(loader, "fork", {}, time.perf_counter() + 60) as reader:
+    with Reader(loader, "fork", {}, lambda: time.perf_counter() + 60) as reader:
         assert reader.call(find_sharding, 1.0, False).shards >= 8
 
 
+@pytest.mark.timed
 def test_workers_that_repeat_samples_are_taken_away_unless_fixed():
     loader = tune(DataLoader(hazards.UnshardedStream(200), 16, num_workers=4), budget=3).loader()
     assert_whole_epoch(loader, 200)
@@ -84,6 +87,7 @@ def test_workers_that_repeat_samples_are_taken_away_unless_fixed():
     assert fixed.config.num_workers == 2 and "fixed-workers-unsafe" in codes(fixed)
 
 
+@pytest.mark.timed
 def test_two_shards_get_two_workers():
     result = tune(hazards.TwoShardStream(800), 16)
     assert result.config.num_workers == 2 and codes(result) == {"few-shards"}
@@ -91,6 +95,7 @@ def test_two_shards_get_two_workers():
     assert_whole_epoch(result.loader(), 800)
 
 
+@pytest.mark.timed
 def test_an_endless_stream_that_shards_and_shuffles_gets_workers():
     def indices(id, n):
         for start in itertools.count(50 * id, 50 * n):
@@ -100,6 +105,7 @@ def test_an_endless_stream_that_shards_and_shuffles_gets_workers():
     assert result.config.num_workers == 4 and result.epoch_samples is None
 
 
+@pytest.mark.timed
 def test_more_workers_may_not_drop_more_samples():
     result = tune(hazards.TwoShardStream(), 16, drop_last=True, budget=3)
     assert result.config.num_workers <= 1 and codes(result) == {"stream-drops-last"}
@@ -115,6 +121,7 @@ def slowly(index):
     return index, hazards.value_of(index)
 
 
+@pytest.mark.timed
 def test_webdataset(tmp_path):
     import webdataset
 
@@ -128,6 +135,7 @@ def test_webdataset(tmp_path):
     assert_whole_epoch(result.loader(), 1200)
 
 
+@pytest.mark.timed
 def test_hugging_face_stream():
     import datasets
 

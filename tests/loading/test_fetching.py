@@ -27,6 +27,7 @@ def test_whole_batch_indexing_gives_identical_batches(dataset, workers):
     torch.testing.assert_close(list(loader), expected, rtol=0, atol=0, check_stride=True)
 
 
+@pytest.mark.timed
 def test_it_turns_on_by_itself_and_the_dataset_still_behaves():
     result = tune(TENSORS, 256, shuffle=True)
     assert result.config.batch_indexing and result.config.num_workers == 0
@@ -64,12 +65,14 @@ def test_threads_fetch_side_by_side_and_in_order():
     assert torch.cat(list(loader)).tolist() == list(range(100, 112))
 
 
+@pytest.mark.timed
 def test_threads_are_picked_when_allowed():
     result = tune(Healthy(), 32, fetch_threads="auto", num_workers=[0, 2], budget=8)
     assert result.config.fetch_threads > 1
     assert_whole_epoch(result.loader(), 2000)
 
 
+@pytest.mark.timed
 def test_a_datasets_own_getitems_is_kept():
     class Batched(Healthy):
         def __getitems__(self, indices):

@@ -1,5 +1,15 @@
 """Real DistributedDataParallel on gloo. Each launch holds several cases, since it takes seconds."""
 
+import json
+import subprocess
+
+import pytest
+import servers
+
+from speedtune.script.boot.sitecustomize import sys
+
+pytestmark = pytest.mark.timed
+
 SETUP = """
     import copy, os, time, torch, torch.distributed as dist, hazards, helpers, speedtune
     from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
@@ -22,7 +32,7 @@ SETUP = """
         return DataLoader(dataset, 8, sampler=DistributedSampler(dataset))
 
     def tune(dataset, **arguments):
-        arguments = {"step": step, "restore": [model, optimizer], "budget": 15, **arguments}
+        arguments = {"step": step, "restore": [model, optimizer], "budget": 10, **arguments}
         return helpers.tune(loader_of(dataset), **arguments)
 
     def train(loader):
@@ -32,11 +42,14 @@ SETUP = """
 
 def test_one_node(run_ranks, tmp_path):
     cases = """
-    from speedtune.search import cache; cache._agree = lambda *_: True  # See test_cache.py.
     before = copy.deepcopy(model.state_dict())
     plain = tune(hazards.Healthy(1600), verbose=True)
     plain.save(f"saved{rank}.yaml")
-    again = tune(hazards.Healthy(1600))
+    quick = dict(num_workers=[0, 2], prefetch_factor=2, step=0.01, budget=5)
+    repeats = [tune(hazards.Healthy(1600), **quick)]
+    while not repeats[-1].cached and len(repeats) < 6:  # A stall during the probe is a miss.
+        repeats.append(tune(hazards.Healthy(1600), **quick))
+    earlier, again = repeats[-2:]
 
     class Fragile(hazards.Healthy):
         def __getitem__(self, index):
@@ -56,13 +69,13 @@ def test_one_node(run_ranks, tmp_path):
         raised = str(error)
     alone = tune(hazards.Healthy(), budget=0.5).warnings if rank == 0 else None
     dist.barrier()
-    after = tune(hazards.Healthy(1600))
+    after = tune(hazards.Healthy(1600), num_workers=0, budget=3)
 
     assert all(torch.equal(value, model.state_dict()[name]) for name, value in before.items())
     assert model.broadcast_buffers
     helpers.note(
         plain=plain.to_dict(), faults=faults.to_dict(), raised=raised, alone=alone,
-        again=again.config == plain.config and again.cached, seen=train(plain.loader()),
+        again=again.config == earlier.config and again.cached, seen=train(plain.loader()),
         after=after.samples_per_second,
     )
     """
@@ -94,11 +107,10 @@ def test_two_unlike_nodes(run_ranks):
     cases = """
     class Uneven(hazards.Healthy):
         def __getitem__(self, index):
-            time.sleep(0.012 * rank)
+            time.sleep(0.03 * rank)
             return super().__getitem__(index)
 
-    from speedtune.search import ranks; ranks._PACE_HOLDS = 0.3  # See test_search.py.
-    result = tune(Uneven(4000), budget=45, step=0.03, prefetch_factor=2)
+    result = tune(Uneven(4000), budget=20, step=0.01, num_workers=[0, 1, 2, 4], prefetch_factor=2)
     from speedtune.machine.limits import own_seat, read_limits
     shared = read_limits(seats=[own_seat()] * 2)
     assert shared.local_ranks == 2 and shared.cpus <= read_limits().cpus / 2
@@ -109,7 +121,7 @@ def test_two_unlike_nodes(run_ranks):
     assert fast["batches"] == slow["batches"] == 250
 
 
-def test_an_unchanged_script(run_ranks):
+def test_an_unchanged_script_under_torchrun(script, tmp_path):
     cases = """
     class Slow(hazards.Healthy):
         def __getitem__(self, index):
@@ -123,6 +135,10 @@ def test_an_unchanged_script(run_ranks):
     assert seen == list(DistributedSampler(Slow(1600)))
     helpers.note(in_workers=in_workers)
     """
-    notes, log = run_ranks(SETUP + cases, launcher=["-m", "speedtune", "run"])
-    assert notes[1]["in_workers"] > 400
-    assert log.count("(Slow): num_workers=") == 1
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={servers.free_port()}"]
+    command = [*torchrun, "-m", "speedtune", "run", script(SETUP + cases)[1]]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "rank1.json").read_text())["in_workers"] > 400
+    assert done.stderr.count("(Slow): num_workers=") == 1

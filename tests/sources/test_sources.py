@@ -3,9 +3,9 @@
 import csv
 import io
 import json
-from pathlib import Path
 
 import pytest
+from helpers import FIXTURES
 from PIL import Image
 
 from speedtune import SpeedtuneError
@@ -14,7 +14,7 @@ from speedtune.sources.options import read_options
 from speedtune.sources.text_files import read_texts
 from speedtune.sources.texts import Texts
 
-STUDY = Path(__file__).parent / "fixtures" / "study-v1.yaml"
+STUDY = FIXTURES / "study-v1.yaml"
 
 
 def test_a_messy_image_folder(tmp_path):

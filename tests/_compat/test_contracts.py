@@ -1,0 +1,229 @@
+"""What each operation in _compat promises, on the installed torch and Lightning."""
+
+import inspect
+import multiprocessing
+import re
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hazards import Healthy
+from helpers import codes, tune
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data.datapipes.iter import IterableWrapper
+
+import speedtune
+from speedtune._compat import contracts, dataloader, torch_state, workers
+from speedtune.errors import Unmeasurable
+from speedtune.script.boot.sitecustomize import sys
+
+
+def test_the_installed_torch_keeps_every_contract():
+    assert contracts.check_contracts() is None
+
+
+def test_a_copy_takes_frozen_attributes_and_has_its_own_workers():
+    loader = DataLoader(range(4), 1, num_workers=1, persistent_workers=True)
+    running = iter(loader)
+    context = multiprocessing.get_context("fork")
+    twin = dataloader.copied(loader, batch_sampler=[[3, 2]], multiprocessing_context=context)
+    assert twin.multiprocessing_context is context and loader.multiprocessing_context is None
+    assert iter(twin) is not running and [batch.tolist() for batch in twin] == [[3, 2]]
+    del running
+    for each in (loader, twin):
+        dataloader.end_persistent_workers(each)
+    assert not multiprocessing.active_children()
+
+
+class Doubling(DataLoader):
+    def __iter__(self):
+        return (2 * batch for batch in super().__iter__())
+
+
+def test_a_copy_without_its_subclass():
+    assert list(dataloader.without_subclass(Doubling(range(3), None), sampler=[2, 1])) == [2, 1]
+
+
+def test_loaders_that_load_in_their_own_way_are_recognised():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    assert dataloader.has_own_iterator(StatefulDataLoader([1]))
+    loader = Doubling([1])
+    assert not dataloader.has_own_iterator(loader)
+    assert dataloader.name_of_inner_loader(loader) is None
+    loader.running = iter(DataLoader([1]))
+    assert dataloader.name_of_inner_loader(loader) == "running"
+
+
+def test_the_start_of_an_epoch_can_be_replaced():
+    loader = Doubling(range(3), None)
+    undo = dataloader.replace_start(loader, lambda: iter([7]))
+    assert list(loader) == [14] and list(dataloader.start_epoch(loader)) == [0, 1, 2]
+    undo()
+    assert list(loader) == [0, 2, 4]
+
+
+def seed_of(sample):
+    return sample, get_worker_info().seed
+
+
+def test_an_epoch_gives_up_the_indices_that_it_has_not_asked_for():
+    epoch = iter(DataLoader(range(9), None, num_workers=1, collate_fn=seed_of))
+    _, worker_seed = next(epoch)
+    rest, seed = dataloader.take_over_sampler(epoch)
+    assert [sample for sample, _ in epoch] == [1, 2] and list(rest) == [3, 4, 5, 6, 7, 8]
+    assert seed == worker_seed
+
+
+class Counting(IterableDataset):
+    def __iter__(self):
+        return iter(range(2))
+
+
+@pytest.mark.parametrize(("dataset", "source"), [([0, 1], [5, 6]), (Counting(), iter([5, 6]))])
+def test_the_next_fetcher_alone_is_wrapped(dataset, source):
+    def wrap(seen, own_source, fetch):
+        assert seen is dataset
+        return source, lambda index: -fetch(index)
+
+    dataloader.wrap_next_fetcher(wrap)
+    assert list(DataLoader(dataset, None)) == [-5, -6]
+    assert list(DataLoader(dataset, None)) == [0, 1]
+
+
+def test_pinning_reaches_into_a_batch():
+    class Pinnable:
+        def pin_memory(self):
+            return "pinned"
+
+    assert dataloader.pin_batch({"x": [Pinnable()], "n": 1}) == {"x": ["pinned"], "n": 1}
+
+
+def test_a_process_can_act_as_a_worker(monkeypatch):
+    monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_info", None)  # For the undo.
+    pipe, started = IterableWrapper(range(6)).sharding_filter(), []
+    for dataset in ([1], pipe):
+        info = SimpleNamespace(id=1, num_workers=2, dataset=dataset)
+        workers.act_as_worker(DataLoader(dataset, worker_init_fn=started.append), info)
+        assert get_worker_info() is info
+    assert started == [1, 1] and list(pipe) == [1, 3, 5]
+    with pytest.raises(TypeError):  # The user's mistake is not blamed on torch.
+        workers.act_as_worker(DataLoader([1], worker_init_fn=lambda: None), info)
+
+
+def kill_workers():
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()
+
+
+@pytest.mark.parametrize("kill", [None, kill_workers])
+def test_workers_are_watched_and_stopped(kill):
+    epoch, polls = iter(DataLoader(range(99), None, num_workers=2)), []
+    workers.watch_workers(epoch, polls.append)  # Or else torch would raise at the kill.
+    assert next(epoch) == 0 and True in polls
+    workers.stop_workers(epoch, kill)
+    assert not multiprocessing.active_children()
+
+
+def test_a_read_from_dead_workers_is_ended():
+    epoch = iter(DataLoader([1], None, num_workers=1, worker_init_fn=lambda _: time.sleep(99)))
+    workers.watch_workers(epoch, lambda arrived: None)
+    kill_workers()
+    workers.end_blocked_read(epoch)
+    with pytest.raises(EOFError):
+        epoch._worker_result_queue.get()
+    workers.stop_workers(epoch, kill_workers)
+
+
+def test_an_epoch_whose_start_failed_is_found():
+    def indices():
+        yield 1 // 0
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        iter(DataLoader([1], None, sampler=indices(), num_workers=1))
+    assert multiprocessing.active_children()
+    workers.stop_workers(workers.half_started_epoch(caught.value), kill_workers)
+    assert not multiprocessing.active_children()
+
+
+def test_the_buffer_table_is_the_modules_own():
+    module = torch.nn.BatchNorm1d(1, track_running_stats=False)
+    torch_state.buffer_table(module)["running_mean"] = mean = torch.ones(1)
+    assert module.running_mean is mean and "running_var" in torch_state.buffer_table(module)
+
+
+def test_a_scaler_forgets_a_step_that_was_cut_off():
+    weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD([weight], lr=0.5)
+    scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.step(optimizer)
+    torch_state.forget_unfinished_step(scaler)
+    scaler.step(optimizer)
+
+
+def test_the_store_of_the_process_group():
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        assert [torch_state.process_group_store().add("count", 2) for _ in range(2)] == [2, 4]
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+class Sized(DataLoader):
+    def __init__(self, data, size, **rest):
+        super().__init__(data, size, **rest)
+
+
+def test_settings_survive_lightnings_rebuild():
+    from lightning.fabric.utilities.data import _replace_dunder_methods
+    from lightning.pytorch.utilities.data import _update_dataloader
+
+    with _replace_dunder_methods(DataLoader, "dataset"):
+        loader = Sized(range(8), 2)
+    config = speedtune.Config(3, 5, batch_size=2)
+    rebuilt = _update_dataloader(
+        config.loader(loader), torch.utils.data.SequentialSampler(range(4))
+    )
+    assert (type(rebuilt), rebuilt.num_workers, rebuilt.prefetch_factor) == (Sized, 3, 5)
+
+    del vars(loader)["__pl_saved_arg_names"]
+    with pytest.warns(speedtune.SpeedtuneWarning, match="lightning-rebuild"):
+        assert config.loader(loader).num_workers == 3
+
+
+@pytest.mark.parametrize("name", " ".join(contracts.NAMES.values()).split())
+def test_a_renamed_private_name_is_noticed(name, monkeypatch):
+    """Each class is compiled again from torch's source, with the name changed."""
+    path = next(path for path, names in contracts.NAMES.items() if name in names.split())
+    module, _, owner = f"torch.utils.data.{path}".rpartition(".")
+    word = name.removeprefix("_DataLoader")
+    source = re.sub(
+        rf"\b{word}\b", f"{word}2", inspect.getsource(getattr(sys.modules[module], owner))
+    )
+    scope = dict(vars(sys.modules[module]))
+    exec(f"from __future__ import annotations\n{source}", scope)
+    monkeypatch.setattr(sys.modules[module], owner, scope[owner])
+    with pytest.raises(Unmeasurable, match=f"has no {name}\\)"):
+        contracts.check_contracts()
+
+
+@pytest.mark.timed
+@pytest.mark.parametrize(
+    "remove",
+    [
+        "torch.utils.data.dataloader._DatasetKind.create_fetcher",  # Seen in advance.
+        "torch.utils.data._utils.signal_handling._remove_worker_pids",  # Met in the first trial.
+    ],
+)
+def test_a_broken_contract_gives_the_settings_back_with_a_warning(remove, monkeypatch):
+    loader = DataLoader(Healthy(400), 8)
+    with monkeypatch.context() as patch:
+        patch.delattr(remove)
+        result = tune(loader, num_workers=[0, 2])
+    assert result.loader() is loader and codes(result) == {"not-measured"}
+    assert "private parts of torch" in result.warnings[0] and "Traceback" not in result.warnings[0]
