@@ -65,7 +65,7 @@ def tune(
         verbose: prints progress and a summary to stderr. Without it, warnings go to `warnings`.
         loader_arguments: DataLoader's other arguments, such as `shuffle` and `collate_fn`.
     """
-    given = {name: value for name, value in locals().items() if value is not _LEFT_OUT}
+    given = {name: value for name, value in dict(locals()).items() if value is not _LEFT_OUT}
     del given["dataset"], given["loader_arguments"]
     refuse_while_bootstrapping()
     result, _ = Session(parse(dataset, loader_arguments | given, ENVIRONMENT.get()), verbose).run()

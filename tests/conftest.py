@@ -68,7 +68,9 @@ def run_script(script, tmp_path):
         command = script(source)
         if prefix is None:
             return launcher.run(Path(command[1]), tmp_path)
-        done = subprocess.run([*prefix, *command], capture_output=True, text=True, cwd=tmp_path)
+        done = subprocess.run(
+            [*prefix, *command], capture_output=True, text=True, cwd=tmp_path, timeout=120
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout, done.stderr
 

@@ -10,19 +10,15 @@ import torch
 
 from speedtune.errors import Unmeasurable
 
-# The private names that each class or function has to define or use. Writing to a name that torch
-# has dropped would fail in silence, so they are checked in advance.
-NAMES = {
-    "dataloader.DataLoader": "_get_iterator _iterator _index_sampler _auto_collation "
-    "_DataLoader__multiprocessing_context",
-    "dataloader._BaseDataLoaderIter": "_sampler_iter _base_seed",
-    "dataloader._MultiProcessingDataLoaderIter": "_try_get_data _shutdown_workers _shutdown "
-    "_worker_pids_set _worker_result_queue _index_queues _pin_memory_thread_done_event",
-    "dataloader._DatasetKind": "create_fetcher",
-    "dataloader._SingleProcessDataLoaderIter": "fetch",
-    "_utils.fetch._IterableDatasetFetcher": "dataset_iter",
-    "_utils.worker.get_worker_info": "_worker_info",
-}
+MODULES = ("dataloader", "_utils.fetch", "_utils.worker")  # Of torch.utils.data.
+# Writing to a name that they no longer use would fail in silence, so these are checked in advance.
+NAMES = (
+    *("_get_iterator", "_iterator", "_index_sampler", "_auto_collation", "_sampler_iter"),
+    *("_DataLoader__multiprocessing_context", "_base_seed", "_worker_info"),
+    *("_try_get_data", "_shutdown_workers", "_shutdown", "_worker_pids_set", "_index_queues"),
+    *("_worker_result_queue", "_pin_memory_thread_done_event", "_remove_worker_pids"),
+    *("create_fetcher", "fetch", "dataset_iter"),
+)
 
 
 def _broken(cause: object) -> Unmeasurable:
@@ -44,13 +40,16 @@ def guarded() -> Iterator[None]:
         raise _broken(error) from None
 
 
+def _names_in(thing: object) -> set[str]:
+    """Those that a function uses, or that a class's methods do."""
+    parts = vars(thing).values() if isinstance(thing, type) else [thing]
+    functions = filter(inspect.isfunction, (getattr(part, "fget", part) for part in parts))
+    return {name for each in functions for name in inspect.unwrap(each).__code__.co_names}
+
+
 @guarded()
 def check_contracts() -> None:
-    for path, names in NAMES.items():
-        owner = attrgetter(path)(torch.utils.data)
-        found = set(dir(owner))
-        for part in (owner, *vars(owner).values()):
-            if inspect.isfunction(function := inspect.unwrap(getattr(part, "fget", part))):
-                found.update(function.__code__.co_names)
-        if missing := set(names.split()) - found:
-            raise _broken(f"{owner.__name__} has no {min(missing)}")
+    modules = attrgetter(*MODULES)(torch.utils.data)
+    used = set[str]().union(*(_names_in(each) for m in modules for each in list(vars(m).values())))
+    if missing := set(NAMES) - used:
+        raise _broken(f"its DataLoader has no {min(missing)}")

@@ -20,7 +20,8 @@ def decode(data: bytes) -> str:
     from bs4 import UnicodeDammit
 
     tried = ["utf-8", "cp1252", "latin-1"]  # The last takes any byte, so nothing is guessed.
-    return str(UnicodeDammit(data, user_encodings=tried).unicode_markup) if data else ""
+    is_empty = not data.strip(b"\xef\xbb\xbf\xfe\xff")  # A byte order mark alone is no text.
+    return "" if is_empty else str(UnicodeDammit(data, user_encodings=tried).unicode_markup)
 
 
 class _Loader(yaml.SafeLoader):

@@ -48,7 +48,7 @@ def widths(loader: Loader, keys: Sequence[Any], size: int, seconds: float) -> Wi
 
 
 def step_share(found: Widths, runner: StepRunner | None, step_seconds: float) -> float:
-    """The share of the step's time that buckets leave. Unless `consumer` can time the step, it is
+    """The share of the step's time that buckets leave. Unless `runner` can time the step, it is
     taken to go with the padded length."""
     usual = float(found.random.mean())
     known = {0.0: 0.0}

@@ -18,7 +18,7 @@ _OUTCOME = "outcome"
 
 
 class TuningEnded(BaseException):
-    """Some rank has ended the work, and `Team.settle` tells how."""
+    """Some rank has ended the work, and `RankChannel.settle` tells how."""
 
 
 def own_rank() -> int:

@@ -22,7 +22,7 @@ _DONE, _STEPPING, _FAILED = range(3)
 
 
 class SyncedStep(StepRunner):
-    """A consumer on one of several ranks. Every trial has to end with `finish`."""
+    """Runs the step on one of several ranks. Every trial has to end with `finish`."""
 
     channel: RankChannel
     _spare: bytes | None = None  # The first batch that the step took.

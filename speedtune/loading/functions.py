@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from speedtune.errors import UsageError
-from speedtune.settings import IN_LOADER, Settings
+from speedtune.settings import IN_LOADER, SEARCHABLE, Settings
 
 Function = Callable[..., Any]
-NAMES = (*IN_LOADER, "fetch_threads")  # What another library may have a use for.
+NAMES = [name for name in SEARCHABLE if name != "sampling"]
+_FOR_KWARGS = (*IN_LOADER, "fetch_threads")  # A function has to name any other to get it.
 NO_DEFAULT = inspect.Parameter.empty
 
 
@@ -26,7 +27,7 @@ def defaults(function: Function) -> dict[str, Any]:
 def takes(function: Function, name: str) -> bool:
     parameters = inspect.signature(function).parameters
     has_rest = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return name in NAMES and (name in parameters or has_rest)
+    return name in NAMES and (name in parameters or (has_rest and name in _FOR_KWARGS))
 
 
 def arguments_for(function: Function, settings: Settings) -> dict[str, Any]:

@@ -92,7 +92,7 @@ class LoaderMonitor:
             kept = self._copies[loader] = with_fetching(without_subclass(loader), self.settings)
         if self.settings.num_workers and not self.own.num_workers:
             self.handles.forget()
-            kept.worker_init_fn = partial(with_own_files, loader.worker_init_fn)
+            kept.worker_init_fn = partial(with_own_files, kept.worker_init_fn)
         return kept
 
     def review(self, loader: Loader, position: int, moved: str | None) -> None:
@@ -158,8 +158,9 @@ class LoaderMonitor:
         if self.settings == self.own:
             return f"{head}; unchanged, as {self._status}"
         notes = [self._status]
-        if self.settings.batch_indexing:
-            notes.append("with whole-batch indexing, which needs speedtune.auto()")
+        for name in sorted(self.settings.non_defaults().keys() - {*IN_LOADER, "sampling"}):
+            value = getattr(self.settings, name)
+            notes.append(f"with {name}={value}, which needs speedtune.auto()")
         if self.after.batches:
             before, after = self._seen.seconds, self.after.seconds / self.after.batches
             notes.append(f"a batch took {duration(before)} before and {duration(after)} after")

@@ -64,8 +64,8 @@ def cheapest_of_best(history: History, outlooks: dict[Settings, Outlook]) -> Set
 
 
 def _utilization(history: History) -> dict[Settings, float]:
-    percents = {run.settings: run.gpu.utilization_percent for run in history.runs}
-    return {s: p for s, p in percents.items() if p is not None and not history.traits.gpu_shared}
+    percents = ((run.settings, run.gpu.utilization_percent) for run in history.runs)
+    return {s: p for s, p in percents if p is not None and not history.traits.gpu_shared}
 
 
 def _toward(history: History, target: Settings) -> Settings:

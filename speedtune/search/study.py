@@ -130,13 +130,14 @@ class SearchStudy:
         own = [trial for trial in trials if trial.values() == winner.values()]
         top = max((trial.samples_per_second or 0 for trial in own), default=0) or math.inf
         self._about |= {"winner": winner.values()} if confirmed else {}
-        final = self._create(self._name)
-        for stored, trial in zip(self.study.trials, trials, strict=True):
-            stored.user_attrs = {**vars(trial), "winner": trial in own}
-            stored.value = trial.samples_per_second
-            if (trial.samples_per_second or 0) > top:
-                stored.state = TrialState.PRUNED
-            final.add_trial(stored)
-        with suppress(Exception):  # A database may allow no deleting.
-            optuna.delete_study(study_name=self.study.study_name, storage=self._storage)
-        return final
+        with suppress(Exception):  # A storage that fails now must not cost the result.
+            first, final = self.study, self._create(self._name)
+            for stored, trial in zip(first.trials, trials, strict=True):
+                stored.user_attrs = {**vars(trial), "winner": trial in own}
+                stored.value = trial.samples_per_second
+                if (trial.samples_per_second or 0) > top:
+                    stored.state = TrialState.PRUNED
+                final.add_trial(stored)
+            self.study = final
+            optuna.delete_study(study_name=first.study_name, storage=self._storage)
+        return self.study

@@ -4,7 +4,7 @@ import inspect
 import multiprocessing
 import re
 import time
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -196,34 +196,40 @@ def test_settings_survive_lightnings_rebuild():
         assert config.loader(loader).num_workers == 3
 
 
-@pytest.mark.parametrize("name", " ".join(contracts.NAMES.values()).split())
+@pytest.mark.parametrize("name", contracts.NAMES)
 def test_a_renamed_private_name_is_noticed(name, monkeypatch):
-    """Each class is compiled again from torch's source, with the name changed."""
-    path = next(path for path, names in contracts.NAMES.items() if name in names.split())
-    module, _, owner = f"torch.utils.data.{path}".rpartition(".")
+    """The modules are compiled again from torch's source, with the name changed."""
     word = name.removeprefix("_DataLoader")
-    source = re.sub(
-        rf"\b{word}\b", f"{word}2", inspect.getsource(getattr(sys.modules[module], owner))
-    )
-    scope = dict(vars(sys.modules[module]))
-    exec(f"from __future__ import annotations\n{source}", scope)
-    monkeypatch.setattr(sys.modules[module], owner, scope[owner])
+    for path in reversed(contracts.MODULES):  # The first imports from the others.
+        module = sys.modules[f"torch.utils.data.{path}"]
+        source = re.sub(rf"\b{word}\b", f"{word}2", inspect.getsource(module))
+        changed = ModuleType(module.__name__)
+        changed.__package__ = module.__package__
+        exec(source, vars(changed))
+        monkeypatch.setattr(module.__name__, changed)
     with pytest.raises(Unmeasurable, match=f"has no {name}\\)"):
         contracts.check_contracts()
 
 
+def test_a_wrapper_as_a_profiler_would_add_breaks_no_contract(monkeypatch):
+    kind = torch.utils.data.dataloader._BaseDataLoaderIter
+    stock = kind.__init__
+    monkeypatch.setattr(kind, "__init__", lambda *arguments: stock(*arguments))
+    assert contracts.check_contracts() is None
+
+
 @pytest.mark.timed
 @pytest.mark.parametrize(
-    "remove",
+    ("name", "changed"),
     [
-        "torch.utils.data.dataloader._DatasetKind.create_fetcher",  # Seen in advance.
-        "torch.utils.data._utils.signal_handling._remove_worker_pids",  # Met in the first trial.
+        ("_DatasetKind.create_fetcher", staticmethod(lambda *_: SimpleNamespace())),  # In a child.
+        ("_MultiProcessingDataLoaderIter._try_get_data", lambda self, *, timeout: None),
     ],
 )
-def test_a_broken_contract_gives_the_settings_back_with_a_warning(remove, monkeypatch):
+def test_a_broken_contract_gives_the_settings_back_with_a_warning(name, changed, monkeypatch):
+    """These keep their names, so they show only once trials run."""
+    monkeypatch.setattr(f"torch.utils.data.dataloader.{name}", changed)
     loader = DataLoader(Healthy(400), 8)
-    with monkeypatch.context() as patch:
-        patch.delattr(remove)
-        result = tune(loader, num_workers=[0, 2])
+    result = tune(loader, num_workers=[0, 2])
     assert result.loader() is loader and codes(result) == {"not-measured"}
     assert "private parts of torch" in result.warnings[0] and "Traceback" not in result.warnings[0]

@@ -138,7 +138,7 @@ def test_an_unchanged_script_under_torchrun(script, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={servers.free_port()}"]
     command = [*torchrun, "-m", "speedtune", "run", script(SETUP + cases)[1]]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     assert json.loads((tmp_path / "rank1.json").read_text())["in_workers"] > 400
     assert done.stderr.count("(Slow): num_workers=") == 1

@@ -240,6 +240,6 @@ def test_a_script_with_no_guard_is_not_run_again(script):
 
 
 def test_a_torch_that_breaks_a_contract_leaves_the_script_alone(registry, monkeypatch, capsys):
-    monkeypatch.setitem(contracts.NAMES, "dataloader._BaseDataLoaderIter", "_renamed")
+    monkeypatch.setattr(contracts, "NAMES", ["_no_longer_in_torch"])
     assert epoch(DataLoader(Simulated(400), 10), 0) == (list(range(400)), 0)
     assert "keeps its settings, as the private parts of torch" in capsys.readouterr().err

@@ -65,6 +65,19 @@ def test_the_best_trial_is_the_winner_though_another_run_was_faster(place):
     assert (shown["num_workers"], shown["winner"]) == ("1", "True") and shown["phase"] != "probe"
 
 
+def test_a_storage_that_fails_at_the_end_does_not_cost_the_result(monkeypatch):
+    add_trial = optuna.Study.add_trial
+
+    def full_at_the_end(study, trial):
+        if not study.study_name.endswith("-unfinished"):
+            raise OSError("No space left on device")
+        add_trial(study, trial)
+
+    monkeypatch.setattr(optuna.Study, "add_trial", full_at_the_end)
+    result = simulate()
+    assert result.speedup > 1 and len(result.study.trials) == len(result.trials)
+
+
 def test_an_interrupted_study_is_kept_as_unfinished(place):
     class Interrupted(SimulatedBench):
         def run(self, settings, *arguments):

@@ -75,6 +75,7 @@ def test_plain_lines_and_bad_text_files(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{oops', None, "line 2 is not JSON"),
         ("a.csv", table(), "txt", "Did you mean 'text'"),
         ("a.csv", "\n\n", None, "no text"),
+        ("a.txt", "\ufeff", None, "no text"),
     ]:
         (tmp_path / name).write_text(text)
         with pytest.raises(SpeedtuneError, match=message):

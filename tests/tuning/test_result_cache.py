@@ -13,7 +13,7 @@ from simulator import SimulatedBench
 from speedtune.notices import Notice
 from speedtune.records.measurements import Probe, Run
 from speedtune.records.results import Conclusion, Outcome
-from speedtune.settings import Settings
+from speedtune.settings import TABLE, Settings
 from speedtune.tuning.result_cache import ResultCache
 
 FEW = {"num_workers": [0, 2], "prefetch_factor": 2}
@@ -90,7 +90,8 @@ def test_real_probes_of_an_unchanged_workload_agree_and_changed_ones_do_not():
 
 
 def test_a_result_with_a_large_gain_unconfirmed_is_not_kept(own_cache):
-    arguments = {"num_workers": [0, 4], "prefetch_factor": 2}
+    arguments = {name: TABLE[name].default for name in TABLE if TABLE[name].searched_by_default}
+    arguments["num_workers"] = [0, 4]
     stalled = simulate(bench=Stalls(WORLD, 30), **arguments)
     assert "unconfirmed" in stalled.warnings[0] and not list(own_cache.iterdir())
     assert not simulate(**arguments).cached and simulate(**arguments).cached

@@ -74,7 +74,7 @@ def draw(loader: Loader) -> Order:
 
 @dataclass(frozen=True)
 class Plan:
-    """A trial's batches of indices, and the feed's slots that each one came from."""
+    """A trial's batches of indices, and the picker's slots that each one came from."""
 
     batches: list[Any]
     slots: list[Indices]
