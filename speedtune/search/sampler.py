@@ -105,7 +105,8 @@ def _next(history: History) -> Settings | None:
     contenders = [each for each in untried if outlooks[each].hopeful > max(to_beat, GAIN * rate)]
     if saturated or not contenders or history.budget.spent > Share.EXPLORING_ENDS:
         return None
-    return _toward(history, max(contenders, key=lambda each: outlooks[each].hopeful))
+    promise = {each: outlooks[each].expected + outlooks[each].hopeful for each in contenders}
+    return _toward(history, max(promise, key=promise.__getitem__))
 
 
 class PipelineSampler(optuna.samplers.BaseSampler):
