@@ -4,7 +4,9 @@ import inspect
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from operator import attrgetter
+from types import CodeType, ModuleType
 
 import torch
 
@@ -40,16 +42,19 @@ def guarded() -> Iterator[None]:
         raise _broken(error) from None
 
 
-def _names_in(thing: object) -> set[str]:
-    """Those that a function uses, or that a class's methods do."""
-    parts = vars(thing).values() if isinstance(thing, type) else [thing]
-    functions = filter(inspect.isfunction, (getattr(part, "fget", part) for part in parts))
-    return {name for each in functions for name in inspect.unwrap(each).__code__.co_names}
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+@cache
+def _names_used_by(module: ModuleType) -> set[str]:
+    """Read from its source, since Lightning and profilers wrap the functions in memory."""
+    return _names_in(compile(inspect.getsource(module), module.__name__, "exec"))
 
 
 @guarded()
 def check_contracts() -> None:
     modules = attrgetter(*MODULES)(torch.utils.data)
-    used = set[str]().union(*(_names_in(each) for m in modules for each in list(vars(m).values())))
-    if missing := set(NAMES) - used:
+    if missing := set(NAMES).difference(*map(_names_used_by, modules)):
         raise _broken(f"its DataLoader has no {min(missing)}")

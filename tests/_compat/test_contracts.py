@@ -3,6 +3,7 @@
 import inspect
 import multiprocessing
 import re
+import sys
 import time
 from types import ModuleType, SimpleNamespace
 
@@ -16,7 +17,6 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 import speedtune
 from speedtune._compat import contracts, dataloader, torch_state, workers
 from speedtune.errors import Unmeasurable
-from speedtune.script.boot.sitecustomize import sys
 
 
 def test_the_installed_torch_keeps_every_contract():
@@ -197,25 +197,27 @@ def test_settings_survive_lightnings_rebuild():
 
 
 @pytest.mark.parametrize("name", contracts.NAMES)
-def test_a_renamed_private_name_is_noticed(name, monkeypatch):
-    """The modules are compiled again from torch's source, with the name changed."""
+def test_a_renamed_private_name_is_noticed(name, monkeypatch, tmp_path):
     word = name.removeprefix("_DataLoader")
-    for path in reversed(contracts.MODULES):  # The first imports from the others.
+    for path in contracts.MODULES:
         module = sys.modules[f"torch.utils.data.{path}"]
-        source = re.sub(rf"\b{word}\b", f"{word}2", inspect.getsource(module))
+        file = tmp_path / f"{path}.py"
+        file.write_text(re.sub(rf"\b{word}\b", f"{word}2", inspect.getsource(module)))
         changed = ModuleType(module.__name__)
-        changed.__package__ = module.__package__
-        exec(source, vars(changed))
+        changed.__file__ = str(file)
         monkeypatch.setattr(module.__name__, changed)
     with pytest.raises(Unmeasurable, match=f"has no {name}\\)"):
         contracts.check_contracts()
 
 
-def test_a_wrapper_as_a_profiler_would_add_breaks_no_contract(monkeypatch):
-    kind = torch.utils.data.dataloader._BaseDataLoaderIter
-    stock = kind.__init__
-    monkeypatch.setattr(kind, "__init__", lambda *arguments: stock(*arguments))
-    assert contracts.check_contracts() is None
+def test_wrappers_that_other_libraries_add_break_no_contract(monkeypatch):
+    from lightning.fabric.utilities.data import _replace_dunder_methods
+
+    stock = DataLoader.__iter__
+    monkeypatch.setattr(DataLoader, "__iter__", lambda self: stock(self))  # As a profiler does.
+    contracts._names_used_by.cache_clear()
+    with _replace_dunder_methods(DataLoader, "dataset"):  # As in a train_dataloader() hook.
+        assert contracts.check_contracts() is None
 
 
 @pytest.mark.timed

@@ -2,11 +2,10 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 import servers
-
-from speedtune.script.boot.sitecustomize import sys
 
 pytestmark = pytest.mark.timed
 

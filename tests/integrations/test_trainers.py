@@ -15,6 +15,7 @@ LIGHTNING = """
     import os, time, torch, lightning, hazards, helpers, speedtune
     from torch.utils.data import DataLoader, get_worker_info
     from speedtune.integrations.lightning import TuneLoaders
+    RANKS = int(os.environ["WORLD_SIZE"])  # Lightning removes the variable after a fit.
     LENGTHS = [1 + index * 7 % 60 for index in range(800)]
 
     class Texts(hazards.Healthy):
@@ -41,7 +42,7 @@ LIGHTNING = """
     def fit(make, delay=0.002, epochs=1, callbacks=()):
         Texts.delay, model = delay, Model(make)
         lightning.Trainer(
-            accelerator="cpu", devices=int(os.environ["WORLD_SIZE"]), max_epochs=epochs,
+            accelerator="cpu", devices=RANKS, max_epochs=epochs,
             logger=False, enable_checkpointing=False, enable_progress_bar=False,
             callbacks=list(callbacks),
         ).fit(model)
