@@ -13,9 +13,9 @@ check: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest -m "not timed" -n 2
 
-# Two at a time: these tests mostly wait, but more at once would disturb each other's timing.
+# One at a time, since these tests would disturb each other's timing.
 test: check
-	$(BIN)/pytest -m timed -n 2
+	$(BIN)/pytest -m timed
 
 studies-env: .venv/installed-studies
 
