@@ -31,6 +31,42 @@ WARNINGS = {
         "With drop_last, each worker of an IterableDataset drops its own last batch, so more than "
         "{limit} would lose more samples. Pass drop_last=False to try more workers."
     ),
+    "stream-batch-count": (
+        "Other workers would change the IterableDataset's number of batches: {cause}. The loader "
+        "gets at most {limit}. {fix}."
+    ),
+    "step-writes-data": (
+        "The step changes {path}, which the loader reads, so batches that workers load ahead would "
+        "be stale. The loader keeps {limit}. Move the work that needs it into the step."
+    ),
+    "stale-batches": (
+        "{path} changed during an epoch, but workers have only a copy, so the rest of this epoch's "
+        "batches miss that. Later epochs load without workers. Change it between epochs, or pass "
+        "num_workers=0."
+    ),
+    "carried-state": (
+        "Reading changes {path}, and later samples depend on it, but each worker starts from a "
+        "copy in every epoch. The loader keeps {limit}. Set it from the training loop, as with a "
+        "set_epoch(epoch) method."
+    ),
+    "sampler-resumes": (
+        "The sampler goes on from where it was left, so the batches that workers read ahead would "
+        "be lost at a break or a checkpoint. The loader keeps {limit}. Use `speedtune run`, which "
+        "leaves the sampler where it is."
+    ),
+    "dormant-init": (
+        "worker_init_fn runs only in workers, and it {effect}. The loader keeps {limit}. {fix}."
+    ),
+    "checkpointed-loader": (
+        "A {kind}'s checkpoint resumes only with the worker count that saved it, and tuning again "
+        "may pick another. Tune once with result.save('speedtune.yaml'), and on each restart use "
+        "speedtune.load('speedtune.yaml').loader(...)."
+    ),
+    "checkpointed-data": (
+        "{path}.state_dict() does not follow what workers have read, so a checkpoint of it would "
+        "resume at the wrong sample. If you save it, pass num_workers={own}, or use torchdata's "
+        "StatefulDataLoader and save the loader's state_dict()."
+    ),
     "shared-handle": (
         "{handle} is open before workers fork, and {evidence}. The loader gets at most {limit}. "
         "Open it on first use inside __getitem__, or in worker_init_fn."
@@ -97,6 +133,16 @@ WARNINGS = {
     ),
     "other-machine": "This config was tuned on another machine ({differences}). Tune again here.",
 }
+
+# Notes, for runs that differ from the user's own and are as good.
+DRAWS_DIFFER = (
+    "The data draws random numbers, and those depend on the number of workers. A seeded run gets "
+    "other draws than with your own settings, and so may the rest of the script."
+)
+ORDER_DIFFERS = (
+    "The order of samples depends on the workers here, so a seeded run may get another order than "
+    "with your own settings."
+)
 
 
 @dataclass(frozen=True)

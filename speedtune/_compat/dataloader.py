@@ -1,6 +1,8 @@
 """Copies a DataLoader, and reaches into the way that it runs an epoch."""
 
 import copy
+import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +32,13 @@ def without_subclass(loader: Loader, **attributes: Any) -> Loader:
     return twin
 
 
+def without_workers(loader: Loader, **attributes: Any) -> Loader:
+    """A copy that loads in this process."""
+    return without_subclass(
+        loader, num_workers=0, timeout=0, persistent_workers=False, **attributes
+    )
+
+
 def name_of_inner_loader(loader: Loader) -> str | None:
     """The attribute that holds another loader, or a running epoch of one."""
     kinds = (DataLoader, getattr(_torch, "_BaseDataLoaderIter", DataLoader))
@@ -56,11 +65,62 @@ def replace_start(loader: Loader, start: Callable[[], Iterator[Any]]) -> Callabl
 
 
 @guarded()
-def take_over_sampler(epoch: Any) -> tuple[Iterator[Any], int]:
-    """The indices that a running epoch has not asked for, and its seed. It ends without them."""
-    indices, seed = epoch._sampler_iter, epoch._base_seed
-    epoch._sampler_iter = iter(())
-    return indices, seed
+def starting_loader() -> Loader:
+    """Inside a function that was given to `replace_start`: the loader that is calling it."""
+    frame: Any = sys._getframe()
+    while not isinstance(loader := frame.f_locals.get("self"), DataLoader):
+        frame = frame.f_back
+    return loader
+
+
+@guarded()
+def seed_of(epoch: Any) -> int:
+    """What its workers' seeds are made from."""
+    return int(epoch._base_seed)
+
+
+@guarded()
+def indices_of(epoch: Any) -> Iterator[Any]:
+    """The running sampler. Each item is what one batch is loaded from."""
+    indices: Iterator[Any] = epoch._sampler_iter
+    return indices
+
+
+def replace_indices(epoch: Any, indices: Any) -> None:
+    """The epoch still gives the batches that it has asked its workers for, and then these."""
+    epoch._sampler_iter = indices
+
+
+@guarded()
+def read_sampler_lazily(epoch: Any, sampler: Any, indices: Any) -> None:
+    """For an epoch with workers and an empty sampler. It takes `indices`, which come from `sampler`,
+    but only once it is asked for a batch, as an epoch without workers would."""
+    own = weakref.proxy(epoch)  # A cycle would keep its workers alive after a `break`.
+
+    def first_batch() -> Any:
+        del own._next_data
+        for _ in range(own._prefetch_factor * own._num_workers):
+            own._try_put_index()
+        return own._next_data()
+
+    vars(epoch).update(_index_sampler=sampler, _sampler_iter=indices, _next_data=first_batch)
+
+
+def load_batch(epoch: Any, index: Any) -> Any:
+    """Has an epoch without workers load this batch, leaving its sampler where it is."""
+    indices = indices_of(epoch)
+    replace_indices(epoch, iter([index]))
+    try:
+        return next(epoch)
+    finally:
+        replace_indices(epoch, indices)
+
+
+@guarded()
+def ask_for_batch(epoch: Any, index: Any) -> None:
+    """Hands one batch to the workers of an epoch whose own sampler is empty."""
+    replace_indices(epoch, iter([index]))
+    epoch._try_put_index()
 
 
 def end_persistent_workers(loader: Loader) -> None:

@@ -13,6 +13,21 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+@guarded()
+def _module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    return [module._parameters, module._buffers, module._modules]
+
+
+def attribute_tables(thing: Any) -> list[dict[str, Any]]:
+    """Where a module keeps the attributes that are not in its `__dict__`."""
+    return _module_tables(thing) if issubclass(type(thing), torch.nn.Module) else []
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """It rises with each operation in place, except those on `.data` and in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def forget_unfinished_step(scaler: torch.amp.GradScaler) -> None:
     """For a step that was cut off before `update()`. A disabled scaler keeps no such state."""
     getattr(scaler, "_per_optimizer_states", {}).clear()

@@ -28,7 +28,8 @@ def half_started_epoch(error: BaseException) -> Any:
     return next((owner for owner in owners if hasattr(owner, "_index_queues")), None)
 
 
-def _stop_torch_watching(epoch: Any) -> None:
+@guarded()
+def stop_torch_watching(epoch: Any) -> None:
     """Its watch is a signal handler, which could raise in the middle of the user's step."""
     if epoch._worker_pids_set:
         _torch._utils.signal_handling._remove_worker_pids(id(epoch))
@@ -38,7 +39,7 @@ def _stop_torch_watching(epoch: Any) -> None:
 @guarded()
 def watch_workers(epoch: Any, polled: Callable[[bool], None]) -> None:
     """Takes over from torch's watch: `polled(arrived)` runs every 50 ms while a batch is due."""
-    _stop_torch_watching(epoch)
+    stop_torch_watching(epoch)
     try_get = epoch._try_get_data
 
     @guarded()
@@ -61,7 +62,7 @@ def stop_workers(epoch: Any, kill: Callable[[], None] | None = None) -> None:
     """Ends an epoch by torch's own shutdown, or else by `kill`, since a dead worker may hold a
     lock that the shutdown would wait on for good."""
     vars(epoch).pop("_try_get_data", None)
-    _stop_torch_watching(epoch)
+    stop_torch_watching(epoch)
     if not kill:
         epoch._shutdown_workers()
     elif not epoch._shutdown:

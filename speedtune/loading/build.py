@@ -30,6 +30,11 @@ def is_stream(loader: Loader) -> bool:
     return isinstance(loader.dataset, IterableDataset)
 
 
+def order_name(loader: Loader) -> str:
+    """The attribute that a loader takes each batch's indices from."""
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
 def has_own_batches(loader: Loader) -> bool:
     """Whether the user's batch sampler forms the batches."""
     return loader.batch_sampler is not None and (

@@ -12,7 +12,7 @@ from speedtune._compat.dataloader import Loader, without_subclass
 from speedtune.common.cache import cache_path, read_cached, write_cached
 from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers, own_rank
 from speedtune.errors import Unmeasurable
-from speedtune.loading.build import is_stream
+from speedtune.loading.build import is_stream, order_name
 from speedtune.machine.device import device_in_use
 from speedtune.machine.environment import ENVIRONMENT, Environment
 from speedtune.measure.step.runner import ObservedStep
@@ -112,10 +112,6 @@ class _First:
         return self.count
 
 
-def order_name(loader: Loader) -> str:
-    return "sampler" if loader.batch_sampler is None else "batch_sampler"
-
-
 def tune(
     loader: Loader, batches: int | None, vote: Vote, options: Options
 ) -> tuple[Outcome, list[Notice]]:
@@ -123,9 +119,9 @@ def tune(
     from speedtune.tuning.request import parse
     from speedtune.tuning.session import Session  # Only now, for Optuna's import time.
 
-    cut, order = {}, order_name(loader)
+    cut: dict[str, Any] = {} if is_stream(loader) else {"in_order": True}  # As it will be loaded.
     if batches and not is_stream(loader):
-        cut = {order: _First(getattr(loader, order), batches)}
+        cut[order_name(loader)] = _First(getattr(loader, order_name(loader)), batches)
     given = {"cache": options.cache, "storage": options.storage, "device": device_in_use()}
     arguments = {**given, "step": vote.step, "budget": vote.budget}
     request = parse(without_subclass(loader, **cut), arguments, options.environment)

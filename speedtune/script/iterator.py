@@ -1,20 +1,16 @@
-"""A script's epoch, which can go on under other settings from the batch that it has reached."""
+"""What a script iterates: it times the batches and the steps, and pauses for reviews."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from speedtune._compat import dataloader
 from speedtune._compat.dataloader import Loader
-from speedtune.errors import Unmeasurable
-from speedtune.loading.build import is_stream
-from speedtune.script import worker_safety
-from speedtune.script.decision import order_name
+from speedtune.loading.build import order_name
+from speedtune.script.epochs import Epoch, Iterate
 from speedtune.script.monitor import LoaderMonitor
+from speedtune.script.worker_safety import SeenWrites
 
-_DATA, _ORDER = ("dataset", "collate_fn"), ("sampler", "batch_sampler")
+_SLOW_SECONDS = 0.005  # Looking for writes around a batch this slow costs next to nothing.
 
 
 class Stopwatch:
@@ -38,24 +34,29 @@ class Stopwatch:
 
 
 class MonitoredIterator:
-    """To hand over, the old iterator is cut off from the sampler. It still gives the batches that
-    it had asked for, and a new one takes the rest of the sampler's indices."""
-
     def __init__(
-        self, loader: Loader, monitor: LoaderMonitor, iterate: Any, stopwatch: Stopwatch
+        self,
+        loader: Loader,
+        epoch: Epoch,
+        monitor: LoaderMonitor,
+        iterate: Iterate,
+        stopwatch: Stopwatch,
     ) -> None:
-        self._loader, self._monitor, self._stopwatch = loader, monitor, stopwatch
-        self._rest: Iterator[Any] | None = None
+        self._loader, self._epoch, self._monitor, self._stopwatch = (
+            loader,
+            epoch,
+            monitor,
+            stopwatch,
+        )
         self._left: tuple[float, float] | None = None
-        self._given, self._checked_at = 0, 0.0
-        # A stream's state moves as soon as it starts. A first batch only fills lazy attributes.
-        self._state = worker_safety.footprint(loader, *_DATA) if is_stream(loader) else {}
+        self._given, self._waited = 0, 0.0
         monitor.cut_short_at, monitor.given = monitor.given, None
-        self._inner, self._start_seconds = stopwatch.time(iterate, monitor.for_epoch(loader))
-        self._settings = monitor.settings
+        monitor.check_gain()
+        self._writes = SeenWrites(loader, needed=not (monitor.decided or monitor.own.num_workers))
+        _, self._start_seconds = stopwatch.time(epoch.restart, loader, iterate)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_inner"), name)
+        return getattr(getattr(vars(self).get("_epoch"), "stock", None), name)
 
     def __len__(self) -> int:
         return len(getattr(self._loader, order_name(self._loader)))
@@ -64,55 +65,37 @@ class MonitoredIterator:
         return self
 
     def __next__(self) -> Any:
-        monitor, stopwatch = self._monitor, self._stopwatch
+        monitor, stopwatch, epoch = self._monitor, self._stopwatch, self._epoch
         if self._left:
             if monitor.wants_true_step:
                 monitor.device.synchronize()
             now, cpu = stopwatch.outside()
-            monitor.timings(self._settings).stepped(now - self._left[0], cpu - self._left[1])
+            monitor.timings(epoch.settings).stepped(now - self._left[0], cpu - self._left[1])
         self._left = monitor.given = None
-        batch, waited = stopwatch.time(self._fetch)
-        monitor.timings(self._settings).fetched(waited + self._start_seconds)
+        batch, _ = stopwatch.time(self._fetch)
+        monitor.timings(epoch.settings).fetched(self._waited + self._start_seconds)
         self._given, self._start_seconds = self._given + 1, 0.0
         monitor.given = self._given
-        stopwatch.time(self._look)
+        if monitor.is_due:
+            stopwatch.time(monitor.review, self._loader, self._given, self._writes.obstacle())
         self._left = stopwatch.outside()
         return batch
 
-    def _moved(self, *names: str) -> str | None:
-        return worker_safety.moved(self._state, worker_safety.footprint(self._loader, *names))
-
-    def _look(self) -> None:
-        monitor, loader, now = self._monitor, self._loader, time.perf_counter()
-        if self._given == 1:
-            monitor.handles.note_first_read()
-            self._state = self._state or worker_safety.footprint(loader, *_DATA, *_ORDER)
-        added_workers = monitor.settings.num_workers and not monitor.own.num_workers
-        if monitor.is_due:
-            monitor.review(loader, self._given, self._moved(*_DATA, *_ORDER))
-        elif added_workers and now > self._checked_at:
-            if self._settings.num_workers and (path := self._moved(*_DATA)):
-                monitor.keep(f"the script changed {path}, which workers saw late", warn=True)
-            self._checked_at = now + 100 * (time.perf_counter() - now)  # At most 1% of the time.
-        if monitor.settings != self._settings and self._rest is None and not is_stream(loader):
-            try:
-                self._rest, self._seed = dataloader.take_over_sampler(self._inner)
-            except Unmeasurable as reason:
-                monitor.keep(str(reason), warn=True)
-                self._settings = monitor.settings
-
     def _fetch(self) -> Any:
+        monitor, writes = self._monitor, self._writes
+        awaits_workers = writes.is_stream and monitor.settings != self._epoch.settings
+        worth_it = monitor.wants_true_step or (self._waited > _SLOW_SECONDS and not monitor.decided)
+        if not writes.needed or not (awaits_workers or worth_it or not self._given):
+            return self._timed_batch()
         try:
-            return next(self._inner)
-        except StopIteration:
-            if self._rest is None:
-                raise
-        # Its own generator, so that the script's random numbers stay as they would have been.
-        generator = torch.Generator().manual_seed((self._seed + 2**32) % 2**63)
-        changes = {order_name(self._loader): self._rest, "persistent_workers": False}
-        tuned = self._monitor.for_epoch(self._loader)
-        rest = dataloader.without_subclass(tuned, generator=generator, **changes)
-        dataloader.end_persistent_workers(self._loader)
-        self._rest, self._settings = None, self._monitor.settings
-        self._inner = dataloader.start_epoch(rest)
-        return next(self._inner)
+            with writes.loading(), monitor.handles.noting(self._loader.dataset, not self._given):
+                return self._timed_batch()
+        finally:
+            if awaits_workers and monitor.settings.num_workers and (reason := writes.obstacle()):
+                monitor.keep(reason, warn=True)
+
+    def _timed_batch(self) -> Any:
+        start = self._stopwatch.clock()
+        batch = next(self._epoch)
+        self._waited = self._stopwatch.clock() - start
+        return batch

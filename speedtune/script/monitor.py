@@ -1,9 +1,9 @@
 """One loader of a running script, from its first batch to the line that says what became of it."""
 
+import itertools
 import sys
-import weakref
 from contextlib import suppress
-from functools import partial
+from typing import Any
 
 from speedtune._compat.contracts import check_contracts
 from speedtune._compat.dataloader import Loader, has_own_iterator, without_subclass
@@ -13,11 +13,14 @@ from speedtune.errors import Unmeasurable, last_line
 from speedtune.loading.build import settings_of, with_fetching
 from speedtune.machine.device import Device, device_in_use
 from speedtune.measure.step.runner import ObservedStep
+from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS
 from speedtune.report.formatting import duration
 from speedtune.script import decision, worker_safety
 from speedtune.script.decision import EarlierRun, Options, Vote
+from speedtune.script.kept_batches import KeptBatches
+from speedtune.script.lazy_handles import LazyHandles
 from speedtune.script.timings import BatchTimings, Window
-from speedtune.script.worker_safety import LazyHandles, with_own_files
+from speedtune.script.worker_side import Report
 from speedtune.settings import IN_LOADER, TABLE, Settings
 
 _SYNCED_STEPS = 8
@@ -28,17 +31,24 @@ class LoaderMonitor:
     """It is reviewed after 4, 8, 16, ... batches: counts that all ranks reach together."""
 
     def __init__(
-        self, loader: Loader, callers: tuple[str, ...], ordinal: int, kind: str, options: Options
+        self,
+        loader: Loader,
+        callers: tuple[str, ...],
+        ordinal: int,
+        kind: str,
+        options: Options,
+        said: set[str],
     ) -> None:
+        """`said` holds the lines that any loader of this script has printed once already."""
         self.callers, self._options, self._memo = callers, options, decision.Memo(kind, options)
         self._shared_name = hashed([callers[0].rpartition("/")[2], ordinal])
         self.own = self.settings = settings_of(loader)
         self.rank, self._name = own_rank(), type(loader.dataset).__name__
-        self.handles = LazyHandles(loader.dataset)
+        self.handles = LazyHandles()
         self.before, self.after = BatchTimings(), BatchTimings()
         self.cut_short_at: int | None = None  # Where the script broke off its last epoch.
         self.given: int | None = None  # The batches of an epoch that has not reached its end.
-        self._copies = weakref.WeakKeyDictionary[Loader, Loader]()
+        self._starts, self._kept, self._said = itertools.count(), KeptBatches(), said
         self._next_review, self._seen = 4, Window(0, 0.0, ObservedStep(0.0, 0.0))
         self.decided, self._status = False, "it gave too few batches to judge"
         try:
@@ -72,31 +82,45 @@ class LoaderMonitor:
         """The script's own settings hold from here on."""
         self.decided, self._status, self.settings = True, reason, self.own
         if warn:
-            place = self.callers[0]
-            self._say(f"warning: the loader made at {place} keeps its settings, as {reason}", True)
+            self._warn(reason)
+
+    def _warn(self, reason: str) -> None:
+        self._say_once(
+            f"warning: the loader made at {self.callers[0]} keeps its settings, as {reason}"
+        )
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._say(text, always=True)
 
     def _say(self, text: str, always: bool = False) -> None:
         if not self.rank and (always or self._options.verbose):
             print(f"speedtune: {text}", file=sys.stderr, flush=True)
 
-    def for_epoch(self, loader: Loader) -> Loader:
-        """The loader to start workers from. The script's own object is never changed."""
+    def check_gain(self) -> None:
         after = self.after
-        if after.batches >= 4 and after.seconds > 1.25 * after.batches * self._seen.seconds + 1:
+        is_slower = after.seconds > 1.25 * after.batches * self._seen.seconds + 1
+        if self.settings != self.own and after.batches >= 4 and is_slower:
             self.keep("the tuned ones were slower in this script")
             self._memo.write(EarlierRun(True, 0, self._seen.wait_seconds))
-        if self.settings == self.own:
-            return loader
-        kept = self._copies.get(loader)
-        if kept is None or not kept.persistent_workers:
-            kept = self._copies[loader] = with_fetching(without_subclass(loader), self.settings)
-        if self.settings.num_workers and not self.own.num_workers:
-            self.handles.forget()
-            kept.worker_init_fn = partial(with_own_files, kept.worker_init_fn)
-        return kept
 
-    def review(self, loader: Loader, position: int, moved: str | None) -> None:
-        """`moved` names state that has changed during this epoch, if any has."""
+    def tuned(self, loader: Loader) -> Loader:
+        """A copy to start workers from. The script's own object is never changed."""
+        return with_fetching(without_subclass(loader), self.settings)
+
+    def new_salt(self) -> tuple[int, int]:
+        """It differs for each start of workers, on each rank."""
+        return self.rank, next(self._starts)
+
+    def received(self, batch: Any, report: Report) -> Any:
+        """Makes a batch from a worker ready for the script."""
+        if report.drew:
+            self._say_once(f"note: {DRAWS_DIFFER}")
+        return self._kept.release(batch)
+
+    def review(self, loader: Loader, position: int, writes: str | None) -> None:
+        """`writes` says what changes during this epoch that rules workers out, if anything does."""
         recent, self._next_review = self._next_review // 2, 2 * self._next_review
         steps = min(recent, _SYNCED_STEPS) if self.device.accelerated else recent
         seen = self.before.window(recent, steps)
@@ -106,7 +130,12 @@ class LoaderMonitor:
                 remaining = (self.cut_short_at or len(loader)) - position
                 at_stake += seen.wait_seconds * max(0, remaining)
             budget = decision.budget_for(seen, self.own.queue_depth, at_stake, self._memo)
-            obstacle = self._obstacle(loader, position, moved)
+            may_tune = has_peers() or not isinstance(budget, str)
+            obstacle = writes or (worker_safety.obstacle(loader) if may_tune else None)
+            if obstacle and not isinstance(budget, str):
+                self._warn(obstacle)
+            elif position < 2:
+                obstacle = "its epochs are too short for workers"
             reason = obstacle or "another rank can't be tuned"
             self._status, wanted = (budget, 0.0) if isinstance(budget, str) else (reason, budget)
             agreed = decision.agree(self._shared_name, Vote(wanted, seen.step, bool(obstacle)))
@@ -123,15 +152,6 @@ class LoaderMonitor:
         except Exception as error:
             self.keep(f"tuning failed: {type(error).__name__}: {last_line(error)}", warn=True)
 
-    def _obstacle(self, loader: Loader, position: int, moved: str | None) -> str | None:
-        if moved:
-            return f"{moved} changes during an epoch, which workers would get wrong"
-        if position < 2:
-            return "its epochs are too short for workers"
-        if worker_safety.would_run_again(loader):
-            return "workers would run the script again; put it under `if __name__ == '__main__':`"
-        return None
-
     def _tune(self, loader: Loader, seen: Window, vote: Vote) -> None:
         budget = vote.budget
         doing = "checking the earlier result for" if self._memo.read() else "tuning"
@@ -145,6 +165,8 @@ class LoaderMonitor:
         source = "from the cache" if result.cached else f"tuned in {result.seconds:.1f} s"
         names = (*_TUNED, "batch_indexing")
         self.settings = self.own.but(**{name: getattr(result.config, name) for name in names})
+        for note in {DRAWS_DIFFER, ORDER_DIFFERS}.intersection(result.notes):
+            self._say_once(f"note: {note}")
         kept = self.settings == self.own
         self.decided, self._status = True, f"nothing beat them ({source})" if kept else source
         if kept and any(each.code == "short-budget" for each in warnings):

@@ -14,12 +14,14 @@ from torch.utils.data import get_worker_info
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.identity import hashed, signature
-from speedtune.loading.build import settings_of
+from speedtune.loading.build import is_stream, settings_of
 from speedtune.measure.isolation.processes import CHILD_NAME
 from speedtune.script.call_sites import MADE_AT, callers
 from speedtune.script.decision import Options
+from speedtune.script.epochs import Epoch, InPlaceEpoch, ReadAheadEpoch
 from speedtune.script.iterator import MonitoredIterator, Stopwatch
 from speedtune.script.monitor import LoaderMonitor
+from speedtune.script.stream_epoch import StreamEpoch
 
 
 def _is_training_thread() -> bool:
@@ -36,15 +38,25 @@ class LoaderRegistry:
         self._stopwatch = Stopwatch(self._options.environment.clock)
         self._by_kind: dict[str, LoaderMonitor] = {}
         self._by_loader = weakref.WeakKeyDictionary[Loader, LoaderMonitor]()
+        self._persistent = weakref.WeakKeyDictionary[Loader, Epoch]()
+        self._said: set[str] = set()
         self._reports_in: int | None = None
 
     def iterate(self, loader: Loader) -> Any:
         monitor = None
         with suppress(Exception):  # A loader that can't be looked at is left alone.
             monitor = self._find(loader)
-        if monitor is None or monitor.is_done:
+        if monitor is None:
             return self._stock(loader)
-        return MonitoredIterator(loader, monitor, self._stock, self._stopwatch)
+        epoch = self._persistent.get(loader)
+        if monitor.is_done and (epoch is None or epoch.settings == monitor.own):
+            return self._stock(loader)
+        if epoch is None:
+            indexed = ReadAheadEpoch if monitor.own.num_workers else InPlaceEpoch
+            epoch = (StreamEpoch if is_stream(loader) else indexed)(loader, monitor)
+            if monitor.own.persistent_workers:
+                self._persistent[loader] = epoch
+        return MonitoredIterator(loader, epoch, monitor, self._stock, self._stopwatch)
 
     def _find(self, loader: Loader) -> LoaderMonitor | None:
         is_ours = "check_worker_number_rationality" in vars(loader)  # A trial's, or tuned already.
@@ -56,7 +68,9 @@ class LoaderRegistry:
             kind = hashed([places, settings_of(loader), signature(loader.dataset)])
             if kind not in self._by_kind:
                 before = sum(each.callers[0] == places[0] for each in self._by_kind.values())
-                self._by_kind[kind] = LoaderMonitor(loader, places, before, kind, self._options)
+                self._by_kind[kind] = LoaderMonitor(
+                    loader, places, before, kind, self._options, self._said
+                )
             self._by_loader[loader] = self._by_kind[kind]
         if self._at_exit and self._reports_in != os.getpid():
             # Unlike atexit, this also runs in a rank that multiprocessing started.

@@ -4,60 +4,93 @@ import ast
 import collections
 import re
 import sys
-import types
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, Sampler
-
 from speedtune._compat.dataloader import Loader
-from speedtune.common.identity import LIBRARIES
-from speedtune.measure.isolation import descriptors
+from speedtune.loading.build import is_stream
+from speedtune.loading.state_watch import BRIEF, StateWatch, data_of
 from speedtune.measure.isolation.processes import start_method
-from speedtune.measure.survey.shared_state import find_shared_state, parts_of
+from speedtune.measure.survey.checkpoints import checkpointed_part
+from speedtune.script.sampler_copy import shared_with_copies
 
-Footprint = dict[str, Any]
-_CONTAINERS = (dict, list, set, collections.deque)
-_MOST_PARTS = 1000
-
-
-def _inside(path: str, thing: Any) -> Iterable[tuple[str, Any]]:
-    """Libraries' own objects are left shut, since they hold harmless caches."""
-    kind = type(thing)
-    if issubclass(kind, (*_CONTAINERS, tuple)):
-        return parts_of(path, thing) if len(thing) <= 16 else ()
-    home = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_own = kind.__module__ == "__main__" or (home and not home.startswith(LIBRARIES))
-    if is_own or issubclass(kind, types.FunctionType | types.MethodType | partial):
-        return parts_of(path, thing)
-    if issubclass(kind, Dataset | Sampler) or kind.__name__ == "Compose":
-        return ((f"{path}.{name}", part) for name, part in vars(thing).items())
-    return ()
+UNPREDICTABLE = (
+    "its sampler depends on what the script does between batches, so no batch can be loaded "
+    "ahead. If it only shares a random generator with the script, give it its own, such as "
+    "generator=torch.Generator().manual_seed(0)"
+)
 
 
-def footprint(loader: Loader, *names: str) -> Footprint:
-    """The numbers, strings and container sizes under these attributes of `loader`."""
-    found, seen = Footprint(), set[int]()
-    queue = collections.deque((name, getattr(loader, name)) for name in names)
-    while queue and len(seen) < _MOST_PARTS:
-        path, thing = queue.popleft()
-        if type(thing) in (bool, int, float, str):
-            found.setdefault(path, repr(thing)[:200])  # An object comes before its class.
-        elif id(thing) not in seen:
-            seen.add(id(thing))
-            with suppress(Exception):
-                if issubclass(type(thing), _CONTAINERS):
-                    found.setdefault(path, len(thing))
-                queue.extend(_inside(path, thing))
-    return found
+def loop_writes(path: str, late: bool = False) -> str:
+    harm = "which workers saw late in this epoch" if late else "and workers have only a copy"
+    return (
+        f"{path} changes during an epoch, {harm}. To use workers, change it between epochs, or "
+        "move the work that needs it into the loop"
+    )
 
 
-def moved(before: Footprint, after: Footprint) -> str | None:
-    """The first path whose value has changed."""
-    return next((path for path, value in before.items() if after.get(path, value) != value), None)
+def loading_writes(path: str) -> str:
+    return (
+        f"{path} changes during an epoch as samples are loaded, and workers would change only "
+        "their copies. To use workers, fill it before training, or return it with the sample"
+    )
+
+
+def frozen_in_workers(path: str) -> str:
+    return f"{path} has changed since its persistent workers started, and new ones would see that"
+
+
+class SeenWrites:
+    """Who writes the state that a loader without workers reads: the loop, or loading itself."""
+
+    def __init__(self, loader: Loader, needed: bool) -> None:
+        self.needed, self.is_stream, self._data = needed, is_stream(loader), data_of(loader)
+        self._by_loop = collections.deque[str | None](maxlen=4)  # In each of the latest steps.
+        self._reason: str | None = None
+        # A stream's state moves as soon as it starts. A first batch only fills lazy attributes.
+        self._watch = StateWatch(self._data, BRIEF) if needed and self.is_stream else None
+        self._batches = 0
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        if self._batches and self._watch is None:
+            self._watch = StateWatch(self._data, BRIEF)
+        watch = self._watch
+        path = (
+            next((each.path for each in watch.writes()), None) if watch and self._batches else None
+        )
+        self._by_loop.append(path)
+        if path and self.is_stream:
+            self._reason = self._reason or loop_writes(path)
+        try:
+            yield
+        finally:
+            self._batches += 1
+            for write in watch.writes() if watch else ():
+                if write.users and not write.fills and not write.late:
+                    self._reason = self._reason or loading_writes(write.path)
+
+    def obstacle(self) -> str | None:
+        """Writes that come now and then are no obstacle where workers can start again."""
+        paths = list(filter(None, self._by_loop))
+        return self._reason or (loop_writes(paths[-1]) if len(paths) >= 2 else None)
+
+
+def obstacle(loader: Loader) -> str | None:
+    """Why no batch of this loader may be loaded in other workers than its own."""
+    if would_run_again(loader):
+        return "workers would run the script again; put it under `if __name__ == '__main__':`"
+    if not is_stream(loader):
+        path = shared_with_copies(loader)
+        return path and f"{path} is shared between processes, so the sampler can't be predicted"
+    if not loader.num_workers and (path := checkpointed_part({"dataset": loader.dataset})):
+        return (
+            f"{path}.state_dict() would not follow workers. If the script never saves it, pass "
+            "num_workers=1 to have the loader tuned"
+        )
+    return None
 
 
 def would_run_again(loader: Loader) -> bool:
@@ -77,60 +110,3 @@ def would_run_again(loader: Loader) -> bool:
             )
         frame = frame.f_back
     return False
-
-
-def _datasets(thing: Any, depth: int = 4) -> Iterator[Any]:
-    """A dataset and those inside it."""
-    if hasattr(thing, "__dict__"):
-        yield thing
-        for part in vars(thing).values() if depth else ():
-            for each in part[:64] if type(part) is list else [part]:
-                if isinstance(each, Dataset):
-                    yield from _datasets(each, depth - 1)
-
-
-def with_own_files(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
-    """A worker_init_fn, for files that the script opens after its loader was checked."""
-    descriptors.detach(descriptors.inherited(()))
-    if worker_init_fn:
-        worker_init_fn(worker)
-
-
-def _put(dataset: Any, names: list[str], values: dict[str, Any]) -> None:
-    for name in names:
-        if name in values:
-            vars(dataset)[name] = values[name]
-        else:
-            vars(dataset).pop(name, None)
-
-
-class LazyHandles:
-    """Hides what the script's first read opened from workers, which have to open their own."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._before = [(each, dict(vars(each))) for each in _datasets(dataset)]
-        self._opened: list[tuple[Any, list[str], dict[str, Any]]] = []
-
-    def note_first_read(self) -> None:
-        """Where it set a handle, all that it set can be taken back, flags included."""
-        for dataset, before in self._before:
-            new = {k: v for k, v in vars(dataset).items() if k not in before or before[k] is not v}
-            found = new and find_shared_state(DataLoader(list(new.values())))  # type: ignore[arg-type]
-            if found and (found.files or found.databases or found.connections):
-                self._opened.append((dataset, list(new), before))
-        self._before = []
-
-    def forget(self) -> None:
-        for opened in self._opened:
-            _put(*opened)
-
-    @contextmanager
-    def hidden(self) -> Iterator[None]:
-        """The script's running epoch gets them back afterwards."""
-        kept = [(dataset, names, dict(vars(dataset))) for dataset, names, _ in self._opened]
-        self.forget()
-        try:
-            yield
-        finally:
-            for each in kept:
-                _put(*each)

@@ -13,6 +13,7 @@ from speedtune.machine.limits import Limits
 from speedtune.measure.bench.function_bench import FunctionBench
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.worker_checks import Findings
+from speedtune.notices import ORDER_DIFFERS, Notice, warning
 from speedtune.records.measurements import Bench
 from speedtune.records.results import Advice
 from speedtune.search.history import History
@@ -45,12 +46,17 @@ class FunctionWorkload:
         bench = FunctionBench((request.source, request.others), min(counts), runner, limits)
         doing("looking at the loader")
         several = space.baseline.but(num_workers=min(2, max(counts)))
-        for sharding, drop_last in bench.streams(several, request.budget):
-            self.findings.limit_stream(sharding, request.baseline.num_workers, drop_last)
+        self._made = bench.look_inside(several, request.budget)
+        for sharding, count in self._made.streams:
+            self.findings.limit_stream(sharding, request.baseline.num_workers, count)
         return bench, self._space(limits.cpus)
 
     def after_probe(self, space: Space) -> Space:
         return space
+
+    def warnings_for(self, winner: Settings) -> list[Notice]:
+        kind = None if self.request.is_fixed("num_workers") else self._made.checkpointed
+        return [warning("checkpointed-loader", kind=kind)] if kind else []
 
     def identity(self) -> None:
         """The data behind a function can't be seen, so its result is never reused."""
@@ -62,7 +68,12 @@ class FunctionWorkload:
         return partial(functions.call, self.request.source, settings, self.request.others)
 
     def notes(self, winner: Settings) -> list[str]:
-        return ["The loader was timed from outside, and each trial read from its start."]
+        readers = {max(1, each.num_workers) for each in (winner, self.request.baseline)}
+        differences = [ORDER_DIFFERS] if self._made.streams and len(readers) > 1 else []
+        return [
+            *differences,
+            "The loader was timed from outside, and each trial read from its start.",
+        ]
 
     def look_closer(
         self, history: History, winner: Settings, seconds: float

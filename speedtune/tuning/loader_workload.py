@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.identity import signature
@@ -16,14 +16,17 @@ from speedtune.diagnosis.profiler import Profile, profile
 from speedtune.distributed.synced_step import SyncedStep
 from speedtune.errors import SpeedtuneError, Unmeasurable
 from speedtune.loading import build
+from speedtune.loading.added_workers import guard_added_workers
 from speedtune.loading.config import Config, unsavable
 from speedtune.loading.lengths import find_lengths, token_budget
 from speedtune.loading.samplers import Indices
 from speedtune.machine.limits import Limits
 from speedtune.measure.bench.loader_bench import LoaderBench
+from speedtune.measure.step.loader_writes import LoaderWrites
 from speedtune.measure.step.runner import ObservedStep, StepRunner
-from speedtune.measure.survey.survey import Survey
-from speedtune.notices import redacted, warning
+from speedtune.measure.survey.epoch_effects import differing, random_states
+from speedtune.measure.survey.survey import Survey, Use
+from speedtune.notices import Notice, redacted, warning
 from speedtune.records.measurements import Bench, TrialFailed
 from speedtune.records.results import Advice
 from speedtune.search.history import History
@@ -32,7 +35,11 @@ from speedtune.search.space import Space
 from speedtune.settings import BY_LENGTH, TABLE, Settings
 from speedtune.tuning import notes
 from speedtune.tuning.request import Request
-from speedtune.tuning.space_builder import SpaceBuilder
+from speedtune.tuning.space_builder import SpaceBuilder, narrowed
+
+
+def _had_workers(request: Request) -> bool:
+    return isinstance(request.source, DataLoader) and request.source.num_workers > 0
 
 
 def _loader(request: Request, settings: Settings, lengths: Indices | None) -> Loader:
@@ -42,14 +49,21 @@ def _loader(request: Request, settings: Settings, lengths: Indices | None) -> Lo
     if settings.sampling in BY_LENGTH and lengths is None:
         lengths = find_lengths(base, request.lengths, settings.num_workers, request.cache)
         settings = settings.but(token_budget=token_budget(lengths, settings.batch_size or 1))
-    return build.configure(base, settings, lengths)
+    loader = build.configure(base, settings, lengths)
+    if not (_had_workers(request) or request.is_fixed("num_workers")):
+        guard_added_workers(loader)
+    return loader
 
 
 class LoaderWorkload:
     def __init__(self, request: Request, stack: ExitStack) -> None:
         self.request = request
         self._lengths: Indices | None = None
-        self._survey = Survey(stack, request.base, request.baseline, request.budget)
+        in_script = isinstance(request.step, ObservedStep)
+        use = Use(not request.is_fixed("num_workers"), _had_workers(request), in_script)
+        self._survey = Survey(stack, request.base, request.baseline, request.budget, use)
+        self._writes: LoaderWrites | None = None
+        self._step_write: str | None = None
         self.findings = self._survey.findings
         self._notes: list[str] = []
 
@@ -66,6 +80,10 @@ class LoaderWorkload:
         request, survey = self.request, self._survey
         doing("looking at the dataset")
         traits = survey.run(limits, request.choices["persistent_workers"] != (False,))
+        self._drawn = survey.seen.drawn
+        if runner.step:
+            self._writes = runner.loader_writes = LoaderWrites(request.base, runner.snapshot)
+            self._heed_step_writes()
         builder = SpaceBuilder(request, survey, limits.cpus, doing)
         space, self._notes = builder.space(), builder.notes
         self._lengths = survey.picker.lengths
@@ -75,13 +93,40 @@ class LoaderWorkload:
             space = space.but(num_workers=(space.baseline.num_workers,))
             traits = replace(traits, leak_bytes_per_sample=0.0)
         self._bench = LoaderBench(survey, traits, runner, limits)
+        self._random_states = survey.reader.call(random_states)
         return self._bench, space
 
+    def _heed_step_writes(self) -> bool:
+        """Whether the step has newly been found to write what the loader reads."""
+        path = self._writes and self._writes.path
+        if not path or self._step_write or not self._survey.use.workers_are_searched:
+            return False
+        self._step_write, self.findings.keeps_depth = path, True
+        self.findings.stay(self.request.baseline.num_workers, "step-writes-data", path=path)
+        return True
+
     def after_probe(self, space: Space) -> Space:
+        """The probe was the first to run the collate function and the step."""
+        found, known = self.findings, len(self.findings.warnings)
+        with suppress(TrialFailed):
+            self._drawn |= differing(self._survey.reader.call(random_states), self._random_states)
+        found.note_draws(self._drawn)
+        self._heed_step_writes()
+        if len(found.warnings) > known:
+            space = narrowed(space, self.request, found, self._bench.limits.cpus)
         if self._bench.unpinned and self.request.choices["pin_memory"] != (False,):
             self.findings.warnings.append(warning("unpinned-batch", kind=self._bench.unpinned))
             return space.but(pin_memory=(space.baseline.pin_memory,))
         return space
+
+    def warnings_for(self, winner: Settings) -> list[Notice]:
+        baseline = self.request.baseline
+        queues = {(each.num_workers, each.prefetch_factor) for each in (winner, baseline)}
+        if self._heed_step_writes() and len(queues) > 1:
+            raise Unmeasurable("the trials were of worker counts that can't be used.")
+        use = self._survey.use
+        is_asked_for = use.in_script or not use.workers_are_searched
+        return [] if is_asked_for else notes.on_checkpoints(self.request, winner)
 
     def identity(self) -> Any:
         """What tells this workload from others in the cache and in shared storage."""
@@ -111,7 +156,8 @@ class LoaderWorkload:
         return partial(_loader, self.request, settings, self._lengths)
 
     def notes(self, winner: Settings) -> list[str]:
-        return [*self._notes, *notes.on_the_data(self.request, self._survey, winner)]
+        differences = notes.on_differences(self.request, winner, bool(self._drawn), self.findings)
+        return [*differences, *self._notes, *notes.on_the_data(self.request, self._survey, winner)]
 
     def look_closer(
         self, history: History, winner: Settings, seconds: float

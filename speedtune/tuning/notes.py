@@ -1,7 +1,12 @@
 """What a reader of the result should know about the winner and its figures."""
 
+from typing import Any
+
+from speedtune.loading.build import is_stream
+from speedtune.measure.survey.checkpoints import checkpointed_part, has_state
 from speedtune.measure.survey.survey import Survey
-from speedtune.notices import Notice, warning
+from speedtune.measure.survey.worker_checks import Findings
+from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS, Notice, warning
 from speedtune.search.history import History
 from speedtune.settings import Settings
 from speedtune.tuning.request import Request
@@ -26,6 +31,29 @@ def changes(request: Request, winner: Settings) -> list[Notice]:
         old, effect = own.sampling or "your sampler's", _EFFECTS[winner.sampling]
         found.append(warning("sampling-changed", old=old, new=winner.sampling, effect=effect))
     return found
+
+
+def on_checkpoints(request: Request, winner: Settings) -> list[Notice]:
+    base, own = request.base, request.baseline
+    if has_state(base):  # Even if its own count stays, the next tuning may pick another.
+        return [warning("checkpointed-loader", kind=type(base).__name__)]
+    parts: dict[str, Any]
+    if is_stream(base):
+        parts = {"dataset": base.dataset} if winner.num_workers and not own.num_workers else {}
+    else:
+        order = {"sampler": base.sampler, "batch_sampler": base.batch_sampler}
+        parts = order if winner.queue_depth != own.queue_depth else {}
+    path = checkpointed_part(parts)
+    return [warning("checkpointed-data", path=path, own=own.num_workers)] if path else []
+
+
+def on_differences(request: Request, winner: Settings, draws: bool, found: Findings) -> list[str]:
+    """How a seeded run with `winner` differs from one with the user's own settings."""
+    old, new = request.baseline, winner
+    splits_anew = is_stream(request.base) and max(1, old.num_workers) != max(1, new.num_workers)
+    reorders = splits_anew or (found.order_moves and old.queue_depth != new.queue_depth)
+    redraws = draws and old.num_workers != new.num_workers
+    return [DRAWS_DIFFER] * redraws + [ORDER_DIFFERS] * reorders
 
 
 def on_the_rates(request: Request, history: History, winner: Settings) -> list[str]:

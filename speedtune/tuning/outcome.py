@@ -59,7 +59,8 @@ def _by_rank(request: Request, runner: TrialRunner, selection: Selection) -> lis
 
 def conclude(workload: Workload, runner: TrialRunner, selection: Selection) -> Conclusion:
     request, history, winner = workload.request, runner.history, selection.winner
-    warnings = [*workload.findings.warnings, *selection.warnings, *notes.changes(request, winner)]
+    changes = [*workload.warnings_for(winner), *notes.changes(request, winner)]
+    warnings = [*workload.findings.warnings, *selection.warnings, *changes]
     said = [*notes.on_the_rates(request, history, winner), *workload.notes(winner)]
     counts = _by_rank(request, runner, selection)
     if isinstance(runner.bench, DistributedBench):

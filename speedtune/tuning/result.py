@@ -9,10 +9,12 @@ from typing import Any
 
 import cattrs
 import optuna
+import torch
 
 from speedtune.distributed.messaging import own_rank
 from speedtune.errors import SpeedtuneWarning
 from speedtune.loading.config import Config
+from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS
 from speedtune.records.results import Outcome
 from speedtune.report import page, saved_run
 from speedtune.report.saved_run import SavedRun
@@ -61,5 +63,7 @@ def announce(result: Result, verbose: bool, paste: str | None = None) -> None:
     if verbose:
         print_summary(result, paste or paste_line(result.config))
     else:
-        for text in result.warnings:
+        is_seeded = torch.initial_seed() < 2**32  # torch's own seeds have 64 bits.
+        differences = [n for n in result.notes if is_seeded and n in (DRAWS_DIFFER, ORDER_DIFFERS)]
+        for text in (*result.warnings, *differences):
             warnings.warn(text, SpeedtuneWarning, stacklevel=3)

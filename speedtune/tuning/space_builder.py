@@ -43,9 +43,19 @@ def space_of(
     options = {n: request.values(n, TABLE[n].auto) for n in SEARCHABLE if n not in BATCHING}
     depths = request.values("prefetch_factor", (*options["prefetch_factor"], own.prefetch_factor))
     options["prefetch_factor"] = tuple(sorted({depth or 2 for depth in depths}))
+    if findings.keeps_depth and request.choices["prefetch_factor"] == AUTO:
+        options["prefetch_factor"] = (own.prefetch_factor or 2,)
     options["num_workers"], workers = safe_workers(request, findings, cpus)
     depth = own.prefetch_factor or (2 if 2 in depths else depths[0])
     return Space(own.but(num_workers=workers, prefetch_factor=depth), batchings, options)
+
+
+def narrowed(space: Space, request: Request, findings: Findings, cpus: float) -> Space:
+    """`space` within limits that were found after it was built."""
+    safe = space_of(request, findings, cpus, space.batchings)
+    queue = {name: safe[name] for name in ("num_workers", "prefetch_factor")}
+    workers = safe.baseline.num_workers
+    return replace(space.but(**queue), baseline=space.baseline.but(num_workers=workers))
 
 
 @dataclass

@@ -30,6 +30,8 @@ from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.isolation.read_samples import digest
 from speedtune.measure.isolation.reader_process import Reader, dumps
 from speedtune.measure.step.runner import StepRunner
+from speedtune.measure.survey.batch_counts import CountMatters, why_count_matters
+from speedtune.measure.survey.checkpoints import has_state
 from speedtune.measure.survey.sample_costs import private_bytes
 from speedtune.measure.survey.sharding import Sharding, find_sharding
 from speedtune.records.budget import Budget, Share
@@ -134,8 +136,15 @@ def _time(carrier: Loader, settings: Settings, seconds: float, keep: bool) -> _S
     return seen
 
 
-def _streams(carrier: Loader, settings: Settings, seconds: float) -> list[tuple[Sharding, bool]]:
-    """Checks each stream that the function hands to one of torch's loaders; and its drop_last."""
+@dataclass(frozen=True)
+class Made:
+    """What is known of those of torch's loaders that the function makes."""
+
+    streams: list[tuple[Sharding, CountMatters | None]]
+    checkpointed: str | None  # The class of one that has a `state_dict`.
+
+
+def _look_inside(carrier: Loader, settings: Settings, seconds: float) -> Made:
     function, others = vars(carrier)["_function"]
     made, stock = list[Loader](), DataLoader.__setattr__
 
@@ -151,8 +160,8 @@ def _streams(carrier: Loader, settings: Settings, seconds: float) -> list[tuple[
             sharding = find_sharding(loader, seconds, False)
         except Exception as error:
             sharding = Sharding(None, evidence=f"reading it as a worker raised {error!r:.80}")
-        found.append((sharding, bool(loader.drop_last)))
-    return found
+        found.append((sharding, why_count_matters(loader)))
+    return Made(found, next((type(each).__name__ for each in made if has_state(each)), None))
 
 
 def _end_workers(carrier: Loader) -> None:
@@ -179,9 +188,9 @@ class FunctionBench:
     def _reader(self, deadline: Callable[[], float]) -> Reader:
         return Reader(self._carrier, start_method(None), descriptors.inherited(()), deadline)
 
-    def streams(self, settings: Settings, budget: Budget) -> list[tuple[Sharding, bool]]:
+    def look_inside(self, settings: Settings, budget: Budget) -> Made:
         with self._reader(budget.deadline) as reader:
-            return reader.call(_streams, settings, Share.STREAM_CHECK * budget.seconds)
+            return reader.call(_look_inside, settings, Share.STREAM_CHECK * budget.seconds)
 
     def _see(self, settings: Settings, seconds: float, deadline: float, keep: bool) -> _Seen:
         with self._reader(lambda: deadline) as reader:

@@ -64,6 +64,16 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def global_random_states() -> dict[str, Any]:
+    """Each global generator's state, in a form that compares with `==`."""
+    numpy: Any = np.random.get_state()
+    return {
+        "Python's generator": random.getstate(),
+        "NumPy's generator": (numpy[1].tobytes(), *numpy[2:]),
+        "torch's generator": torch.get_rng_state().numpy().tobytes(),
+    }
+
+
 class FakeWorkerInfo:
     """Stands in for torch's WorkerInfo, and notes whether anyone asks for the worker count."""
 

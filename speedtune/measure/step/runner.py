@@ -9,6 +9,7 @@ from typing import Any
 from speedtune.errors import WorkloadError, user_traceback
 from speedtune.machine.device import Device
 from speedtune.machine.nvml import Card
+from speedtune.measure.step.loader_writes import LoaderWrites
 from speedtune.measure.step.snapshot import Snapshot
 from speedtune.records.measurements import TrialFailed
 
@@ -36,6 +37,7 @@ class StepRunner:
         self.given_seconds = 0.0 if callable(step) else step or 0.0
         self.sleep_seconds = min(self.given_seconds, _LONGEST_SLEEP)
         self.snapshot, self.device, self.card = snapshot, device, card
+        self.loader_writes: LoaderWrites | None = None
 
     @property
     def needs_batches(self) -> bool:
@@ -65,6 +67,7 @@ class StepRunner:
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """Afterwards everything in `restore` is as it was."""
-        with self.snapshot.stepping() if self.step else nullcontext():
+        """Afterwards everything in `restore` is as it was, and so is the loader's data."""
+        watched = self.loader_writes.stepping() if self.loader_writes else nullcontext()
+        with self.snapshot.stepping() if self.step else nullcontext(), watched:
             yield

@@ -15,9 +15,10 @@ import torch
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import leaves, sample_length
+from speedtune.loading.state_watch import BRIEF, StateWatch, data_of
 from speedtune.measure.isolation import descriptors
-from speedtune.measure.isolation.read_samples import samples
-from speedtune.measure.survey.shared_state import generator_states
+from speedtune.measure.isolation.read_samples import global_random_states, samples
+from speedtune.measure.survey.epoch_effects import differing, random_states
 
 FAST_SAMPLE_SECONDS = 1e-4  # Timing samples faster than this one by one would distort them.
 _SEGMENTS = 4
@@ -56,7 +57,9 @@ class SampleCosts:
     lengths: list[int] = field(default_factory=list)
     padding: list[float] = field(default_factory=list)
     moved: set[int] = field(default_factory=set)  # Inherited descriptors that a read went through.
-    drew: bool = False  # Whether a generator on the dataset advanced.
+    drawn: set[str] = field(default_factory=set)  # The random generators that advanced.
+    drew: bool = False  # Whether one of those is on the dataset.
+    wrote: str | None = None  # The user's own state that a read changed, or may have.
     on_device: bool = False
     memory_bytes: int = 0
     leak_bytes: float = 0.0  # For each sample, as is the next.
@@ -87,7 +90,8 @@ def time_samples(
     """Reads for about `seconds`, and starts no read after `at_most`."""
     _release_free_heap()
     seen, process, began = SampleCosts(), psutil.Process(), time.perf_counter()
-    states, watch = generator_states(loader), descriptors.Watch(monitor)
+    states, watch = random_states(loader), descriptors.Watch(monitor)
+    state = StateWatch(data_of(loader), BRIEF)
     source = samples(loader, keys)
 
     def read() -> bool:
@@ -117,7 +121,11 @@ def time_samples(
         seen.leak_bytes = max(0.0, float((heap / counts).min()))
         seen.copy_bytes = max(0.0, float((private / counts).min()) - seen.leak_bytes)
     seen.moved |= watch.used()
-    seen.drew = generator_states(loader) != states
+    after = random_states(loader)
+    seen.drawn = differing(after, states) | (after.keys() - states.keys())
+    seen.drew = bool(seen.drawn - global_random_states().keys())
+    written = (each.path for each in state.writes(everything=True) if each.users)
+    seen.wrote = state.reached.iterator() or next(written, None)
     return seen
 
 

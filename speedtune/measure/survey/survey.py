@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.isolation.read_samples import become_worker
 from speedtune.measure.isolation.reader_process import Reader
+from speedtune.measure.survey.batch_counts import why_count_matters
 from speedtune.measure.survey.sample_costs import (
     SampleCosts,
     heap_bytes,
@@ -35,14 +37,26 @@ from speedtune.settings import Settings
 _SURVEY_SAMPLES = 1000
 
 
+@dataclass(frozen=True)
+class Use:
+    """How the loader is used, which decides what has to be checked."""
+
+    workers_are_searched: bool = True  # Otherwise their effects are what the user asked for.
+    had_workers: bool = False
+    # `speedtune run` reads the sampler as the script would, and evens out a stream's batches.
+    in_script: bool = False
+
+
 class Survey:
     """Starts the reading child, which lasts as long as `stack`, and runs the checks."""
 
-    def __init__(self, stack: ExitStack, loader: Loader, own: Settings, budget: Budget) -> None:
-        self.loader, self.own, self.budget = loader, own, budget
+    def __init__(
+        self, stack: ExitStack, loader: Loader, own: Settings, budget: Budget, use: Use
+    ) -> None:
+        self.loader, self.own, self.budget, self.use = loader, own, budget, use
         self._stack, self.method = stack, start_method(loader.multiprocessing_context)
         self.findings, self._init_seconds = Findings(), 0.0
-        if own.num_workers and (loader.worker_init_fn or own.persistent_workers):
+        if own.num_workers and (loader.worker_init_fn or own.persistent_workers or use.in_script):
             self.findings.least_workers = 1
 
     def new_reader(self) -> Reader:
@@ -63,9 +77,19 @@ class Survey:
         checks = WorkerChecks(*state, seen, keys, self.reader, self.new_reader, self.findings)
         if self.method == "fork":
             checks.handles()
+        use = self.use
         if is_stream(self.loader):
-            checks.stream(Share.STREAM_CHECK * self.budget.seconds, samples is not None)
+            count = why_count_matters(self.loader, use.in_script and self.own.num_workers <= 1)
+            if count and not use.workers_are_searched and not self.loader.drop_last:
+                count = None
+            checks.stream(Share.STREAM_CHECK * self.budget.seconds, samples is not None, count)
         checks.generators()
+        if use.workers_are_searched:
+            if self.loader.worker_init_fn and not use.had_workers:
+                checks.worker_init()
+            checks.carried_state()
+            if not (use.in_script or is_stream(self.loader)):
+                checks.sampler()
         self.picker.warms_up = checks.repeats(samples, limits.memory_bytes, may_persist)
 
         grown = seen

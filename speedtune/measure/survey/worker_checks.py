@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from speedtune._compat.dataloader import Loader
-from speedtune.errors import Unmeasurable, WorkloadError
+from speedtune.errors import Unmeasurable, WorkloadError, last_line
 from speedtune.loading.build import is_stream
 from speedtune.measure.isolation import descriptors
-from speedtune.measure.isolation.read_samples import pose_as_worker, seeded_digests
+from speedtune.measure.isolation.read_samples import become_worker, pose_as_worker, seeded_digests
 from speedtune.measure.isolation.reader_process import Reader
+from speedtune.measure.survey.batch_counts import CountMatters
+from speedtune.measure.survey.epoch_effects import first_digests, openings, try_worker_init
 from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS, SampleCosts, read_seconds
 from speedtune.measure.survey.sharding import MOST_SHARDS, Sharding, find_sharding
 from speedtune.measure.survey.shared_state import SharedState, generator_states
@@ -28,18 +30,36 @@ class Findings:
     most_workers: float = math.inf
     shards: int | None = None
     warnings: list[Notice] = field(default_factory=list)
+    keeps_depth: bool = False  # Whether the sampler may be read no further ahead than it is.
+    pinned: set[str] = field(default_factory=set)  # Generators that a dormant worker_init_fn fixes.
+    init_limit: int = 0  # The workers to keep to, if the data draws from one of those.
+    order_moves: bool = False  # Whether the sampler's order depends on how workers read it.
 
     def limit(self, workers: int, code: str, **values: object) -> None:
         self.most_workers = min(self.most_workers, workers)
         count = f"{workers} worker" + "s" * (workers != 1)
         self.warnings.append(warning(code, limit=count, **values))
 
-    def limit_stream(self, sharding: Sharding, own: int, drop_last: bool) -> None:
+    def stay(self, workers: int, code: str, **values: object) -> None:
+        """Fewer workers would change the training too."""
+        self.least_workers = workers
+        self.limit(workers, code, **values)
+
+    def note_draws(self, drawn: set[str]) -> None:
+        if frozen := self.pinned & drawn:
+            self.pinned = set()
+            effect = f"gives {min(frozen)} the same seed in every epoch, so its draws would repeat"
+            fix = "Seed it from torch.initial_seed() % 2**32, or leave worker_init_fn out"
+            self.stay(self.init_limit, "dormant-init", effect=effect, fix=fix)
+
+    def limit_stream(self, sharding: Sharding, own: int, count: CountMatters | None) -> None:
+        if count and own > 1 and not sharding.repeats and sharding.shards != 1:
+            self.least_workers = own
         if sharding.shards is None:
             limit = 1 if sharding.repeats else max(1, own)
             self.limit(limit, "unsharded-stream", evidence=sharding.evidence)
-        elif drop_last and sharding.shards > 1:
-            self.limit(max(1, own), "stream-drops-last")
+        elif count and sharding.shards > 1:
+            self.limit(max(1, own), count.code, cause=count.cause, fix=count.fix)
         elif sharding.exact:
             self.shards = self.most_workers = int(min(sharding.shards, self.most_workers))
         elif sharding.shards < MOST_SHARDS:
@@ -76,10 +96,54 @@ class WorkerChecks:
     new_reader: Callable[[], Reader]
     findings: Findings
 
-    def stream(self, seconds: float, sized: bool) -> None:
+    def stream(self, seconds: float, sized: bool, count: CountMatters | None) -> None:
         with self.new_reader() as reader:
             sharding = reader.call(find_sharding, seconds, sized)
-        self.findings.limit_stream(sharding, self.own.num_workers, self.loader.drop_last)
+        self.findings.limit_stream(sharding, self.own.num_workers, count)
+
+    def worker_init(self) -> None:
+        """For a worker_init_fn that has never run, since the loader had no workers."""
+        found = self.findings
+        try:
+            with self.new_reader() as reader:
+                effect = reader.call(try_worker_init, self.keys[:4])
+        except WorkloadError as error:
+            cause = f"raises an error ({last_line(error)})"
+            return found.stay(0, "dormant-init", effect=cause, fix="Mend it, or leave it out")
+        found.pinned, found.init_limit = effect.pinned, int(effect.is_needed)
+        if effect.changes_samples and not self.own.num_workers:
+            fix = "Leave it out, or set num_workers yourself if it is meant to"
+            return found.stay(0, "dormant-init", effect="changes the samples", fix=fix)
+        return found.note_draws(self.seen.drawn)
+
+    def carried_state(self) -> None:
+        """Whether reading leaves something behind that the next epoch goes on from."""
+        if not self.seen.wrote or self.seen.drew:
+            return
+        keys, passes = self.keys[:8], []
+        for count in (2, 1):
+            with self.new_reader() as reader:
+                if self.findings.least_workers:
+                    reader.call(become_worker)
+                passes += [reader.call(first_digests, keys) for _ in range(count)]
+            if passes[0] == passes[1]:
+                return
+        if passes[0] == passes[2]:  # Otherwise the samples are never the same twice.
+            self.findings.stay(self.own.num_workers, "carried-state", path=self.seen.wrote)
+
+    def sampler(self) -> None:
+        """Workers call iter() on it twice, and read it ahead."""
+        parts = (self.loader.sampler, self.loader.batch_sampler)
+        if all(each is None or type(each).__module__.startswith("torch.") for each in parts):
+            return
+        with self.new_reader() as one, self.new_reader() as other:
+            one.submit(openings, 1, 2)
+            other.submit(openings, 2, 6)
+            plain, ahead = one.collect(), other.collect()
+        if plain.second == ahead.first[2:] != ahead.second:
+            self.findings.keeps_depth = True
+            self.findings.stay(self.own.num_workers, "sampler-resumes")
+        self.findings.order_moves = plain.first != ahead.first[:2] or ahead.draws_on
 
     def handles(self) -> None:
         """Only forked workers inherit handles."""

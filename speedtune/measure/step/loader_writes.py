@@ -1,0 +1,32 @@
+"""Finds out whether the training step writes what the loader reads, and undoes that."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from speedtune._compat.dataloader import Loader
+from speedtune.loading.state_watch import THOROUGH, StateWatch, data_of
+from speedtune.measure.isolation.signals import shielded
+from speedtune.measure.step.snapshot import Snapshot
+
+
+class LoaderWrites:
+    """`path` names the first such state that is known."""
+
+    def __init__(self, loader: Loader, snapshot: Snapshot) -> None:
+        order = {"sampler": loader.sampler, "batch_sampler": loader.batch_sampler}
+        self._watch = StateWatch(data_of(loader) | order, THOROUGH, copies=True)
+        # The step changes what is in `restore`, though perhaps not within a trial's few steps.
+        listed = {id(each) for kind in (torch.Tensor, list, dict) for each in snapshot.holds(kind)}
+        reached = self._watch.reached.objects
+        self.path = next((each.path for each in reached if id(each.thing) in listed), None)
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            with shielded():
+                written = (each.path for each in self._watch.undo() if each.users or not each.fills)
+                self.path = self.path or next(written, None)

@@ -1,0 +1,51 @@
+"""Each worker of a stream forms its own batches, so their number depends on the workers."""
+
+import os
+from collections.abc import Sized
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from speedtune._compat.dataloader import Loader
+
+
+@dataclass(frozen=True)
+class CountMatters:
+    """A warning's code and values."""
+
+    code: str
+    cause: str = ""
+    fix: str = ""
+
+
+def _has_length(dataset: object) -> bool:
+    try:
+        return isinstance(dataset, Sized) and len(dataset) >= 0
+    except (TypeError, NotImplementedError):
+        return False
+
+
+def _has_ranks() -> bool:
+    """A trainer may join the process group only after it has made its loader."""
+    joined = dist.is_available() and dist.is_initialized()
+    return dist.get_world_size() > 1 if joined else os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def why_count_matters(loader: Loader, ends_are_merged: bool = False) -> CountMatters | None:
+    """`ends_are_merged` is whether the workers' last samples will be batched together."""
+    code, fix = "stream-batch-count", "Set num_workers yourself if"
+    quota = getattr(loader.dataset, "__dict__", {}).get("nsamples")  # WebDataset's with_epoch().
+    if isinstance(quota, int) and quota > 0:
+        cause = "each of them would give the whole length that with_epoch() sets"
+        return CountMatters(code, cause, "Set num_workers yourself, and divide that length by it")
+    if loader.batch_size == 1 or (ends_are_merged and loader.batch_size):
+        return None
+    if loader.drop_last:
+        return CountMatters("stream-drops-last")
+    short = "each of them would end on a short batch, and"
+    if _has_length(loader.dataset):
+        return CountMatters(code, f"{short} len(loader) would be wrong", f"{fix} nothing uses len")
+    if _has_ranks():
+        cause = f"{short} ranks could get unequal numbers"
+        return CountMatters(code, cause, f"{fix} all ranks stop at the same step")
+    return None

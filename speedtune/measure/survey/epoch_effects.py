@@ -1,0 +1,83 @@
+"""Experiments for a child process, on what workers would change from one epoch to the next."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from speedtune._compat.dataloader import Loader
+from speedtune.errors import WorkloadError
+from speedtune.loading.build import is_stream
+from speedtune.measure.isolation.read_samples import (
+    digest,
+    global_random_states,
+    pose_as_worker,
+    samples,
+    seed_globals,
+    seeded_digests,
+)
+from speedtune.measure.survey.shared_state import generator_states
+
+
+def random_states(loader: Loader) -> dict[str, Any]:
+    """Of the global generators, and of those that the data holds."""
+    return global_random_states() | generator_states(loader)
+
+
+def differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
+    return {name for name, state in one.items() if other.get(name, state) != state}
+
+
+def first_digests(loader: Loader, keys: Sequence[Any]) -> list[bytes]:
+    """What an epoch begins with, under a fixed seed."""
+    if not is_stream(loader):
+        return seeded_digests(loader, keys)
+    seed_globals(0)
+    return list(map(digest, itertools.islice(samples(loader, keys), len(keys))))
+
+
+@dataclass(frozen=True)
+class InitEffect:
+    """What the loader's worker_init_fn does."""
+
+    pinned: set[str]  # The generators that it puts in one state, whatever the worker's seed.
+    is_needed: bool  # Whether reading fails without it.
+    changes_samples: bool
+
+
+def try_worker_init(loader: Loader, keys: Sequence[Any]) -> InitEffect:
+    plain, is_needed = None, False
+    try:
+        if not is_stream(loader) and (first := first_digests(loader, keys)):
+            plain = first if first == first_digests(loader, keys) else None
+    except WorkloadError:
+        is_needed = True
+    states = [random_states(loader)]
+    for seed in (1, 2):
+        pose_as_worker(loader, 0, 1, seed)
+        states.append(random_states(loader))
+    before, first_start, second_start = states
+    touched = differing(first_start, before) | (first_start.keys() - before.keys())
+    changes = plain is not None and plain != first_digests(loader, keys)
+    return InitEffect(touched - differing(first_start, second_start), is_needed, changes)
+
+
+@dataclass(frozen=True)
+class Openings:
+    """The batches that a sampler gives in an epoch that is broken off, and in the next."""
+
+    first: list[bytes]
+    second: list[bytes]
+    draws_on: bool  # Whether it still drew from a global generator after its first batch.
+
+
+def openings(loader: Loader, starts: int, batches: int) -> Openings:
+    """`starts` is how often iter() is called for an epoch, which workers make two."""
+    source: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    seed_globals(0)
+    indices = [iter(source) for _ in range(starts)][-1]
+    first = list(map(digest, itertools.islice(indices, 1)))
+    states = global_random_states()
+    first += map(digest, itertools.islice(indices, batches - 1))
+    draws_on = states != global_random_states()
+    return Openings(first, list(map(digest, itertools.islice(source, 4))), draws_on)

@@ -1,0 +1,45 @@
+"""Lets a script keep batches from workers, as it could when it had none.
+
+A tensor from a worker holds a file descriptor and shared memory for as long as it lives.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+
+from speedtune.common.nested import leaves
+
+_SMALL_BYTES = 2**16  # Copying this much takes less time than receiving it did.
+_MOST_KEPT_BATCHES = 4
+
+
+def _is_dense(leaf: Any) -> bool:
+    is_tensor = isinstance(leaf, torch.Tensor) and leaf.is_cpu
+    return is_tensor and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_quantized)
+
+
+class KeptBatches:
+    """Moves small tensors to private memory, and large ones too once the script keeps them."""
+
+    def __init__(self) -> None:
+        self._alive: list[list[weakref.ref[Any]]] = []
+
+    def release(self, batch: Any) -> Any:
+        self._alive = [refs for refs in self._alive if any(ref() is not None for ref in refs)]
+        keeps = len(self._alive) >= _MOST_KEPT_BATCHES
+        shared, copies = [], dict[int, tuple[Any, Any]]()
+        for tensor in filter(_is_dense, leaves(batch)):
+            storage = tensor.untyped_storage()
+            if not storage.is_shared():
+                continue
+            if storage.nbytes() > _SMALL_BYTES and not keeps:
+                shared.append(weakref.ref(storage))
+                continue
+            if id(storage) not in copies:  # Views of one storage remain so.
+                copies[id(storage)] = storage, storage.clone()
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+                tensor.set_(copies[id(storage)][1], *layout)
+        self._alive += [shared] if shared else []
+        return batch
