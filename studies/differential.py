@@ -35,6 +35,18 @@ from speedtune.tuning.request import parse
 SAMPLE_SECONDS = 0.002
 
 
+class Simulated(SimulatedBench):
+    """It also takes loaders whose batch sampler sets the batch size."""
+
+    def probe(self, batching, *times):
+        probe = super().probe(batching.but(batch_size=programs.BATCH), *times)
+        return replace(probe, run=replace(probe.run, settings=batching))
+
+    def run(self, settings, *times):
+        run = super().run(settings.but(batch_size=programs.BATCH), *times)
+        return replace(run, settings=settings)
+
+
 class Tuner:
     """Tunes, and is the clock of `speedtune run`. That runs fast at first, so that a program of a
     second seems worth tuning. If it stays fast, starting workers seems to cost too much."""
@@ -54,8 +66,8 @@ class Tuner:
     @contextlib.contextmanager
     def _tuning(self):
         """Gives the environment, and the budget."""
-        wait = self._rng.choice([0.002, 0.003, 0.004, 0.006])
-        bench = SimulatedBench(World(4, 4000, wait=wait, step=0.006), 0, Limits(4, 2**33))
+        wait = self._rng.choice([0.0015, 0.0025, 0.0035, 0.005])
+        bench = Simulated(World(4, 2000, wait=wait, step=0.001), 0, Limits(4, 2**33))
 
         class Workload(session.LoaderWorkload):
             def prepare(self, *given):
@@ -129,13 +141,15 @@ def _repeats(trace):
 
 
 def judge(program, plain, tuned, said):
-    """ "same", "told" or "kept", which are the three promised outcomes; or else what went wrong."""
+    """One of the three promised outcomes (same, told or kept), or else what went wrong."""
     notes = [said.count(note) for note in (DRAWS_DIFFER, ORDER_DIFFERS)]
     lines = [line for line in said.splitlines() if "warning:" in line]
     warned = [line for line in lines if "[short-budget]" not in line]
     is_stream = program.dataset in STREAMS
     reads_ahead = program.entry == "auto" and program.sampler not in PERMUTATIONS
     is_clean = program.dataset == "rows" and program.sampler in (*PERMUTATIONS, "weighted", "eager")
+    if "tuning failed" in said:
+        return "violation: tuning failed"
     if max(notes) > 1:
         return "violation: told twice"
     if warned and is_clean and not (program.writes and program.when != "between epochs"):

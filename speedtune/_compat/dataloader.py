@@ -93,8 +93,8 @@ def replace_indices(epoch: Any, indices: Any) -> None:
 
 @guarded()
 def read_sampler_lazily(epoch: Any, sampler: Any, indices: Any) -> None:
-    """For an epoch with workers and an empty sampler. It takes `indices`, which come from `sampler`,
-    but only once it is asked for a batch, as an epoch without workers would."""
+    """For an epoch with workers and an empty sampler. It takes `indices`, which come from
+    `sampler`, but only once it is asked for a batch, as an epoch without workers would."""
     own = weakref.proxy(epoch)  # A cycle would keep its workers alive after a `break`.
 
     def first_batch() -> Any:

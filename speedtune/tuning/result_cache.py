@@ -12,7 +12,7 @@ from speedtune.records.measurements import Probe
 from speedtune.records.results import Conclusion
 from speedtune.search.model.resources import Need
 
-_VERSION = 2
+_VERSION = 3
 _WAKE_SECONDS = 5e-4  # How much later a busy host may end each wait.
 
 

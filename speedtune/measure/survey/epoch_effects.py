@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from speedtune._compat.dataloader import Loader
+from speedtune._compat.dataloader import Loader, copied
 from speedtune.errors import WorkloadError
-from speedtune.loading.build import is_stream
+from speedtune.loading.build import is_stream, order_name
 from speedtune.measure.isolation.read_samples import (
     digest,
     global_random_states,
@@ -68,16 +68,17 @@ class Openings:
 
     first: list[bytes]
     second: list[bytes]
-    draws_on: bool  # Whether it still drew from a global generator after its first batch.
+    draws_on: bool  # Whether it still drew random numbers after its first batch.
 
 
 def openings(loader: Loader, starts: int, batches: int) -> Openings:
     """`starts` is how often iter() is called for an epoch, which workers make two."""
-    source: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    source: Any = getattr(loader, order_name(loader))
     seed_globals(0)
     indices = [iter(source) for _ in range(starts)][-1]
     first = list(map(digest, itertools.islice(indices, 1)))
-    states = global_random_states()
+    holder = copied(loader, dataset=source)  # So that the sampler's own generators are found.
+    states = random_states(holder)
     first += map(digest, itertools.islice(indices, batches - 1))
-    draws_on = states != global_random_states()
+    draws_on = states != random_states(holder)
     return Openings(first, list(map(digest, itertools.islice(source, 4))), draws_on)

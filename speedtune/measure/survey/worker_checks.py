@@ -140,7 +140,7 @@ class WorkerChecks:
             one.submit(openings, 1, 2)
             other.submit(openings, 2, 6)
             plain, ahead = one.collect(), other.collect()
-        if plain.second == ahead.first[2:] != ahead.second:
+        if plain.second == ahead.first[2:] != ahead.second and not ahead.draws_on:
             self.findings.keeps_depth = True
             self.findings.stay(self.own.num_workers, "sampler-resumes")
         self.findings.order_moves = plain.first != ahead.first[:2] or ahead.draws_on
