@@ -75,7 +75,7 @@ class SpaceBuilder:
         groups = request.baseline.batch_size and not build.is_stream(request.base)
         if auto and groups and survey.order.epoch_samples:
             if request.lengths is not None or survey.lengths_vary():
-                kinds += BY_LENGTH
+                kinds.append("bucket")  # Not `tokens`, which can cost accuracy.
             if survey.neighbours_are_faster():
                 kinds.append("block")
         if auto and len(kinds) == 1:
