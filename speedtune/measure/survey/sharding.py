@@ -7,12 +7,13 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.measure.isolation.read_samples import digest, pose_as_worker, samples
 
 MOST_SHARDS = 256
+_DRAWS = 1024  # A resampler that gives this many file names counts as endless.
 
 
 @dataclass(frozen=True)
@@ -97,9 +98,46 @@ def _two_begin_alike(loader: Loader, workers: int, own_seeds: bool, seconds: flo
     return False
 
 
+def _sources(thing: Any, depth: int = 8) -> list[Any]:
+    """The innermost streams, from which the others read."""
+    if depth and isinstance(thing, list | tuple) and len(thing) < 10_000:
+        return [source for part in thing for source in _sources(part, depth - 1)]
+    if not isinstance(thing, IterableDataset):
+        return []
+    return (_sources(list(vars(thing).values()), depth - 1) if depth else []) or [thing]
+
+
+def _resampled(loader: Loader) -> Sharding | None:
+    """The verdict on a stream whose workers each draw files with replacement, without end.
+
+    Its samples can't tell: until a worker has read whole files, they look like those of a stream
+    that shuffles its files anew in each worker, and two workers may meet in a file by chance. So
+    this reads the file names, and only from WebDataset's resampler and its namesakes, since other
+    lists of files may delete what they have handed out.
+    """
+    kinds = [type(source).__mro__ for source in _sources(loader.dataset)]
+    if not all(any(k.__name__.startswith("ResampledShards") for k in mro) for mro in kinds):
+        return None
+
+    def draws(id: int) -> list[tuple[bytes, ...]]:
+        twin = copied(loader, dataset=_twin(loader.dataset))
+        pose_as_worker(twin, id, 2, id + 1)
+        names = (map(digest, source) for source in _sources(twin.dataset))
+        return list(itertools.islice(zip(*names, strict=False), _DRAWS))
+
+    one, other = draws(0), draws(1)
+    if len(one) < _DRAWS:
+        return None
+    if one != other:
+        return Sharding(MOST_SHARDS)
+    return Sharding(1, exact=True) if len(set(one)) == 1 else None
+
+
 def find_sharding(loader: Loader, seconds: float, sized: bool) -> Sharding:
     """Runs in a child of its own, which stays posing as a worker."""
     first = _share(loader, 0, 2, 1, 200, seconds / 20)
+    if resampled := _resampled(loader):
+        return resampled
     count = max(4, len(first.digests))
     second = _share(loader, 1, 2, 1, count, seconds)
     if not second.digests and second.asked:
