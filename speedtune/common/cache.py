@@ -17,9 +17,12 @@ from speedtune.errors import UsageError
 T = TypeVar("T")
 
 
+def cache_folder() -> str:
+    return os.environ.get("SPEEDTUNE_CACHE_DIR") or platformdirs.user_cache_dir("speedtune")
+
+
 def cache_path(kind: str, key: Any, suffix: str = ".json") -> Path:
-    folder = os.environ.get("SPEEDTUNE_CACHE_DIR") or platformdirs.user_cache_dir("speedtune")
-    return Path(folder, f"{kind}-{hashed(key)}{suffix}")
+    return Path(cache_folder(), f"{kind}-{hashed(key)}{suffix}")
 
 
 def read_cached(path: Path, kind: type[T]) -> T | None:

@@ -1,6 +1,7 @@
 """Per-sample lengths: as given, from a column, or from a cached scan."""
 
 import io
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, Subset
 
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.common.cache import cache_path, write_cached
-from speedtune.common.identity import signature
+from speedtune.common.contents import contents
 from speedtune.common.nested import sample_length
 from speedtune.errors import UsageError
 from speedtune.loading.build import with_fetching
@@ -56,14 +57,24 @@ def known_lengths(dataset: Any, lengths: Any = None) -> Indices | None:
 
 
 def scanned_lengths(
-    dataset: Any, read: Callable[[Sequence[int]], Indices], cache: bool = True
+    loader: Loader,
+    length_of: LengthOf,
+    read: Callable[[Sequence[int]], Indices],
+    cache: bool,
+    seconds: float = math.inf,
 ) -> Indices:
-    """Every length, by `read`. A scan is filed under the dataset's signature and a few lengths."""
+    """Every length, by `read`. A scan is filed under a few lengths and the contents of all that
+    they come from. Those get at most `seconds`, and about as long as the scan would take."""
+    dataset: Any = loader.dataset
     count = len(dataset)
     if not cache or count <= _SPOT_CHECKS:
         return read(range(count))
-    name = signature(dataset)
+    began = time.monotonic()
     spots = read(np.linspace(0, count - 1, _SPOT_CHECKS).astype(int).tolist())
+    seconds = min(seconds, max(1.0, (time.monotonic() - began) * count / _SPOT_CHECKS))
+    name = contents((dataset, length_of, loader.worker_init_fn), seconds, 10_000 + 10 * count)
+    if name is None:
+        return read(range(count))
     path = cache_path("lengths", [name, count, spots.tolist()], ".npy")
     with suppress(OSError, ValueError, EOFError):
         return _checked(np.load(path), dataset)
@@ -87,12 +98,13 @@ def find_lengths(base: Loader, given: Any, workers: int, cache: bool) -> Indices
     known = known_lengths(base.dataset, given)
     if known is not None:
         return known
+    length_of = given or sample_length
 
     def read(indices: Sequence[int]) -> Indices:
         scanner = copied(
             with_fetching(base, Settings(num_workers=workers)),
             batch_sampler=BatchSampler(indices, 256, False),
-            collate_fn=partial(_lengths_of, given or sample_length),
+            collate_fn=partial(_lengths_of, length_of),
             generator=torch.Generator(),
         )
         parts, shown = [], time.monotonic()
@@ -103,4 +115,5 @@ def find_lengths(base: Loader, given: Any, workers: int, cache: bool) -> Indices
                 print(f"speedtune: scanning lengths, {min(share, 1):.0%}", file=sys.stderr)
         return np.concatenate(parts)
 
-    return scanned_lengths(base.dataset, read, cache and not isinstance(base.dataset, list | tuple))
+    cache = cache and not isinstance(base.dataset, list | tuple)
+    return scanned_lengths(base, length_of, read, cache)

@@ -97,28 +97,28 @@ def test_weighted_sampling_survives(kind):
 
 
 class Sentences:
-    def __init__(self, log=None):
-        self.log = log
-
     def __len__(self):
         return len(LENGTHS)
 
     def __getitem__(self, index):
-        if self.log:
-            with self.log.open("a") as file:
-                file.write(".")
         return {"ids": torch.ones(LENGTHS[index]), "label": index}
 
 
-def test_lengths_come_from_a_column_or_a_cached_scan(tmp_path):
+def test_lengths_come_from_a_column_or_a_cached_scan(capsys):
     import datasets
 
     table = datasets.Dataset.from_dict({"length": [3, 1, 2]})
     assert known_lengths(Subset(table, [2, 0])).tolist() == [2, 3]
-    dataset, config = Sentences(tmp_path / "reads"), Config(batch_size=8, sampling="bucket")
+
+    class Noisy(Sentences):
+        def __getitem__(self, index):
+            print(end=".")
+            return super().__getitem__(index)
+
+    dataset, config = Noisy(), Config(batch_size=8, sampling="bucket")
     for _ in range(2):
         assert np.array_equal(config.loader(dataset).batch_sampler.lengths, LENGTHS)
-    assert 2000 < len(dataset.log.read_text()) < 2100
+    assert 2000 < len(capsys.readouterr().out) < 2100
 
 
 @pytest.mark.timed
@@ -131,7 +131,7 @@ def test_the_study_finds_length_batches_and_the_config_rebuilds_them(tmp_path):
 
     arguments = {"collate_fn": PadCollate(), "step": step, "restore": [], "budget": 12}
     result = tune(Sentences(), 32, shuffle=True, sampling="auto", num_workers=0, **arguments)
-    assert result.config.sampling in ("bucket", "tokens") and codes(result) == {"sampling-changed"}
+    assert result.config.sampling == "bucket" and codes(result) == {"sampling-changed"}
     assert widths[0] == LENGTHS.max()
     assert any(note.startswith("Padding is") and "before" in note for note in result.notes)
     result.config.save(tmp_path / "c.yaml")

@@ -39,7 +39,8 @@ def scan_lengths(
             pickle.dumps(given)
         except (pickle.PicklingError, AttributeError, TypeError):
             raise NoLengths("the lengths function can't be pickled for a new process") from None
-    loader = copied(survey.loader, _length_of=given or sample_length)
+    length_of = given or sample_length
+    loader = copied(survey.loader, _length_of=length_of)
     each = survey.seen.typical_seconds + 5e-6
     brief = len(dataset) * each < 2 * _CHUNK_SECONDS
     count = 1 if brief else int(max(1, min(cpus, survey.findings.most_workers, 16)))
@@ -72,4 +73,5 @@ def scan_lengths(
                     raise NoLengths(too_long.format(need))
             return lengths
 
-        return scanned_lengths(dataset, read, cache and not brief)
+        seconds = min(allowed / 2, len(dataset) * each / count)
+        return scanned_lengths(loader, length_of, read, cache and not brief, seconds)
