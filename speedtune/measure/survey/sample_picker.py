@@ -1,4 +1,4 @@
-"""Chooses the samples for each trial: unread ones while there are any, in the training's order."""
+"""Chooses each trial's batches: ones that training could form, and unread while there are any."""
 
 import itertools
 import time
@@ -16,6 +16,7 @@ from speedtune.settings import BY_LENGTH, Settings
 
 _MOST_SAMPLES = 400_000  # In one plan, so that the tuner's cost doesn't grow with the dataset.
 _GOLDEN = 0.6180339887
+_REGROUPING = ("random", *BY_LENGTH)  # These put samples together wherever they lie in the order.
 
 
 def spread(sizes: Any) -> Indices:
@@ -31,6 +32,7 @@ class Order:
     items: list[Any] | None
     epoch_samples: int | None
     seconds_per_sample: float = 0.0
+    cut_short: bool = False  # Whether the sampler had more to give than `items`.
 
 
 def _length(thing: Any) -> int | None:
@@ -44,8 +46,9 @@ def item_size(item: Any) -> int:
     return len(item) if type(item) is list else 1
 
 
-def draw(loader: Loader) -> Order:
-    """Runs in a child, which keeps the user's sampler as it was."""
+def draw(loader: Loader, least: int = 1) -> Order:
+    """Runs in a child, which keeps the user's sampler as it was. Even a slow sampler is asked for
+    `least` items."""
     if build.is_stream(loader):
         return Order(None, _length(loader.dataset))
     count = _length(loader.sampler)
@@ -61,7 +64,11 @@ def draw(loader: Loader) -> Order:
     iterator, items, samples, ended = iter(source), list[Any](), 0, False
     items += itertools.islice(iterator, 1)  # Many samplers do all their work here.
     start = time.perf_counter()
-    while not ended and samples < _MOST_SAMPLES / 2 and time.perf_counter() - start < 0.2:
+    while not ended:
+        if len(items) >= least and (
+            samples >= _MOST_SAMPLES / 2 or time.perf_counter() - start >= 0.2
+        ):
+            break
         more = list(itertools.islice(iterator, 16))
         items += more
         samples, ended = samples + (sum(map(len, more)) if batched else len(more)), len(more) < 16
@@ -69,7 +76,7 @@ def draw(loader: Loader) -> Order:
     items = [list(item) for item in items] if batched else items
     count = len(items) if ended else _length(source)
     mean_size = sum(map(item_size, items)) / max(1, len(items))
-    return Order(items, None if count is None else round(count * mean_size), seconds)
+    return Order(items, None if count is None else round(count * mean_size), seconds, not ended)
 
 
 @dataclass(frozen=True)
@@ -84,58 +91,103 @@ class SamplePicker:
     """A slot is an index of the dataset, or a place in the order that the user's sampler gave."""
 
     def __init__(self, order: Order) -> None:
-        self.items = order.items
-        self.count = len(order.items) if order.items is not None else order.epoch_samples or 0
-        self.typical_item_size = max(1, item_size(order.items[0])) if order.items else 1
+        self.follow(order)
         self.lengths: Indices | None = None
         self.warms_up = False
-        self._read = np.zeros(min(self.count, 2**22), bool)  # Slots share these, by remainder.
         self._only_warm = False
         self._rng = np.random.default_rng()
 
-    def take(self, count: int, shuffled: bool, expected: int | None = None) -> Indices:
-        """Up to `count` slots, of which the trial should get to read about `expected`."""
-        count = max(1, min(count, self.count, _MOST_SAMPLES))
-        pool = max(2 * count, 50_000)
-        if shuffled and self.items is None:
-            wide = self.count > pool
-            slots = np.unique(self._rng.integers(self.count, size=pool)) if wide else self.count
-            slots = self._rng.permutation(slots)
-        else:
-            slots = (self._rng.integers(self.count) + np.arange(min(pool, self.count))) % self.count
-        read = self._read[slots % len(self._read)]
+    def follow(self, order: Order) -> None:
+        self.items, self._cut_short = order.items, order.cut_short
+        self.count = len(order.items) if order.items is not None else order.epoch_samples or 0
+        self.typical_item_size = max(1, item_size(order.items[0])) if order.items else 1
+        self._read = np.zeros(min(self.count, 2**22), bool)  # Slots share these, by remainder.
+
+    def needs_longer_order(self, settings: Settings) -> bool:
+        """Whether too little of the sampler's order was drawn to fill one batch."""
+        return self._cut_short and self.count < (settings.batch_size or 1)
+
+    def _candidates(self, total: int, pool: int, shuffled: bool) -> Indices:
+        """Up to `pool` different numbers below `total`."""
+        if not shuffled:
+            return (self._rng.integers(total) + np.arange(min(pool, total))) % total
+        wide = total > pool
+        return self._rng.permutation(
+            np.unique(self._rng.integers(total, size=pool)) if wide else total
+        )
+
+    def _choose(self, rows: Indices, count: int, expected: int, least: int = 1) -> Indices:
+        """Up to `count` of these rows of slots, and no fewer than `least` if there are as many."""
+        read = self._read[rows % len(self._read)].mean(axis=1) >= 0.5
         # Once unread samples run short, all later trials run warm, so that they stay comparable.
         self._only_warm |= self.warms_up and (~read).sum() < min(count, expected or count)
         if self._only_warm and read.any():
-            return np.resize(slots[read], count)
-        return np.concatenate([slots[~read], slots[read]])[:count]
+            return np.concatenate([rows[read], rows[~read]])[: min(count, max(least, read.sum()))]
+        return np.concatenate([rows[~read], rows[read]])[:count]
+
+    def take(
+        self, count: int, shuffled: bool, expected: int | None = None, least: int = 1
+    ) -> Indices:
+        """Up to `count` different slots, of which the trial should get to read about `expected`."""
+        count = max(1, least, min(count, self.count, _MOST_SAMPLES))
+        slots = self._candidates(self.count, max(2 * count, 50_000), shuffled and not self.items)
+        return self._choose(slots[:, None], min(count, self.count), expected or 0, least).ravel()
 
     def keys(self, slots: Indices) -> list[Any]:
         return slots.tolist() if self.items is None else [self.items[s] for s in slots.tolist()]
 
     def plan(self, settings: Settings, samples: int, expected: int) -> Plan:
+        """Batches of about `samples` in all, or of one epoch. They are whole ones, since a short
+        last batch would only add noise, unless an epoch has no other."""
         size = settings.batch_size
-        shuffled = settings.sampling not in ("sequential", "block")
         if size is None:
-            each = self.typical_item_size
-            slots = self.take(min(samples // each + 1, 8000), shuffled, expected // each)
-            return Plan(self.keys(slots), list(slots[:, None]))
+            each, shuffled = self.typical_item_size, settings.sampling == "random"
+            count = min(samples // each + 1, 8000, self.count)
+            groups = list(self.take(count, shuffled, expected // each)[:, None])
+            groups = list(itertools.islice(itertools.cycle(groups), count))
+            return Plan(self.keys(np.concatenate(groups)), groups)
         samples = min(samples, 8000 * size, _MOST_SAMPLES)  # A trial's log holds fewer batches.
-        if settings.sampling == "block" and self.items is None and self.count > size:
-            # From all over the dataset: one stretch of it would stay in the reader's cache.
-            starts = self.take(min(samples, self.count) // size + 1, True, expected // size)
-            groups = list(mix_blocks((starts[:, None] + np.arange(size)) % self.count, self._rng))
-            return Plan([self.keys(group) for group in groups], groups)
         if settings.sampling in BY_LENGTH:  # Buckets are only tight when cut from many samples.
             samples = max(samples, 500 * size)
-        slots = self.take(-(-samples // size) * size, shuffled, expected)
-        if settings.sampling in SAMPLERS:
-            groups = self._grouped(slots, settings)
-        else:  # A short last batch would only add noise.
-            groups = list(slots[: len(slots) // size * size].reshape(-1, size)) or [slots]
-        if self.lengths is not None and settings.sampling in ("random", *BY_LENGTH):
+        count = max(1, min(-(-samples // size), self.count // size))
+        if settings.sampling in _REGROUPING:
+            groups = self._regrouped(settings, count * size, expected)
+        elif self.count < size:
+            groups = [np.arange(self.count)]
+        else:
+            groups = self._neighbours(settings, count, -(-expected // size))
+        if self.lengths is not None and settings.sampling in _REGROUPING:
             groups = [groups[i] for i in spread([self._padded(group) for group in groups])]
+        if self._only_warm:  # Few may have been read. Whole batches come again, as in a new epoch.
+            groups = list(itertools.islice(itertools.cycle(groups), max(count, len(groups))))
         return Plan([self.keys(group) for group in groups], groups)
+
+    def _stretches(self, settings: Settings, numbers: Indices, shift: int = 0) -> Indices:
+        """The rows with these `numbers`, when the order is cut into rows of one batch each."""
+        size = settings.batch_size or 1
+        places = (numbers[:, None] * size + np.arange(size) + shift) % self.count
+        if settings.sampling == "block" and self.items is not None:
+            return np.asarray(np.argsort(self.items)[places])
+        return places
+
+    def _neighbours(self, settings: Settings, count: int, expected: int) -> list[Indices]:
+        """The very batches of a fixed order, or blocks that are mixed as BlockSampler does it."""
+        size, blocks = settings.batch_size or 1, settings.sampling == "block"
+        # Blocks come from all over the dataset: one stretch would stay in the reader's cache.
+        numbers = self._candidates(self.count // size, max(2 * count, 50_000 // size), blocks)
+        rows = self._stretches(settings, numbers, int(self._rng.integers(size)) if blocks else 0)
+        rows = self._choose(rows, count, expected)
+        return list(mix_blocks(rows, self._rng) if blocks else rows)
+
+    def _regrouped(self, settings: Settings, samples: int, expected: int) -> list[Indices]:
+        least = settings.batch_size or 1
+        while True:  # How many samples fill a batch of tokens depends on their lengths.
+            slots = self.take(samples, True, expected, least)
+            if groups := self._grouped(slots, settings):
+                return groups
+            if least >= self.count:
+                return self._grouped(slots, settings, drop_last=False)
+            least *= 2
 
     def _lengths_of(self, slots: Indices) -> Indices:
         assert self.lengths is not None
@@ -144,25 +196,36 @@ class SamplePicker:
     def _padded(self, slots: Indices) -> int:
         return len(slots) * int(self._lengths_of(slots).max())
 
-    def _grouped(self, slots: Indices, settings: Settings) -> list[Indices]:
-        assert settings.sampling and settings.batch_size
-        lengths = self._lengths_of(slots) if settings.sampling in BY_LENGTH else None
-        if settings.sampling == "block" and self.items is not None:
-            slots = slots[np.argsort(self.keys(slots))]
+    def _grouped(self, slots: Indices, settings: Settings, drop_last: bool = True) -> list[Indices]:
+        size = settings.batch_size or 1
+        if settings.sampling not in BY_LENGTH:
+            end = len(slots) - drop_last * (size - 1)
+            return [slots[start : start + size] for start in range(0, end, size)]
         sampler = SAMPLERS[settings.sampling](
-            (), settings.batch_size, False, None, lengths, settings.token_budget
+            (), size, drop_last, None, self._lengths_of(slots), settings.token_budget
         )
         return [slots[group] for group in sampler.group(np.arange(len(slots)), self._rng)]
 
     def longest_batch(self, settings: Settings) -> list[int] | None:
-        """The batch that needs the most memory, where lengths are known."""
-        if self.lengths is None or settings.batch_size is None:
+        """Of the batches that training could form, the one that needs the most memory."""
+        if self.lengths is None or (size := settings.batch_size) is None:
             return None
-        rows = settings.batch_size
+        slots = np.arange(self.count)
+        lengths = self._lengths_of(slots)
         if settings.token_budget:
-            rows = max(1, settings.token_budget // max(1, int(self.lengths.max())))
-        rows = min(rows, len(self.lengths))
-        return list(np.argpartition(self.lengths, -rows)[-rows:].tolist())
+            size = max(1, settings.token_budget // max(1, int(lengths.max())))
+        if size >= self.count:
+            return self.keys(slots)
+        if settings.sampling in _REGROUPING:
+            return self.keys(np.argpartition(lengths, -size)[-size:])
+        rows = self._stretches(settings, slots[: self.count // size])
+        return self.keys(rows[np.lexsort((lengths[rows].sum(1), lengths[rows].max(1)))[-1]])
+
+    def short_token_batch(self, settings: Settings) -> int:
+        """The samples in an epoch's one batch of tokens that is not full."""
+        if settings.sampling != "tokens":
+            return 0
+        return self.count - sum(map(len, self._grouped(np.arange(self.count), settings)))
 
     def padding_share(self, settings: Settings) -> float | None:
         """The share of padding if each batch is padded to its longest sample."""
