@@ -9,6 +9,8 @@ class Share:
 
     FIRST_LOOK, SLOWEST_LOOK, GROWTH_CHECK, STREAM_CHECK = 1 / 40, 1 / 8, 1 / 20, 1 / 10
     SLOW_BATCH = 1 / 30  # A batch or a step that takes longer is not run in full.
+    WHOLE_BATCH = 1 / 15  # One slow batch is still read in full, if it takes no longer than this...
+    WHOLE_BATCH_OF_REST = 1 / 2  # ...or, for a step to run on, than this share of the time left.
     OVERRUN = 1 / 6  # What a search trial may take beyond three times its expected length.
 
     EXPLORING_ENDS, SEARCH_ENDS, PROBING_ENDS, CONFIRMING_ENDS = 0.3, 0.55, 0.6, 0.7

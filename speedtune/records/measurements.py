@@ -60,6 +60,9 @@ class Probe:
     stride: int = 1  # Trials read one sample in this many, because whole batches are too slow.
     trial_step_seconds: float = 0.0  # What trials really spend on a step; the rest is added.
     warmed: bool = True  # Otherwise there was time for the first step only.
+    whole_batch: bool = True  # Otherwise there was no time for one, and trials deliver filler.
+    step_left_out: bool = False  # Whether there is a step that never ran for that reason.
+    dropped_samples: int = 0  # What drop_last takes from an epoch of batches that vary in size.
 
 
 @dataclass(frozen=True)

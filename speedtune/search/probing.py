@@ -23,9 +23,14 @@ def probe_batchings(runner: TrialRunner) -> list[Settings]:
             return
         rows = batching.batch_size or 1
         share = (budget.window + seconds_per_row * rows) / budget.seconds
-        if runner.history.probes and budget.spent + share > Share.PROBING_ENDS:
+        is_late = budget.spent + share > Share.PROBING_ENDS
+        # Without the step, nothing shows that another batching is faster, or that it fits.
+        if any(is_late or each.step_left_out for each in runner.history.probes.values()):
             skipped.append(batching)
-        elif (run := runner.run("probe", batching)) and not seconds_per_row:
+        elif not (run := runner.run("probe", batching)):
+            if runner.history.failures[batching].fault == "time":
+                skipped.append(batching)
+        elif not seconds_per_row:
             took = max(0.0, runner.history.probes[batching].seconds - budget.window)
             pace = 1 / runner.history.pipeline.rate(run)
             seconds_per_row = min(took / rows, 3 * pace)  # A first step may also compile.

@@ -87,6 +87,8 @@ def select_winner(runner: TrialRunner) -> Selection:
     gaps = []
     if not all(probe.warmed for probe in history.probes.values()):
         gaps.append("had room for the first step only, which may have included compiling")
+    if any(probe.step_left_out for probe in history.probes.values()):
+        gaps.append("had no room to read a whole batch, so the step was not timed")
     if skipped:
         gaps.append("left some of the batch sizes and samplings untried")
     if unconfirmed := _unconfirmed(history, runs, winner):

@@ -62,10 +62,14 @@ def on_the_rates(request: Request, history: History, winner: Settings) -> list[s
         found.append("No step was given, so the rates are those of the loader alone.")
     elif isinstance(request.step, float) and "batch_size" in history.space.searched():
         found.append(f"The step was taken to last {request.step:g} s at every batch size.")
+    elif probe and probe.step_left_out:
+        found.append("The step was not timed, so the rates are those of the loader alone.")
     elif callable(request.step) and probe and not probe.trial_step_seconds:
         found.append("The step did not run in every trial; its measured time was added.")
     if probe and probe.stride > 1:
         found.append(f"Batches are slow, so trials read 1 sample in {probe.stride} and scaled up.")
+    if probe and not probe.whole_batch and winner.fetch_threads == 1:
+        found.append("There was no time to read a whole batch, so none of this size was collated.")
     if not (samples := history.traits.epoch_samples):
         found.append("The epoch's length is unknown, so the rates leave start-up out.")
     elif probe and (batches := samples / probe.run.samples_per_batch) < 10:

@@ -1,11 +1,14 @@
 """Times each batch inside the process that loads it, and logs that to shared memory."""
 
-import copy
+import math
 import os
+import pickle
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
@@ -14,6 +17,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from speedtune._compat.dataloader import Fetch, wrap_next_fetcher
 from speedtune.loading.fetching import Threaded, fetches_singly
+from speedtune.measure.bench.slow_batches import SampleStride, filler
 from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.records.measurements import Seconds
 
@@ -47,14 +51,6 @@ class BatchLog:
         return int(self.batches["reads"].sum()), each
 
 
-@dataclass(frozen=True)
-class SampleStride:
-    """How to time a dataset whose typical sample takes `sample_seconds`."""
-
-    sample_seconds: float
-    stride: int = 1  # Reads one sample in this many and repeats it, where batches are very slow.
-
-
 class _Stopped(Exception):
     """The trial is over. Raised between samples, so that no read is cut off."""
 
@@ -71,23 +67,21 @@ def _run_queue_seconds() -> float:
 class _Samples:
     """Stands between a fetcher and the dataset or stream."""
 
-    def __init__(self, source: Any, stride: int, stop: Any) -> None:
-        self.source, self.stride, self.stop = source, stride, stop
+    def __init__(self, source: Any, strided: bool, stop: Any) -> None:
+        self.source, self.strided, self.stop = source, strided, stop
         self.times: list[float] = []
-        self.given, self.cpu_seconds, self.last = 0, 0.0, None
+        self.given, self.cpu_seconds = 0, 0.0  # The samples that the batch stands for.
+        self.collating = 0.0, 0.0  # The time and CPU time that a stride saved on that.
 
     def _read(self, read: Callable[[Any], Any], key: Any) -> Any:
         if self.stop[0]:
             raise _Stopped
-        if self.stride > 1 and self.given % self.stride:
-            self.given += 1
-            return copy.copy(self.last)
-        start, cpu = time.perf_counter(), time.process_time() if self.stride > 1 else 0.0
+        start, cpu = time.perf_counter(), time.process_time() if self.strided else 0.0
         sample = read(key)
         self.times.append(time.perf_counter() - start)
         self.given += 1
-        if self.stride > 1:
-            self.last, self.cpu_seconds = copy.copy(sample), time.process_time() - cpu
+        if self.strided:
+            self.cpu_seconds = time.process_time() - cpu
         return sample
 
     def __getitem__(self, index: Any) -> Any:
@@ -104,7 +98,11 @@ class BatchTimer:
     """Once installed, the next epoch that this process loads writes to the log."""
 
     def __init__(self, log: BatchLog, pace: SampleStride) -> None:
-        self.log, self.pace = log, pace
+        self.log, self.pace, self._packed = log, pace, None
+        if pace.whole and pace.whole.packed:  # In a pickle it would slow a spawned worker's start.
+            self._packed = RawArray("B", len(pace.whole.packed))
+            memoryview(self._packed).cast("B")[:] = pace.whole.packed
+            self.pace = replace(pace, whole=replace(pace.whole, packed=b""))
 
     def install(self) -> Callable[[], None]:
         """Returns the undo. Only ever called in a child."""
@@ -119,12 +117,14 @@ class BatchTimer:
         state, rows = self.log.workers[worker : worker + 1], self.log.batches[worker]
         stop, busy, count = state["stop"], state["busy"], state["batches"]
         stream = isinstance(dataset, IterableDataset)
-        samples = _Samples(source, self.pace.stride, stop)
+        samples = _Samples(source, self.pace.stride > 1, stop)
         slow_enough = self.pace.sample_seconds > FAST_SAMPLE_SECONDS
-        if stream:
+        if samples.strided:
+            fetch = partial(self._strided_fetch, samples, stream)
+        elif stream:
             source = samples
         elif type(dataset) is Threaded:
-            samples.source, samples.stride = dataset.__wrapped__, 1
+            samples.source = dataset.__wrapped__
             source = Threaded(samples, *dataset._options)
         elif slow_enough and fetches_singly(dataset):
             source = samples
@@ -132,7 +132,7 @@ class BatchTimer:
         def timed_fetch(index: Any) -> Any:
             if stop[0]:
                 return None
-            busy[0], samples.given, samples.times = 1, 0, []
+            busy[0], samples.given, samples.times, samples.collating = 1, 0, [], (0.0, 0.0)
             start, queued = time.perf_counter(), _run_queue_seconds() if slow_enough else 0.0
             k, batch, whole = int(count[0]), None, False
             try:
@@ -153,6 +153,27 @@ class BatchTimer:
 
         return source, timed_fetch
 
+    def _strided_fetch(self, samples: _Samples, stream: bool, index: Any) -> Any:
+        """Reads one sample in several for the time that takes, and collates none of them."""
+        stride, whole, read = self.pace.stride, self.pace.whole, list[Any]()
+        if stream:
+            with suppress(StopIteration):
+                while len(read) < math.ceil(len(index) / stride):
+                    read.append(next(samples))
+            if not read:
+                raise StopIteration
+        else:
+            read = [samples[key] for key in index[::stride]]
+        size = samples.given = min(len(index), stride * len(read))
+        start, cpu = time.perf_counter(), time.thread_time()
+        batch = pickle.loads(self._packed) if self._packed else filler(read[-1], size)
+        if whole:
+            samples.collating = (
+                size * whole.collate_seconds - (time.perf_counter() - start),
+                size * whole.collate_cpu_seconds - (time.thread_time() - cpu),
+            )
+        return batch
+
     def _parts(self, samples: _Samples, first: bool, queued: float, size: int) -> tuple[float, ...]:
         """Samples read, slow ones and their delay, and the time that a stride saved."""
         times = samples.times[first:]  # A process's first read is part of its start-up.
@@ -168,6 +189,7 @@ class BatchTimer:
             slow = [seconds for seconds in times if seconds > threshold]
         quick = len(times) - len(slow)
         usual = (sum(times) - sum(slow)) / quick if quick else typical
-        skipped = samples.given - len(samples.times) if samples.stride > 1 else 0
+        skipped = samples.given - len(samples.times) if samples.strided else 0
         delay, cpu = sum(slow) - usual * len(slow), min(usual, samples.cpu_seconds)
-        return len(times), len(slow), delay, skipped * usual, skipped * cpu
+        collate, collate_cpu = samples.collating
+        return len(times), len(slow), delay, skipped * usual + collate, skipped * cpu + collate_cpu

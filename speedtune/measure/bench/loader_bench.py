@@ -9,20 +9,19 @@ import numpy as np
 
 from speedtune.errors import WorkloadError, last_line
 from speedtune.loading.build import is_stream
-from speedtune.loading.fetching import fetches_singly
 from speedtune.machine.limits import Limits
 from speedtune.machine.nvml import AVERAGING_SECONDS, Reading
 from speedtune.measure.bench import no_workers
-from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer, SampleStride
+from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.merge_timings import summarise
 from speedtune.measure.bench.no_workers import Stepped
+from speedtune.measure.bench.pacer import Pacer
 from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.bench.with_workers import LoaderRaised, run_with_workers
 from speedtune.measure.isolation.processes import ChildProcesses
 from speedtune.measure.isolation.read_samples import raise_if_batch_fails
 from speedtune.measure.step.runner import StepRunner
-from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
-from speedtune.measure.survey.sample_picker import Plan
+from speedtune.measure.survey.sample_picker import Plan, draw
 from speedtune.measure.survey.survey import Survey
 from speedtune.records.budget import Share
 from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
@@ -37,15 +36,8 @@ class LoaderBench:
         self.unpinned: str | None = None
         self._probes: dict[Settings, Probe] = {}
         self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
-
-    def _pace(self, settings: Settings) -> SampleStride:
-        each, size = self.survey.seen.typical_seconds, settings.batch_size or 1
-        loader = self.survey.loader
-        can_skip = each > FAST_SAMPLE_SECONDS and settings.fetch_threads == 1
-        can_skip = can_skip and (is_stream(loader) or fetches_singly(loader.dataset))
-        if can_skip and each * size > self._slow_seconds * 0.75:
-            return SampleStride(each, min(size, math.ceil(2 * each * size / self._slow_seconds)))
-        return SampleStride(each)
+        self._pacer = Pacer(survey, runner.step is not None)
+        self._has_stepped = False  # From then on, a batching only compares if it is stepped on too.
 
     def _plan(self, settings: Settings, expected: float) -> Plan | None:
         if is_stream(self.survey.loader):
@@ -63,7 +55,7 @@ class LoaderBench:
         self, settings: Settings, seconds: float, rate: float, keep: bool
     ) -> tuple[no_workers.Loaded, Run]:
         """Loads in the child. The run that this returns has no step in it yet."""
-        survey, pace = self.survey, self._pace(settings)
+        survey, pace = self.survey, self._pacer.pace(settings)
         plan = self._plan(settings, rate * pace.stride * seconds)
         loaded = survey.reader.call(
             no_workers.load, settings, plan.batches if plan else None, pace, seconds, keep
@@ -103,10 +95,15 @@ class LoaderBench:
         """Runs the longest batch where it is known, so that a size that can't fit fails here."""
         batches = [first]
         if longest := self.survey.picker.longest_batch(batching):
-            pace = self._pace(batching)
-            batches += self.survey.reader.call(
-                no_workers.load, batching, [longest], pace, 0, True
-            ).kept
+            pace = self._pacer.pace(batching)
+            if pace.stride > 1:  # It still goes through the loader, which may be a subclass.
+                whole = self._pacer.whole(longest, deadline, self._has_stepped)
+                pace = replace(pace, whole=whole)
+            if not pace.gives_filler:
+                batches += self.survey.reader.call(
+                    no_workers.load, batching, [longest], pace, 0, True
+                ).kept
+        self._has_stepped = self.runner.step is not None
         with self.runner.trial():
             for batch in map(pickle.loads, reversed(batches)):
                 start, cpu = time.perf_counter(), time.process_time()
@@ -122,8 +119,13 @@ class LoaderBench:
             return self._probes[batching]
         runner, began = self.runner, time.perf_counter()
         deadline = began + limit
+        if self.survey.picker.needs_longer_order(batching):
+            self.survey.picker.follow(self.survey.reader.call(draw, 2 * (batching.batch_size or 1)))
+        self._pacer.prepare(batching, deadline, self._has_stepped)
+        pace = self._pacer.pace(batching)
+        left_out = pace.gives_filler and runner.step is not None
         rate = (20 if batching.batch_indexing else 1) / (self.survey.seen.typical_seconds + 1e-6)
-        loaded, run = self._load(batching, seconds, rate, runner.needs_batches)
+        loaded, run = self._load(batching, seconds, rate, runner.needs_batches and not left_out)
         in_loop = ceiling = self._step(run, [], 0, 0, False)
         warmed = True
         if loaded.kept:
@@ -145,9 +147,12 @@ class LoaderBench:
             loaded.shared_bytes,
             loaded.tensors,
             time.perf_counter() - began,
-            self._pace(batching).stride,
-            0.0 if runner.step and step > self._slow_seconds else step,
+            pace.stride,
+            0.0 if left_out or (runner.step and step > self._slow_seconds) else step,
             warmed,
+            not pace.gives_filler,
+            left_out,
+            self.survey.picker.short_token_batch(batching) if self.survey.loader.drop_last else 0,
         )
         return self._probes[batching]
 
@@ -173,7 +178,7 @@ class LoaderBench:
         self, settings: Settings, step_too_slow: bool, seconds: float, rate: float, deadline: float
     ) -> Run:
         probe = self._probes[settings.batching]
-        survey, runner, pace = self.survey, self.runner, self._pace(settings)
+        survey, runner, pace = self.survey, self.runner, self._pacer.pace(settings)
         seconds, size = self._window(seconds), probe.run.samples_per_batch
         step = float(probe.step_seconds.mean())
         sped_up = max(pace.stride, step / max(probe.trial_step_seconds, 1e-3))
@@ -187,7 +192,8 @@ class LoaderBench:
         if settings.num_workers <= survey.own.num_workers:  # These have worked for the user.
             patience = max(patience, survey.budget.seconds / 2)
         real = runner.step is not None and not step_too_slow
-        loader = no_workers.trial_loader(survey.loader, settings, plan.batches if plan else None)
+        batches = plan.batches if plan else None
+        loader = no_workers.trial_loader(survey.loader, settings, batches, pace.gives_filler)
         prepare = BatchTimer(log, pace).install
         try:
             with (

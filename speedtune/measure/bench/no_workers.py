@@ -1,10 +1,10 @@
 """A trial without workers: a child loads, and the caller steps on what it loaded."""
 
-import copy
 import itertools
 import pickle
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,14 +14,20 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from speedtune._compat.dataloader import Loader, copied, replace_start, start_epoch
+from speedtune._compat.dataloader import (
+    Loader,
+    copied,
+    replace_start,
+    start_epoch,
+    without_subclass,
+)
 from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable
 from speedtune.loading.build import is_stream, with_fetching
 from speedtune.machine.nvml import Reading
-from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer, SampleStride
+from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
+from speedtune.measure.bench.slow_batches import SampleStride, packed
 from speedtune.measure.isolation.read_samples import raise_if_batch_fails
-from speedtune.measure.isolation.reader_process import dumps
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.measure.survey.sample_picker import spread
@@ -30,10 +36,16 @@ from speedtune.settings import Settings
 
 _KEPT_BYTES = 48 * 2**20
 _KEPT_BATCHES = 200
+_ROUND_BYTES, _ROUND_BATCHES = 256 * 2**20, 32  # Of the copies that are made ready for a device.
 
 
-def trial_loader(base: Loader, settings: Settings, plan: list[Any] | None) -> Loader:
-    """The user's loader on a plan of ours, so that their sampler and generator stay untouched."""
+def trial_loader(
+    base: Loader, settings: Settings, plan: list[Any] | None, plain: bool = False
+) -> Loader:
+    """The user's loader on a plan of ours, so that their sampler and generator stay untouched.
+
+    A `plain` one runs none of their subclass's code.
+    """
     loader = with_fetching(base, settings.but(persistent_workers=False))
     attributes: dict[str, Any] = {"timeout": 0, "generator": torch.Generator()}
     attributes["generator"].seed()
@@ -43,7 +55,16 @@ def trial_loader(base: Loader, settings: Settings, plan: list[Any] | None) -> Lo
         attributes["sampler" if base.batch_sampler is None else "batch_sampler"] = plan
     elif size:
         attributes["batch_sampler"] = BatchSampler(base.sampler, size, base.drop_last)
-    return copied(loader, **attributes)
+    return (without_subclass if plain else copied)(loader, **attributes)
+
+
+def _starts_as_usual(loader: Loader) -> bool:
+    """Whether a subclass takes its batches from DataLoader's own epoch. It is given none."""
+    starter = mock.Mock(side_effect=[iter(()), RuntimeError])  # Some start again without end.
+    replace_start(loader, starter)
+    with suppress(Exception):
+        next(iter(loader))
+    return starter.called
 
 
 def unpinned_kind(batch: Any) -> str | None:
@@ -102,7 +123,8 @@ def load(
 def _load(
     base: Loader, settings: Settings, plan: Any, pace: SampleStride, seconds: float, keep: bool
 ) -> Loaded:
-    loader, log, loaded = trial_loader(base, settings, plan), BatchLog(1), Loaded()
+    loader = trial_loader(base, settings, plan, pace.gives_filler)
+    log, loaded = BatchLog(1), Loaded()
     starter = mock.Mock(side_effect=partial(start_epoch, loader))
     replace_start(loader, starter)
     uninstall = BatchTimer(log, pace).install()
@@ -117,14 +139,18 @@ def _load(
                 loaded.weigh(batch)
                 loaded.unpinned = loaded.unpinned or unpinned_kind(batch)
             if keep and kept_bytes < _KEPT_BYTES and len(loaded.kept) < _KEPT_BATCHES:
-                loaded.kept.append(_packed(batch))
+                loaded.kept.append(packed(batch))
                 kept_bytes += len(loaded.kept[-1])
             spent += wall[-1]
             if (spent >= seconds and len(wall) > is_stream(base)) or len(wall) == log.capacity:
                 break
             start, cpu_start = time.perf_counter(), time.thread_time()
         else:
-            loaded.stream_samples = int(log.batches["samples"].sum()) if is_stream(base) else None
+            # The log leaves a process's first read out of its reads.
+            read = (
+                log.batches["reads"].sum() + 1 if pace.stride > 1 else log.batches["samples"].sum()
+            )
+            loaded.stream_samples = int(read) if is_stream(base) else None
     except Unmeasurable:
         raise
     except Exception as error:
@@ -136,7 +162,10 @@ def _load(
         uninstall()
     if not wall:
         raise Unmeasurable("the loader gave no batch when it was read again.")
-    if not starter.called or not log.counts[0]:
+    as_usual = starter.called and log.counts[0]
+    if as_usual and type(loader).__iter__ is not type(base).__iter__:
+        as_usual = _starts_as_usual(trial_loader(base, settings, plan))
+    if not as_usual:
         raise Unmeasurable(
             f"{type(base).__name__} loads in its own way, so it can't be rebuilt with other "
             "settings. Tune a plain DataLoader, then pass the settings to your class."
@@ -150,13 +179,6 @@ def _load(
     loaded.cpu_seconds = float((cpu[:count] + rows["skipped_cpu_seconds"])[steady].mean())
     loaded.samples_read, loaded.slow_seconds = log.slow_samples()
     return loaded
-
-
-def _packed(batch: Any) -> bytes:
-    try:
-        return dumps(batch)
-    except Exception as error:
-        raise Unmeasurable(f"a batch can't be sent between processes ({error}).", True) from None
 
 
 @dataclass(frozen=True)
@@ -184,30 +206,35 @@ def step_on(
 
     The wait lets an accelerator work through its queue, as it does while a real batch loads.
     """
-    kept = [kept[at] for at in spread([len(each) for each in kept])]
-    batches = [pickle.loads(each) for each in kept]
+    source = itertools.cycle([kept[at] for at in spread([len(each) for each in kept])])
+    # A step may change its batch, so each gets a new copy. An accelerator would work on, unseen,
+    # while one is made. So a round of them is made at once, when its queue is empty.
+    fitting = min(_ROUND_BATCHES, _ROUND_BYTES // max(map(len, kept)))
+    count = max(2, len(kept), fitting) if runner.device.accelerated else 1
     times: list[float] = []
+    queued, cpu, over = 0.0, 0.0, False
+    batches = list(map(pickle.loads, itertools.islice(source, count)))
     runner.device.synchronize()
-    began, cpu_start = time.perf_counter(), time.process_time()
+    began = time.perf_counter()
     with runner.card.watch() as gpu:
-        for at, batch in itertools.cycle(enumerate(batches)):
-            # A step may change its batch. An accelerator would work on, unseen, during unpickling.
-            fresh = len(times) < len(batches) or runner.device.accelerated
-            batch = copy.copy(batch) if fresh else pickle.loads(kept[at])
-            time.sleep(load_seconds)
+        while not over:
+            cpu -= time.process_time()
+            for batch in batches:
+                time.sleep(load_seconds)
+                start = time.perf_counter()
+                waited = runner.take(runner.device.pin(batch) if pin else batch)
+                now, began = time.perf_counter(), began + waited
+                times.append(now - start - waited)
+                enough = now - began > seconds and (now - began > 3 * seconds or _settled(times))
+                if over := enough or len(times) >= most_steps or now + times[-1] > deadline:
+                    break
             start = time.perf_counter()
-            waited = runner.take(runner.device.pin(batch) if pin else batch)
-            now, began = time.perf_counter(), began + waited
-            times.append(now - start - waited)
-            if len(times) >= most_steps or now + times[-1] > deadline:
-                break
-            if now - began > seconds and (now - began > 3 * seconds or _settled(times)):
-                break
-        start = time.perf_counter()
-        runner.device.synchronize()
-        queued = time.perf_counter() - start
-    cpu = (time.process_time() - cpu_start) / len(times)
-    return Stepped(np.array(times) + queued / len(times), cpu, gpu)
+            runner.device.synchronize()
+            queued += time.perf_counter() - start
+            cpu += time.process_time()
+            batches.clear()
+            batches += map(pickle.loads, itertools.islice(source, 0 if over else count))
+    return Stepped(np.array(times) + queued / len(times), cpu / len(times), gpu)
 
 
 def _settled(times: list[float]) -> bool:
