@@ -10,12 +10,14 @@ import numpy as np
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import sample_length
+from speedtune.loading.fetching import fetches_singly
 from speedtune.loading.samplers import BucketSampler
 from speedtune.measure.isolation.read_samples import samples
 from speedtune.measure.isolation.reader_process import dumps
 from speedtune.measure.step.runner import StepRunner
 
 _BATCHES = 200
+_BATCHES_READ = 4  # From this many on, the shortest quarter of the samples fills a batch.
 _QUANTILES = (0.25, 0.65, 0.92)
 
 
@@ -28,22 +30,33 @@ class Widths:
     batches: dict[int, bytes]
 
 
-def widths(loader: Loader, keys: Sequence[Any], size: int, seconds: float) -> Widths:
-    """Runs in a child. An epoch's lengths are drawn from those of the samples that it reads."""
-    read, end = [], time.perf_counter() + seconds
-    for sample in samples(loader, keys):
-        read.append((sample_length(sample), sample))
-        if time.perf_counter() > end:
+def widths(
+    loader: Loader, keys: Sequence[Any], size: int, seconds: float, batch_seconds: float
+) -> Widths:
+    """Runs in a child. An epoch's lengths are drawn from those of the samples that it reads.
+
+    With `batch_seconds` it also makes batches, and reads for up to that long to fill them. That is
+    only for a shuffled loader, where any different samples may meet.
+    """
+    read, began = [], time.perf_counter()
+    for key, sample in zip(keys, samples(loader, keys), strict=True):
+        read.append((sample_length(sample), key, sample))
+        spent = time.perf_counter() - began
+        if spent > seconds and (spent > batch_seconds or len(read) >= _BATCHES_READ * size):
             break
-    read.sort(key=lambda pair: pair[0])
-    known, rng = np.array([length for length, _ in read]), np.random.default_rng(0)
+    read.sort(key=lambda each: each[0])
+    known, rng = np.array([each[0] for each in read]), np.random.default_rng(0)
     lengths = rng.choice(known, _BATCHES * size)
     buckets = BucketSampler((), size, False, None, lengths).group(np.arange(len(lengths)), rng)
     bucketed = lengths[np.array(buckets)].max(axis=1)
-    batches = {}
+    batches, used = {}, 0  # No sample goes into two batches, since collating may change it.
     for width in np.unique(np.quantile(bucketed, _QUANTILES, method="nearest")):
-        fitting = [sample for length, sample in read if length <= width][::-1]
-        batches[int(width)] = dumps(loader.collate_fn((fitting * size)[:size]))
+        end = max(int(np.searchsorted(known, width, "right")), used + size)
+        if batch_seconds and end <= len(read):
+            _, chosen, batch = map(list, zip(*read[end - size : end], strict=True))
+            if not fetches_singly(loader.dataset):
+                batch = loader.dataset.__getitems__(chosen)  # type: ignore[attr-defined]
+            batches[int(known[end - 1])], used = dumps(loader.collate_fn(batch)), end
     return Widths(lengths.reshape(-1, size).max(axis=1), bucketed, batches)
 
 
@@ -52,7 +65,7 @@ def step_share(found: Widths, runner: StepRunner | None, step_seconds: float) ->
     taken to go with the padded length."""
     usual = float(found.random.mean())
     known = {0.0: 0.0}
-    if runner:
+    if runner and found.batches:
         with runner.trial():
             for width, batch in [next(iter(found.batches.items())), *found.batches.items()]:
                 loaded, start = pickle.loads(batch), time.perf_counter()

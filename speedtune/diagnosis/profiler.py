@@ -17,12 +17,13 @@ from unittest import mock
 
 import torch
 from PIL import Image, ImageFile
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import leaves
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
+from speedtune.measure.bench.slow_batches import filler
 from speedtune.measure.isolation.read_samples import samples
 
 READING, DECODING, COLLATING = "reading", "decoding", "collating"
@@ -138,19 +139,29 @@ def _transfer_seconds(batch: Any) -> float:
     return time.perf_counter() - start
 
 
-def profile(
-    loader: Loader, keys: Sequence[Any], size: int | None, sends: bool, seconds: float
-) -> Profile:
-    """`size` is the batch size, and `sends` whether batches pass between processes."""
+def _batch_costs(loader: Loader, read: list[Any], size: int) -> tuple[Any, float | None]:
+    """A batch of `size`, and the time of collating it. The user's function gets only a real one."""
+    if len(read) < size and loader.collate_fn is not default_collate:
+        return filler(read[0], size), None
+    start = time.perf_counter()
+    batch = loader.collate_fn((read * size)[:size])
+    return batch, time.perf_counter() - start
+
+
+def profile(loader: Loader, keys: Sequence[Any], size: int, sends: bool, seconds: float) -> Profile:
+    """The first `size` of the keys, or of a stream's samples, are a batch that training could have.
+
+    `sends` is whether batches pass between processes.
+    """
     timers, rows, kept = _Timers(), list[dict[str, float]](), list[Any]()
     source, began = samples(loader, keys), time.perf_counter()
     with ExitStack() as stack:
         composed = _instrument(loader, timers, stack)
         read = timers.timed(READING, next, time.perf_counter)
-        while len(rows) < 200 and (sample := read(source, timers)) is not timers:
+        while len(rows) < max(200, size) and (sample := read(source, timers)) is not timers:
             rows.append(dict(timers.seconds))
             timers.seconds.clear()
-            kept += [sample] * (len(kept) < (size or 8))
+            kept += [sample] * (len(kept) < size)
             if time.perf_counter() - began > seconds * (0.85 if composed else 0.45):
                 break
     if not rows:
@@ -160,17 +171,16 @@ def profile(
     rows = [row for row in rows[1:] or rows if sum(row.values()) < 8 * usual] or rows
     names = dict.fromkeys([READING, *(name for row in rows for name in row)])
     parts = {name: sum(row.get(name, 0.0) for row in rows) / len(rows) for name in names}
-    transfer = None
+    transfer, floats = None, _is_float_image(kept[0])  # Collating may change the samples.
     if loader.batch_sampler is not None and (fetches_singly(loader.dataset) or is_stream(loader)):
-        start, size = time.perf_counter(), size or len(kept)
-        batch = loader.collate_fn((kept * size)[:size])
-        parts[COLLATING] = (time.perf_counter() - start) / size
+        batch, collating = _batch_costs(loader, kept, size)
+        parts |= {} if collating is None else {COLLATING: collating / size}
         transfer = _transfer_seconds(batch) / size if sends else None
 
     remains = parts.pop("as uint8", 0.0)
     total = sum(parts.values())
     found = Profile({name: part / total for name, part in parts.items()}, transfer)
-    if _is_float_image(kept[0]) and parts.keys() & {"ToTensor", *_TO_FLOAT[1:]}:
+    if floats and parts.keys() & {"ToTensor", *_TO_FLOAT[1:]}:
         saved = sum(parts.get(name, 0.0) for name in ("ToTensor", *_TO_FLOAT)) - 1.5 * remains
         found.uint8_saving = max(0.0, saved + 0.75 * parts.get(COLLATING, 0.0)) / total
     if not composed:

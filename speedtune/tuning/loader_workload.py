@@ -27,6 +27,7 @@ from speedtune.measure.step.runner import ObservedStep, StepRunner
 from speedtune.measure.survey.epoch_effects import differing, random_states
 from speedtune.measure.survey.survey import Survey, Use
 from speedtune.notices import Notice, redacted, warning
+from speedtune.records.budget import Share
 from speedtune.records.measurements import Bench, TrialFailed
 from speedtune.records.results import Advice
 from speedtune.search.history import History
@@ -171,11 +172,15 @@ class LoaderWorkload:
         if survey.seen.typical_seconds > seconds / 2 or winner.batch_indexing:
             return found, tips
         with suppress(TrialFailed, Unmeasurable, SpeedtuneError):  # The result stands without it.
-            if self._may_bucket(winner):
+            if self._may_bucket(winner) and not history.probes[winner.batching].step_left_out:
                 seconds /= 3
                 tips += self._try_buckets(history, winner, seconds)
-            keys, sends = survey.fresh_keys(2000)[0], winner.num_workers > 0
-            found = survey.reader.call(profile, keys, winner.batch_size, sends, seconds)
+            keys, size = list[Any](), winner.batch_size or 1
+            if not build.is_stream(survey.loader):
+                keys = survey.picker.plan(winner, 2000, 1).batches
+                if survey.loader.batch_sampler is not None:
+                    keys, size = [key for batch in keys for key in batch], len(keys[0])
+            found = survey.reader.call(profile, keys, size, winner.num_workers > 0, seconds)
         if found.uint8_saving is not None:
             tips += advice.from_uint8(history, winner, found.uint8_saving)
         return found, tips
@@ -189,9 +194,11 @@ class LoaderWorkload:
 
     def _try_buckets(self, history: History, winner: Settings, seconds: float) -> list[Advice]:
         survey, runner = self._survey, self._bench.runner
-        keys = survey.fresh_keys(4000)[0]
-        found = survey.reader.call(bucket_gain.widths, keys, winner.batch_size or 1, seconds)
-        step = float(history.probes[winner.batching].step_seconds.mean())
+        step, budget = float(history.probes[winner.batching].step_seconds.mean()), history.budget
         can_time = runner.step and not isinstance(runner, SyncedStep) and step < 3 * seconds
-        share = bucket_gain.step_share(found, runner if can_time else None, step)
-        return advice.from_buckets(history, winner, share)
+        for_batches = 0.0  # A sampler of the user's own may never put similar lengths together.
+        if can_time and winner.sampling == "random":
+            for_batches = min(Share.SLOW_BATCH * budget.seconds, budget.left / 3)
+        keys, size = survey.fresh_keys(4000)[0], winner.batch_size or 1
+        found = survey.reader.call(bucket_gain.widths, keys, size, seconds, for_batches)
+        return advice.from_buckets(history, winner, bucket_gain.step_share(found, runner, step))
