@@ -13,6 +13,7 @@ from speedtune.records.results import Conclusion, Diagnosis, Outcome
 from speedtune.search.history import History
 from speedtune.search.runner import TrialRunner
 from speedtune.search.select_winner import Selection
+from speedtune.settings import Settings
 from speedtune.tuning import notes
 from speedtune.tuning.function_workload import FunctionWorkload
 from speedtune.tuning.loader_workload import LoaderWorkload
@@ -23,10 +24,24 @@ _LOOK_SHARE = 0.04  # Of the time so far, for the profile.
 _LONGEST_LOOK_SECONDS = 0.4
 
 
+def _epoch_samples(request: Request, history: History, winner: Settings) -> int | None:
+    """What an epoch of the tuned loader gives, which drop_last makes less than the sampler does."""
+    samples, size = history.traits.epoch_samples, winner.batch_size
+    if is_function(request.source) or not (samples and size and request.base.drop_last):
+        return samples
+    if winner.sampling == "tokens":
+        probe = history.probes.get(winner.batching)
+        return samples - probe.dropped_samples if probe else None
+    # Each worker of a stream drops its own last batch. They are taken to share the stream evenly.
+    readers = max(1, winner.num_workers) if is_stream(request.base) else 1
+    return sum(len(range(at, samples, readers)) // size * size for at in range(readers))
+
+
 def _diagnosis(
     workload: Workload, history: History, selection: Selection
 ) -> tuple[Diagnosis, list[Notice]]:
-    start, winner, has_step = history.budget.elapsed, selection.winner, bool(workload.request.step)
+    start, winner = history.budget.elapsed, selection.winner
+    has_step = bool(workload.request.step) and not history.probes[winner.batching].step_left_out
     seconds = min(_LONGEST_LOOK_SECONDS, _LOOK_SHARE * start)
     history = history.with_refined_probe(winner.batching)
     most = headroom(history.pipeline, selection) if has_step else math.inf
@@ -38,7 +53,7 @@ def _diagnosis(
     found = diagnose(history.pipeline, selection, has_step, profile, tips)
 
     now, payback = history.budget.elapsed, None
-    samples, old = history.traits.epoch_samples, selection.baseline_rate
+    samples, old = _epoch_samples(workload.request, history, winner), selection.baseline_rate
     if selection.speedup and selection.rate and samples and old and selection.rate.value > old:
         payback = now / (samples / old - samples / selection.rate.value)
     return replace(found, payback_epochs=payback, seconds=now - start), warnings
@@ -76,7 +91,7 @@ def conclude(workload: Workload, runner: TrialRunner, selection: Selection) -> C
         baseline_samples_per_second=selection.baseline_rate,
         speedup=1.0 if kept else gain.value if gain else None,
         speedup_interval=(1.0, 1.0) if kept else gain.interval if gain else None,
-        epoch_samples=history.traits.epoch_samples,
+        epoch_samples=_epoch_samples(request, history, winner),
         estimated=any(run.estimated for run in selection.runs[-1:]),
         diagnosis=diagnosis,
         trials=runner.trials(),
