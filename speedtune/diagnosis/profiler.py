@@ -23,6 +23,7 @@ from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import leaves
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
+from speedtune.measure.bench.held_samples import copying_seconds
 from speedtune.measure.bench.slow_batches import filler
 from speedtune.measure.isolation.read_samples import samples
 
@@ -143,9 +144,9 @@ def _batch_costs(loader: Loader, read: list[Any], size: int) -> tuple[Any, float
     """A batch of `size`, and the time of collating it. The user's function gets only a real one."""
     if len(read) < size and loader.collate_fn is not default_collate:
         return filler(read[0], size), None
-    start = time.perf_counter()
+    start = time.perf_counter() - copying_seconds(loader)
     batch = loader.collate_fn((read * size)[:size])
-    return batch, time.perf_counter() - start
+    return batch, time.perf_counter() - copying_seconds(loader) - start
 
 
 def profile(loader: Loader, keys: Sequence[Any], size: int, sends: bool, seconds: float) -> Profile:

@@ -6,13 +6,16 @@ import time
 from dataclasses import replace
 
 import numpy as np
+from torch.utils.data import default_collate
 
 from speedtune.errors import WorkloadError, last_line
 from speedtune.loading.build import is_stream
+from speedtune.loading.fetching import fetches_singly
 from speedtune.machine.limits import Limits
 from speedtune.machine.nvml import AVERAGING_SECONDS, Reading
 from speedtune.measure.bench import no_workers
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
+from speedtune.measure.bench.held_samples import protect_held_samples
 from speedtune.measure.bench.merge_timings import summarise
 from speedtune.measure.bench.no_workers import Stepped
 from speedtune.measure.bench.pacer import Pacer
@@ -38,6 +41,7 @@ class LoaderBench:
         self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
         self._pacer = Pacer(survey, runner.step is not None)
         self._has_stepped = False  # From then on, a batching only compares if it is stepped on too.
+        self._edits_dataset: bool | None = None  # Whether the collate function does.
 
     def _plan(self, settings: Settings, expected: float) -> Plan | None:
         if is_stream(self.survey.loader):
@@ -46,6 +50,20 @@ class LoaderBench:
         expected += 2 * max(1, settings.num_workers) * size
         samples = 3 * expected + (settings.queue_depth + 8) * size
         return self.survey.picker.plan(settings, int(samples), int(expected))
+
+    def _protect_samples(self, batching: Settings) -> bool:
+        """Slow batches need none of this, since hardly any of them is collated."""
+        survey, loader = self.survey, self.survey.loader
+        is_custom = loader.batch_sampler is not None and loader.collate_fn is not default_collate
+        if not is_custom or not fetches_singly(loader.dataset):
+            return False
+        plan = survey.picker.plan(batching, 1, 1)
+        if survey.seen.typical_seconds * len(plan.batches[0]) > self._slow_seconds:
+            return False
+        edits = survey.reader.call(protect_held_samples, plan.batches[0])
+        survey.picker.mark_read(plan.slots[:1])
+        survey.picker.may_repeat = not edits
+        return edits
 
     def _window(self, seconds: float) -> float:
         monitor = self.runner.step and self.runner.card.read().utilization_percent is not None
@@ -121,6 +139,8 @@ class LoaderBench:
         deadline = began + limit
         if self.survey.picker.needs_longer_order(batching):
             self.survey.picker.follow(self.survey.reader.call(draw, 2 * (batching.batch_size or 1)))
+        if self._edits_dataset is None:
+            self._edits_dataset = self._protect_samples(batching)
         self._pacer.prepare(batching, deadline, self._has_stepped)
         pace = self._pacer.pace(batching)
         left_out = pace.gives_filler and runner.step is not None
@@ -162,6 +182,9 @@ class LoaderBench:
         step_too_slow = runner.step is not None and not probe.trial_step_seconds
         if settings.num_workers:
             return self._with_workers(settings, step_too_slow, seconds, rate, deadline)
+        if self._edits_dataset and self.survey.own.num_workers:
+            reason = "collate_fn edits the dataset's own samples, so the next epoch would differ"
+            raise TrialFailed("workers", reason)
         keep = runner.needs_batches and not step_too_slow
         share = float(probe.run.fetch_seconds.mean())
         share = max(0.3, share / (share + probe.trial_step_seconds)) if keep else 1.0

@@ -26,6 +26,7 @@ from speedtune.errors import Unmeasurable
 from speedtune.loading.build import is_stream, with_fetching
 from speedtune.machine.nvml import Reading
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
+from speedtune.measure.bench.held_samples import copying_seconds
 from speedtune.measure.bench.slow_batches import SampleStride, packed
 from speedtune.measure.isolation.read_samples import raise_if_batch_fails
 from speedtune.measure.step.runner import StepRunner
@@ -131,17 +132,19 @@ def _load(
     wall, cpu, spent, kept_bytes = list[float](), list[float](), 0.0, 0
     try:
         # This thread's CPU time alone: torch's other threads spin while they have no work.
-        start, cpu_start = time.perf_counter(), time.thread_time()
+        start, cpu_start, copying = time.perf_counter(), time.thread_time(), copying_seconds(base)
         for batch in loader:
-            wall.append(time.perf_counter() - start)
-            cpu.append(time.thread_time() - cpu_start)
+            took, cpu_took = time.perf_counter() - start, time.thread_time() - cpu_start
+            ours, copying = copying_seconds(base) - copying, copying_seconds(base)
+            wall.append(took - ours)
+            cpu.append(max(1e-9, cpu_took - ours))
             if len(wall) <= 8:
                 loaded.weigh(batch)
                 loaded.unpinned = loaded.unpinned or unpinned_kind(batch)
             if keep and kept_bytes < _KEPT_BYTES and len(loaded.kept) < _KEPT_BATCHES:
                 loaded.kept.append(packed(batch))
                 kept_bytes += len(loaded.kept[-1])
-            spent += wall[-1]
+            spent += took
             if (spent >= seconds and len(wall) > is_stream(base)) or len(wall) == log.capacity:
                 break
             start, cpu_start = time.perf_counter(), time.thread_time()

@@ -94,6 +94,7 @@ class SamplePicker:
         self.follow(order)
         self.lengths: Indices | None = None
         self.warms_up = False
+        self.may_repeat = True  # Whether one plan may hold a batch twice.
         self._only_warm = False
         self._rng = np.random.default_rng()
 
@@ -144,7 +145,7 @@ class SamplePicker:
             each, shuffled = self.typical_item_size, settings.sampling == "random"
             count = min(samples // each + 1, 8000, self.count)
             groups = list(self.take(count, shuffled, expected // each)[:, None])
-            groups = list(itertools.islice(itertools.cycle(groups), count))
+            groups = self._filled(groups, count)
             return Plan(self.keys(np.concatenate(groups)), groups)
         samples = min(samples, 8000 * size, _MOST_SAMPLES)  # A trial's log holds fewer batches.
         if settings.sampling in BY_LENGTH:  # Buckets are only tight when cut from many samples.
@@ -158,9 +159,14 @@ class SamplePicker:
             groups = self._neighbours(settings, count, -(-expected // size))
         if self.lengths is not None and settings.sampling in _REGROUPING:
             groups = [groups[i] for i in spread([self._padded(group) for group in groups])]
-        if self._only_warm:  # Few may have been read. Whole batches come again, as in a new epoch.
-            groups = list(itertools.islice(itertools.cycle(groups), max(count, len(groups))))
+        groups = self._filled(groups, count)
         return Plan([self.keys(group) for group in groups], groups)
+
+    def _filled(self, groups: list[Indices], count: int) -> list[Indices]:
+        """A warm plan may be short. Then whole batches come again, as in a new epoch."""
+        if self._only_warm and self.may_repeat and len(groups) < count:
+            return list(itertools.islice(itertools.cycle(groups), count))
+        return groups
 
     def _stretches(self, settings: Settings, numbers: Indices, shift: int = 0) -> Indices:
         """The rows with these `numbers`, when the order is cut into rows of one batch each."""
