@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from helpers import LIMITS
 from simulator import SimulatedBench, World
+from torch.utils.data import DataLoader
 
 from speedtune.machine.environment import Environment
 from speedtune.tuning.loader_workload import LoaderWorkload
@@ -23,7 +24,8 @@ def simulate(dataset=ROWS, bench=None, machine=MACHINE, **arguments):
             return bench, super().prepare(*given)[1]
 
     environment = Environment(bench.clock, lambda: bench.limits, lambda: machine)
-    session = Session(parse(dataset, {"batch_size": 16, **arguments}, environment), verbose=False)
+    size = {} if isinstance(dataset, DataLoader) else {"batch_size": 16}
+    session = Session(parse(dataset, size | arguments, environment), verbose=False)
     session.workload = SimulatedWorkload(session.request, session._stack)
     return session.run()[0]
 

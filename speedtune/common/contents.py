@@ -182,7 +182,8 @@ class _Contents:
             if thing.readable():
                 self._stamp(os.fstat(thing.fileno()))
             return [thing.name]
-        if kind.__module__.startswith("pyarrow") and "string" in str(getattr(thing, "type", "")):
+        is_column = kind.__module__.startswith("pyarrow") and hasattr(thing, "to_pylist")
+        if is_column and "string" in str(getattr(thing, "type", "")):
             return [thing.to_pylist()]  # Its buffers would hide a column of paths.
         has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
         if kind.__new__ is object.__new__ and not has_slots and not _library(kind.__module__):

@@ -110,6 +110,7 @@ class Variables:
     paths: dict[str, str]  # By name.
     owner: Any
     users: bool
+    preset: set[str] = field(default_factory=set)  # Names that its class has a number for.
 
 
 @dataclass(frozen=True)
@@ -279,6 +280,8 @@ class Reachable:
             owners = [table for table in tables if name in table] or tables[:1]
             for owner in [thing] if name in slots else owners:
                 self._follow(path, owner, name, users)
+                if any(type(vars(each).get(name)) in (int, float) for each in classes):
+                    self._variables[id(owner), users].preset.add(name)
         if tables and is_object and self._names & {"getattr", "hasattr"}:  # It may be set later.
             for name in filter(str.isidentifier, sorted((wanted & self._names) - held)):
                 self._follow(f"{found.path}.{name}", tables[0], name, True)

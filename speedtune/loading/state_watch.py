@@ -99,9 +99,11 @@ class _VariablesPart(_Part):
         return all(map(operator.is_, self.value, now)) or not any(self._changed())
 
     def writes(self, late: bool) -> list[Write]:
-        paths, users = self._variables.paths, self.found.users
-        changed = self._changed()
-        return [Write(paths[n], users, old is None or old is _MISSING, late) for n, old in changed]
+        paths, preset, users = self._variables.paths, self._variables.preset, self.found.users
+        return [
+            Write(paths[name], users, old is None or (old is _MISSING and name not in preset), late)
+            for name, old in self._changed()
+        ]
 
 
 class _Memory:

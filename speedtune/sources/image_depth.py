@@ -10,6 +10,7 @@ from PIL import Image
 Range = tuple[float, float]
 _BITS_PER_SAMPLE, _SAMPLE_FORMAT = 258, 339  # TIFF tags.
 _NEEDS_16_BITS = 2**14  # Sensors of 10, 12 and 14 bits write 16-bit files too.
+_NEEDS_8_BITS = 2**6  # Fractions below this may be radiance or depth, on a scale of their own.
 _OVERSHOOT = 0.01  # Resampling leaves floats a little outside 0 to 1.
 
 
@@ -43,8 +44,16 @@ def fills_16_bits(file: Any) -> bool:
     return _bits(file) == 16 and bool(_values(file).max() >= _NEEDS_16_BITS)
 
 
+def _holds_8_bits(values: Any, mode: str) -> bool:
+    """Whether a file of floats or wide integers holds an ordinary image, from 0 to 255."""
+    least, most = values.min(), values.max()
+    if least < 0 or most > 255 or (mode == "F" and most <= 1 + _OVERSHOOT):
+        return False
+    return bool(most >= _NEEDS_8_BITS or (values % 1 == 0).all())
+
+
 def to_rgb(file: Any, given: Range | None, others_fill_16_bits: Callable[[], bool]) -> Image.Image:
-    """An image's own values may rule a scale out, but never choose one."""
+    """It never stretches an image to its own darkest and brightest values."""
     bits, cut = _bits(file), _is_cut(file)
     if not bits and file.mode not in ("I", "F"):
         image: Image.Image = file.convert("RGB")
@@ -64,10 +73,14 @@ def to_rgb(file: Any, given: Range | None, others_fill_16_bits: Callable[[], boo
         if bits == 16 and 0 < most < _NEEDS_16_BITS and not others_fill_16_bits():
             cause = f"it has 16 bits but only reaches {most}, and the others checked are dark too"
             raise _ask(f"{cause}, so they may hold 10, 12 or 14 bits", "0, 4095")
+    elif _holds_8_bits(values, file.mode):
+        white = 255
     elif file.mode == "I":
         raise _ask(f"it holds signed or 32-bit integers, here from {least} to {most}", "0, 65535")
     elif least < -_OVERSHOOT or most > 1 + _OVERSHOOT:
-        raise _ask(f"it holds floats from {least:g} to {most:g}, and not within 0 to 1", "0, 255")
+        raise _ask(
+            f"it holds floats from {least:g} to {most:g}, which fit no usual range", "0, 255"
+        )
     scaled = (values.astype(np.float64) - black) * (255 / (white - black))
     return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8)).convert("RGB")
 

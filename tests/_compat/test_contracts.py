@@ -71,9 +71,36 @@ def seed_of(sample):
 def test_an_epoch_gives_up_the_indices_that_it_has_not_asked_for():
     epoch = iter(DataLoader(range(9), None, num_workers=1, collate_fn=seed_of))
     _, worker_seed = next(epoch)
-    rest, seed = dataloader.take_over_sampler(epoch)
+    rest = dataloader.indices_of(epoch)
+    dataloader.replace_indices(epoch, iter(()))
     assert [sample for sample, _ in epoch] == [1, 2] and list(rest) == [3, 4, 5, 6, 7, 8]
-    assert seed == worker_seed
+    assert dataloader.seed_of(epoch) == worker_seed
+
+
+def test_a_copy_without_workers_loads_any_batch_and_keeps_its_place():
+    loader = DataLoader(range(9), 2, num_workers=2, persistent_workers=True, timeout=9)
+    epoch = iter(dataloader.without_workers(loader))
+    assert dataloader.load_batch(epoch, [7, 5]).tolist() == [7, 5]
+    assert next(epoch).tolist() == [0, 1] and not multiprocessing.active_children()
+
+
+def test_workers_load_the_batches_that_they_are_handed():
+    epoch = iter(DataLoader(range(9), batch_sampler=(), num_workers=2))
+    for index in ([4, 2], [8], [0]):
+        dataloader.ask_for_batch(epoch, index)
+    assert [batch.tolist() for batch in epoch] == [[4, 2], [8], [0]]
+
+
+def test_a_sampler_can_wait_for_the_first_batch():
+    epoch, indices = iter(DataLoader(range(9), None, sampler=(), num_workers=1)), iter(range(6))
+    dataloader.read_sampler_lazily(epoch, range(6), indices)
+    assert next(indices) == 0 and len(epoch) == 6 and list(epoch) == [1, 2, 3, 4, 5]
+
+
+def test_a_replaced_start_finds_the_loader_that_calls_it():
+    loader = Doubling(range(3), None)
+    dataloader.replace_start(loader, lambda: iter(dataloader.starting_loader().sampler))
+    assert list(dataloader.copied(loader, sampler=[5])) == [10]
 
 
 class Counting(IterableDataset):
@@ -152,6 +179,22 @@ def test_the_buffer_table_is_the_modules_own():
     module = torch.nn.BatchNorm1d(1, track_running_stats=False)
     torch_state.buffer_table(module)["running_mean"] = mean = torch.ones(1)
     assert module.running_mean is mean and "running_var" in torch_state.buffer_table(module)
+
+
+def test_a_modules_tables_hold_its_attributes():
+    module = torch.nn.BatchNorm1d(1)
+    module.inner = torch.nn.ReLU()
+    names = {name for table in torch_state.attribute_tables(module) for name in table}
+    assert names >= {"weight", "running_mean", "inner"} and not torch_state.attribute_tables([])
+
+
+def test_writes_in_place_are_counted():
+    tensor = torch.ones(2)
+    before = torch_state.write_count(tensor)
+    tensor[0] = 3
+    assert torch_state.write_count(tensor) > before
+    with torch.inference_mode():
+        assert torch_state.write_count(torch.ones(2)) == 0
 
 
 def test_a_scaler_forgets_a_step_that_was_cut_off():

@@ -169,13 +169,6 @@ def test_state_that_workers_would_get_wrong_keeps_them_away(registry, capsys):
             self.epoch += 1
             return map(Simulated().__getitem__, range(400))
 
-    class Resuming:
-        at = 0
-
-        def __iter__(self):
-            for self.at in range(self.at, 400):  # noqa: B020
-                yield self.at
-
     vocabulary = {}
 
     def collate(samples):
@@ -185,25 +178,30 @@ def test_state_that_workers_would_get_wrong_keeps_them_away(registry, capsys):
     stream = Reshuffling()
     for loader in (
         DataLoader(stream, 10),
-        DataLoader(Simulated(400), 10, sampler=Resuming()),
         DataLoader(Simulated(400), 10, collate_fn=collate),
     ):
         assert epoch(loader, 0)[1] == 0
-    registry.report()
     named = re.findall(r"as (\S+) changes during an epoch", capsys.readouterr().err)
-    assert named == ["dataset.epoch", "sampler.at", "vocabulary"]
+    assert named == ["dataset.epoch", "vocabulary"]
 
 
 @pytest.mark.timed
 def test_a_dataset_that_the_loop_changes_is_handed_back(registry, capsys):
-    loader, batches = DataLoader(Counted(1700), 10), []
+    class Offset(Counted):
+        offset = 0
+
+        def __getitem__(self, index):
+            return *super().__getitem__(index), self.offset
+
+    loader, batches = DataLoader(Offset(1700), 10), []
     for batch in loader:
         time.sleep(0.01)
         batches.append(batch)
-        loader.dataset.size += len(batches) == 30
+        loader.dataset.offset += len(batches) >= 30
     assert torch.cat([batch[0] for batch in batches]).tolist() == list(range(1700))
+    assert [batch[3][0] for batch in batches] == [0] * 29 + list(range(141))
     assert batches[29][2].all() and not batches[-1][2].any()
-    assert "the script changed dataset.size" in capsys.readouterr().err
+    assert "dataset.offset changes during an epoch" in capsys.readouterr().err
 
 
 def test_epochs_of_one_batch_get_no_workers(registry):
@@ -224,7 +222,7 @@ def test_persistent_workers_and_a_subclass_that_cleans_up(registry):
         samples = list(loader)
         assert [sample[0] for sample in samples] == list(range(2000)) and samples[-1][2] > 1
     assert not ended
-    registry._by_kind.popitem()[1]._copies.clear()
+    registry._persistent.clear()
 
 
 @pytest.mark.timed

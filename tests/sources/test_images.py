@@ -165,7 +165,8 @@ def test_a_12_bit_tiff_states_its_range(tmp_path):
         ("png", "u2", 0, 4095, "may hold 10, 12 or 14 bits"),
         ("tif", "i4", 0, 1_000_000, "32-bit integers"),
         ("tif", "i4", -1000, 3000, "from -1000 to 3000"),
-        ("tif", "f4", 0, 255, "floats from 0 to 255"),
+        ("tif", "f4", 0, 4.5, "floats from 0 to 4.5"),
+        ("tif", "f4", 0, 1000, "floats from 0 to 1000"),
         ("tif", "f4", -1, 1, "floats from -1 to 1"),
     ],
 )
@@ -206,3 +207,9 @@ def test_pixel_range_clips_and_leaves_8_bit_images_alone(tmp_path):
 def test_a_bad_pixel_range(tmp_path, given):
     with pytest.raises(SpeedtuneError, match="pixel_range must be"):
         ImageFolder(fill(tmp_path, "1"), pixel_range=given)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i4"])
+def test_wide_files_that_hold_8_bit_values_are_read_as_they_are(tmp_path, dtype):
+    save(tmp_path, "tif", dtype, [0, 255], [3, 40])
+    assert shades(tmp_path) == [[0, 255], [3, 40]]

@@ -1,0 +1,94 @@
+"""What it costs to check each batch, as a share of a batch that takes 10 ms.
+
+    python studies/guards.py
+
+A plain DataLoader and a guarded one with the same two workers take turns, an epoch each. The step
+sleeps, so the time in next() is all that the training process spends on a batch. A run resumes from
+results/guards.jsonl.
+"""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from stopwatch import Record
+from torch.utils.data import DataLoader
+from torchvision import transforms
+
+from speedtune.loading.added_workers import guard_added_workers
+from speedtune.script.hooks import Hooks
+
+BATCH_SECONDS, BATCHES, BATCH, REPEATS = 0.01, 400, 16, 7
+
+
+class Catalogue:
+    """It holds what real datasets do: a long list of files, labels, a table and transforms."""
+
+    def __init__(self) -> None:
+        self.files = [(f"photos/{index}.jpg", index % 10) for index in range(200_000)]
+        self.labels, self.table = torch.arange(200_000), np.ones((50_000, 64), np.float32)
+        self.transform = transforms.Compose([transforms.Normalize([0.5], [0.5])])
+
+    def __len__(self) -> int:
+        return BATCHES * BATCH
+
+    def __getitem__(self, index: int) -> Any:
+        image = torch.from_numpy(self.table[index : index + 64].copy())[None]
+        return self.transform(image), self.labels[index], self.files[index][1]
+
+
+def seconds_in_next(loader: Iterable[Any]) -> float:
+    """The mean for a batch, once the workers have started."""
+    batches, times = iter(loader), []
+    while True:
+        start = time.perf_counter()
+        batch = next(batches, None)
+        if batch is None:
+            return statistics.mean(times[10:])
+        times.append(time.perf_counter() - start)
+        time.sleep(BATCH_SECONDS)
+
+
+def plain(dataset: Any) -> float:
+    return seconds_in_next(DataLoader(dataset, BATCH, shuffle=True, num_workers=2))
+
+
+def from_auto(dataset: Any) -> float:
+    guard_added_workers(loader := DataLoader(dataset, BATCH, shuffle=True, num_workers=2))
+    return seconds_in_next(loader)
+
+
+def under_run(dataset: Any) -> float:
+    hooks = Hooks(cache=False)
+    hooks.install()
+    try:
+        loader = DataLoader(dataset, BATCH, shuffle=True)
+        monitor = hooks.registry._find(loader)
+        monitor.decided, monitor.settings = True, monitor.own.but(num_workers=2, prefetch_factor=2)
+        seconds = seconds_in_next(loader)
+        assert monitor.after.batches == BATCHES, "It did not keep its workers."
+        return seconds
+    finally:
+        hooks.uninstall()
+
+
+def main() -> None:
+    record, dataset = Record("guards"), Catalogue()
+    ways: list[Callable[[Any], float]] = [plain, from_auto, under_run]
+    for repeat in range(REPEATS):
+        for way in ways[:: (-1) ** repeat]:
+            record.once(f"{way.__name__}/{repeat}", way, dataset)
+    base = record.under("plain")
+    for way in ways[1:]:
+        shares = [(s - base[k]) / BATCH_SECONDS for k, s in record.under(way.__name__).items()]
+        error = statistics.stdev(shares) / REPEATS**0.5
+        print(f"{way.__name__}: {statistics.mean(shares):+.2%} (standard error {error:.2%})")
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    main()

@@ -1,0 +1,53 @@
+"""A script under `speedtune run` holds no more than it would alone."""
+
+import gc
+import weakref
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from speedtune.script.hooks import Hooks
+from speedtune.script.kept_batches import KeptBatches
+
+
+@pytest.mark.parametrize("width", [1, 2**15])
+def test_kept_batches_hold_no_descriptors(width):
+    rows, batches, process = (
+        torch.arange(120.0)[:, None].expand(-1, width),
+        KeptBatches(),
+        psutil.Process(),
+    )
+    before = process.num_fds()
+    kept = [batches.release(batch) for batch in DataLoader(rows, 2, num_workers=1)]
+    assert process.num_fds() - before < 20 and torch.equal(torch.cat(kept), rows)
+
+
+def test_large_batches_that_the_script_lets_go_are_not_copied():
+    batches, loader = KeptBatches(), DataLoader(torch.ones(40, 2**15), 2, num_workers=1)
+    assert all(batches.release(batch).is_shared() for batch in loader)
+
+
+def test_a_finished_dataset_is_freed():
+    class Shard:
+        file = None
+
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            self.file = self.file or open(__file__, "rb")  # noqa: SIM115
+            return self.file.read(1)
+
+    hooks, shards = Hooks(), []
+    hooks.install()
+    try:
+        for _ in range(3):
+            shards.append(weakref.ref(shard := Shard()))
+            assert len(list(DataLoader(shard, 4))) == 10
+        del shard
+        gc.collect()
+        assert not any(ref() for ref in shards)
+    finally:
+        hooks.uninstall()

@@ -1,0 +1,182 @@
+"""`tune` leaves the workers as they are where others would change the training, and says why."""
+
+import copy
+import itertools
+import pickle
+import random
+import time
+import warnings
+
+import numpy as np
+import programs
+import pytest
+import torch
+from hazards import Healthy
+from helpers import codes, tune
+from simulation import simulate
+from torch.utils.data import DataLoader, get_worker_info
+
+from speedtune import SpeedtuneWarning
+from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS
+
+
+def outcome(result):
+    return result.config.num_workers, codes(result) - {"short-budget"}
+
+
+def constant_seed(worker):
+    np.random.seed(7 + worker)
+
+
+def epoch_seed(worker):
+    np.random.seed(torch.initial_seed() % 2**32)
+
+
+class Pickable:
+    def __iter__(self):
+        return iter(random.sample(range(160), 160))
+
+    def __len__(self):
+        return 160
+
+
+ROWS, CROPS = programs.Rows(0), programs.DRAWING["NumPy draws"](0)
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        DataLoader(ROWS, 16, shuffle=True),
+        DataLoader(ROWS, 16, sampler=Pickable()),
+        DataLoader(ROWS, 16, worker_init_fn=constant_seed),
+        DataLoader(CROPS, 16, worker_init_fn=epoch_seed),
+        DataLoader(programs.Stream(0), 16),
+    ],
+)
+def test_a_clean_loader_gets_workers_and_no_warning(loader):
+    workers, said = outcome(simulate(loader))
+    assert workers > 1 and not said
+
+
+@pytest.mark.parametrize(
+    ("loader", "code"),
+    [
+        (DataLoader(CROPS, 16, worker_init_fn=constant_seed), "dormant-init"),
+        (DataLoader(ROWS, 16, worker_init_fn=lambda worker: 1 / 0), "dormant-init"),
+        (DataLoader(programs.Counting(0), 16), "carried-state"),
+        (DataLoader(programs.ReshufflingStream(0), 16), "carried-state"),
+        (DataLoader(ROWS, 16, sampler=programs.Resuming()), "sampler-resumes"),
+    ],
+)
+def test_workers_that_would_change_the_training_are_not_added(loader, code):
+    assert outcome(simulate(loader)) == (0, {code})
+
+
+def test_a_stream_with_a_length_keeps_its_number_of_batches():
+    result = simulate(DataLoader(programs.SizedStream(0), 16))
+    loader = result.loader()
+    assert outcome(result) == (1, {"stream-batch-count"}) and len(list(loader)) == len(loader)
+
+
+def test_a_stream_keeps_its_number_of_batches_in_a_job_of_several_ranks(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert outcome(simulate(DataLoader(programs.Stream(0), 16))) == (1, {"stream-batch-count"})
+
+
+def test_checkpoints_that_depend_on_the_workers_are_warned_of():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"id": range(400)}).to_iterable_dataset(num_shards=8)
+    result = simulate(DataLoader(stream, 16))
+    assert outcome(result)[1] == {"checkpointed-data"} and "num_workers=0" in result.warnings[0]
+    assert not outcome(simulate(DataLoader(stream, 16), num_workers=0))[1]
+
+
+def test_a_loader_that_saves_its_position_is_warned_of():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    assert "checkpointed-loader" in codes(simulate(StatefulDataLoader(ROWS, 16)))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "expected"),
+    [(ROWS, []), (CROPS, [DRAWS_DIFFER]), (programs.Stream(0), [ORDER_DIFFERS])],
+)
+def test_other_draws_or_another_order_are_told_once(dataset, expected):
+    notes = simulate(DataLoader(dataset, 16)).notes
+    assert [note for note in notes if note in (DRAWS_DIFFER, ORDER_DIFFERS)] == expected
+
+
+class Scaled(Healthy):
+    scale = 1
+
+    def __getitem__(self, index):
+        return index, self.scale, get_worker_info() is not None
+
+
+def test_a_write_that_added_workers_miss_is_reported_and_ends_them():
+    loader = simulate(DataLoader(Scaled(800), 16)).loader()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", SpeedtuneWarning)
+        for loader.dataset.scale in (2, 3):  # Between epochs, workers see it.
+            assert all(batch[1][0] == loader.dataset.scale and batch[2][0] for batch in loader)
+    with pytest.warns(SpeedtuneWarning, match=r"dataset.scale changed .*\[stale-batches\]"):
+        for _ in loader:
+            loader.dataset.scale += 1
+    for _, scale, in_worker in loader:
+        assert scale[0] == loader.dataset.scale and not in_worker[0]
+        loader.dataset.scale += 1
+
+
+@pytest.mark.parametrize(
+    "twin", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_of_a_tuned_loader_gives_the_users_batches(twin):
+    own = DataLoader(Scaled(160), 16, shuffle=True)
+
+    def epoch(loader):
+        torch.manual_seed(0)
+        return [(batch[0].tolist(), torch.rand(1).item()) for batch in loader]
+
+    tuned = twin(simulate(own).loader())
+    assert tuned.num_workers and len(iter(tuned)) == 10 and epoch(tuned) == epoch(own)
+
+
+@pytest.mark.timed
+def test_a_step_that_writes_the_dataset_gets_no_workers_and_is_undone():
+    class Replay(Healthy):
+        def __getitem__(self, index):
+            return *super().__getitem__(index), self.buffer[-1]
+
+    dataset, steps = Replay(800), itertools.count(1)
+    dataset.buffer = buffer = [0]
+
+    def step(batch):
+        time.sleep(0.002)
+        buffer.append(next(steps))
+
+    result = tune(dataset, 8, step=step, restore=[])
+    assert outcome(result) == (0, {"step-writes-data"}) and "dataset.buffer" in result.warnings[0]
+    assert next(steps) > 1 and dataset.buffer is buffer and buffer == [0]
+
+
+@pytest.mark.timed
+def test_a_collate_function_that_runs_the_model_gets_no_workers():
+    model = torch.nn.Linear(1, 1)
+
+    def label(samples):
+        return model(torch.tensor(samples)[:, :1].float()).detach()
+
+    result = tune(Healthy(800), 8, collate_fn=label, step=lambda _: None, restore=[model])
+    assert outcome(result) == (0, {"step-writes-data"})
+
+
+@pytest.mark.timed
+def test_the_first_call_in_a_process_draws_no_random_number(run_script):
+    source = """
+        import random, hazards, speedtune
+        state = random.getstate()
+        speedtune.tune(hazards.Healthy(400), 16, budget=2)
+        print(random.getstate() == state)
+    """
+    assert run_script(source, prefix=[])[0] == "True\n"
