@@ -40,9 +40,8 @@ WARNINGS = {
         "be stale. The loader keeps {limit}. Move the work that needs it into the step."
     ),
     "stale-batches": (
-        "{path} changed during an epoch, but workers have only a copy, so the rest of this epoch's "
-        "batches miss that. Later epochs load without workers. Change it between epochs, or pass "
-        "num_workers=0."
+        "{path} changed during an epoch, and workers can't follow that. {effect}. Change it "
+        "between epochs, or pass num_workers=0."
     ),
     "carried-state": (
         "Reading changes {path}, and later samples depend on it, but each worker starts from a "
@@ -139,9 +138,13 @@ DRAWS_DIFFER = (
     "The data draws random numbers, and those depend on the number of workers. A seeded run gets "
     "other draws than with your own settings, and so may the rest of the script."
 )
+ROUNDING_DIFFERS = (
+    "torch uses one thread in a worker, so sums in the data round differently there. A seeded run "
+    "may differ in the last digits from one with your own settings."
+)
 ORDER_DIFFERS = (
     "The order of samples depends on the workers here, so a seeded run may get another order than "
-    "with your own settings."
+    "with your own settings, and other random numbers."
 )
 
 

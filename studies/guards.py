@@ -2,21 +2,23 @@
 
     python studies/guards.py
 
-A plain DataLoader and a guarded one with the same two workers take turns, an epoch each. The step
-sleeps, so the time in next() is all that the training process spends on a batch. A run resumes from
-results/guards.jsonl.
+A plain DataLoader and a guarded one with the same two workers take turns, an epoch each. What counts
+is the training process's time in next(), without torch's exchange with the workers. That is the same
+work for both, and varies by more than the checks cost. A run resumes from results/guards.jsonl.
 """
 
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from stopwatch import Record
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, dataloader
 from torchvision import transforms
 
 from speedtune.loading.added_workers import guard_added_workers
@@ -41,16 +43,38 @@ class Catalogue:
         return self.transform(image), self.labels[index], self.files[index][1]
 
 
+@contextmanager
+def timing_torch() -> Iterator[list[float]]:
+    """Collects the time that torch takes to ask its workers for a batch, and to receive one."""
+    times: list[float] = []
+
+    def timed(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def method(*arguments: Any) -> Any:
+            start, known = time.perf_counter(), len(times)
+            try:
+                return stock(*arguments)
+            finally:
+                times[known:] = [time.perf_counter() - start]
+
+        return method
+
+    kind = dataloader._MultiProcessingDataLoaderIter
+    methods = {name: timed(getattr(kind, name)) for name in ("_next_data", "_try_put_index")}
+    with mock.patch.multiple(kind, **methods):
+        yield times
+
+
 def seconds_in_next(loader: Iterable[Any]) -> float:
-    """The mean for a batch, once the workers have started."""
-    batches, times = iter(loader), []
-    while True:
-        start = time.perf_counter()
-        batch = next(batches, None)
-        if batch is None:
-            return statistics.mean(times[10:])
-        times.append(time.perf_counter() - start)
-        time.sleep(BATCH_SECONDS)
+    """The mean for a batch, less torch's own part, once the workers have started."""
+    with timing_torch() as in_torch:
+        batches, times = iter(loader), []
+        while True:
+            in_torch.clear()
+            start = time.perf_counter()
+            if next(batches, None) is None:
+                return statistics.mean(times[10:])
+            times.append(time.perf_counter() - start - sum(in_torch))
+            time.sleep(BATCH_SECONDS)
 
 
 def plain(dataset: Any) -> float:

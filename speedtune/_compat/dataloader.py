@@ -92,18 +92,27 @@ def replace_indices(epoch: Any, indices: Any) -> None:
 
 
 @guarded()
-def read_sampler_lazily(epoch: Any, sampler: Any, indices: Any) -> None:
+def read_sampler_lazily(
+    epoch: Any, sampler: Any, indices: Any, give: Callable[[Any, Fetch], Any]
+) -> None:
     """For an epoch with workers and an empty sampler. It takes `indices`, which come from
-    `sampler`, but only once it is asked for a batch, as an epoch without workers would."""
-    own = weakref.proxy(epoch)  # A cycle would keep its workers alive after a `break`.
+    `sampler`, but only once it is asked for a batch, as an epoch without workers would.
 
-    def first_batch() -> Any:
-        del own._next_data
-        for _ in range(own._prefetch_factor * own._num_workers):
+    Each batch comes from `give(epoch, receive)`, where `receive(epoch)` is the workers' next one.
+    """
+    alive = weakref.ref(epoch)  # A cycle would keep its workers running after a `break`.
+    stock, unasked = (
+        type(epoch)._next_data,
+        iter(range(epoch._prefetch_factor * epoch._num_workers)),
+    )
+
+    def next_data() -> Any:
+        own: Any = alive()
+        for _ in unasked:
             own._try_put_index()
-        return own._next_data()
+        return give(own, stock)
 
-    vars(epoch).update(_index_sampler=sampler, _sampler_iter=indices, _next_data=first_batch)
+    vars(epoch).update(_index_sampler=sampler, _sampler_iter=indices, _next_data=next_data)
 
 
 def load_batch(epoch: Any, index: Any) -> Any:

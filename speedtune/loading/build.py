@@ -30,6 +30,11 @@ def is_stream(loader: Loader) -> bool:
     return isinstance(loader.dataset, IterableDataset)
 
 
+def has_custom_order(loader: Loader) -> bool:
+    parts = (loader.sampler, loader.batch_sampler)
+    return not all(each is None or type(each).__module__.startswith("torch.") for each in parts)
+
+
 def order_name(loader: Loader) -> str:
     """The attribute that a loader takes each batch's indices from."""
     return "sampler" if loader.batch_sampler is None else "batch_sampler"

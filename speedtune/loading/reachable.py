@@ -8,13 +8,15 @@ import argparse
 import array
 import collections
 import ctypes
-import dis
 import functools
 import gc
 import io
 import itertools
 import logging
+import math
+import pathlib
 import sys
+import time
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -27,55 +29,25 @@ from torch.utils.data import Dataset
 
 from speedtune._compat.torch_state import attribute_tables
 from speedtune.common.identity import LIBRARIES
+from speedtune.loading.bytecode import mentions
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, range)
 CONTAINERS = (dict, list, set, collections.deque)
 BUFFERS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__mro__[1])
-_OPAQUE = (*SCALARS, logging.Logger, logging.Handler, io.IOBase, types.CodeType, types.FrameType)
+_OPAQUE = (
+    *(*SCALARS, pathlib.PurePath, logging.Logger, logging.Handler, io.IOBase),
+    *(types.CodeType, types.FrameType),
+)
 _CODELESS = (argparse.Namespace, types.SimpleNamespace)
 _PROTOCOLS = frozenset(
     f"__{name}__"
     for name in ("call", "getitem", "getitems", "iter", "next", "len", "contains", "enter", "exit")
 )
-_COMPUTED_NAMES = frozenset(("getattr", "vars", "__dict__", "asdict", "attrgetter"))
+# By a class's module: an attribute that it holds, but whose contents it never reads.
+_UNREAD = {"transformers.data.data_collator": "model"}
 _MOST_OBJECTS = 4096
-_SHORT = 64  # The items of a container that come before everything else.
-
-
-@dataclass(frozen=True)
-class _Code:
-    """What a function's bytecode mentions."""
-
-    names: frozenset[str]
-    globals: tuple[str, ...]
-    imports: tuple[str, ...]
-    passes_self: bool  # Whether its first argument is used for more than its attributes.
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for each in code.co_consts:
-        if isinstance(each, types.CodeType):
-            yield from _nested(each)
-
-
-@functools.lru_cache(4096)
-def _read_code(code: types.CodeType) -> _Code:
-    ops = [op for each in _nested(code) for op in dis.get_instructions(each)]
-    first = code.co_varnames[:1]
-    return _Code(
-        frozenset(
-            op.argval for op in ops if isinstance(op.argval, str) and "FAST" not in op.opname
-        ),
-        tuple(dict.fromkeys(op.argval for op in ops if op.opname.endswith("_GLOBAL"))),
-        tuple(op.argval for op in ops if op.opname == "IMPORT_NAME"),
-        any(
-            op.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
-            and not set(first).isdisjoint(op.argval if type(op.argval) is tuple else [op.argval])
-            and not after.opname.endswith(("_ATTR", "_METHOD"))
-            for op, after in itertools.pairwise(ops)
-        ),
-    )
+_SHORT = 64  # A longer container's items are followed a few at a time, while time allows.
+_FEW = 8
 
 
 def _is_users(module_name: Any) -> bool:
@@ -101,6 +73,20 @@ def _is_large(value: Any) -> bool:
     if issubclass(type(value), np.ndarray | torch.Tensor):
         return bool(np.prod(value.shape) > 1024)
     return issubclass(type(value), CONTAINERS) and len(value) > 1024
+
+
+def _is_unread(thing: Any, name: str) -> bool:
+    return any(_UNREAD.get(each.__module__) == name for each in type(thing).__mro__)
+
+
+def _pairs(container: Any, base: Any, count: int) -> Iterator[tuple[Any, Any]]:
+    """Keys and items. A long sequence's come in an order that covers it evenly from the start."""
+    if count > _SHORT and base in (list, tuple):
+        step = next(n for n in itertools.count(int(0.618 * count)) if math.gcd(n, count) == 1)
+        places = (at * step % count for at in range(min(count, _MOST_OBJECTS)))
+        return ((at, base.__getitem__(container, at)) for at in places)
+    pairs = dict.items(container) if base is dict else enumerate(base.__iter__(container))
+    return iter(list(itertools.islice(pairs, _MOST_OBJECTS)))  # A thread may be adding to it.
 
 
 @dataclass
@@ -134,16 +120,24 @@ class _Object:
 
 
 class Reachable:
-    """`objects` and `variables` are what can be reached from `roots`, nearest first."""
+    """`objects` and `variables` are what can be reached from `roots`, nearest first.
 
-    def __init__(self, roots: Mapping[str, Any], skip: Iterable[Any] = ()) -> None:
+    `names` are those that the user's code among them mentions. `seconds` limits only how many of a
+    long container's items are followed.
+    """
+
+    def __init__(
+        self, roots: Mapping[str, Any], skip: Iterable[Any] = (), seconds: float = 0.01
+    ) -> None:
+        self._deadline = time.perf_counter() + seconds
         self.objects: list[Found] = []
         self._variables: dict[tuple[int, bool], Variables] = {}
         self._seen = {id(each): each for each in skip}
         self._users: dict[int, _Object] = {}
         self._names: set[str] = set()
+        self._computes_names, self._own_names, self._opened_at = False, 0, (0, 0, False)
         self._queue = collections.deque((path, each, True, False) for path, each in roots.items())
-        self._later: list[Iterator[tuple[str, Any, bool, bool]]] = []
+        self._later = collections.deque[Iterator[tuple[str, Any, bool, bool]]]()
         while len(self._seen) < _MOST_OBJECTS and (self._queue or self._refill()):
             with suppress(Exception):  # What can't be looked at is left out.
                 self._visit(*self._queue.popleft())
@@ -152,6 +146,10 @@ class Reachable:
     def variables(self) -> list[Variables]:
         return list(self._variables.values())
 
+    @property
+    def names(self) -> set[str]:
+        return self._names
+
     def iterator(self) -> str | None:
         """The path of a running iterator, whose position can't be seen from outside."""
         running = (each for each in self.objects if hasattr(type(each.thing), "__next__"))
@@ -159,17 +157,20 @@ class Reachable:
         return next((each.path for each in hidden if each.users), None)
 
     def _refill(self) -> bool:
-        known = -1
-        while not self._queue and known != (known := self._count_names()):
+        while not self._queue and self._opened_at != (known := self._known_names()):
+            self._opened_at = known
             for each in list(self._users.values()):
                 with suppress(Exception):
                     self._open(each)
-        while not self._queue and self._later:
-            self._queue.extend(self._later.pop(0))
+        while not self._queue and self._later and time.perf_counter() < self._deadline:
+            items = self._later.popleft()
+            with suppress(Exception):
+                self._queue.extend(itertools.islice(items, _FEW))
+                self._later.extend([items] if self._queue else [])
         return bool(self._queue)
 
-    def _count_names(self) -> int:
-        return len(self._names) + sum(len(each.names) for each in self._users.values())
+    def _known_names(self) -> tuple[int, int, bool]:
+        return len(self._names), self._own_names, self._computes_names
 
     def _follow(self, path: str, owner: Any, name: str, users: bool, whole: bool = False) -> None:
         group = self._variables.setdefault((id(owner), users), Variables({}, owner, users))
@@ -190,6 +191,7 @@ class Reachable:
         if issubclass(kind, types.ModuleType | type):
             if _is_users(thing.__module__ if issubclass(kind, type) else thing.__name__):
                 self._users[id(thing)] = _Object(path, thing, names={"__init__", "__new__"})
+                self._own_names += 1
             return None
         self.objects.append(Found(path, thing, users))
         if issubclass(kind, (torch.Tensor, np.ndarray, *BUFFERS)):
@@ -207,8 +209,8 @@ class Reachable:
 
     def _items(self, path: str, container: Any, users: bool, whole: bool) -> None:
         base: Any = next(k for k in (*CONTAINERS, tuple) if issubclass(type(container), k))
-        pairs = dict.items(container) if base is dict else enumerate(base.__iter__(container))
-        rest = iter(pairs)
+        length = base.__len__(container)
+        rest = _pairs(container, base, length)
 
         def take(count: int) -> Iterator[tuple[str, Any, bool, bool]]:
             for key, item in itertools.islice(rest, count):
@@ -217,8 +219,9 @@ class Reachable:
                     yield f"{path}[{key!r:.30}]", item, users, whole
 
         if first := list(take(_SHORT)):
-            self._queue.extend(first)
-            self._later.append(take(_MOST_OBJECTS))
+            self._queue.extend(first if length <= _SHORT else first[:_FEW])
+            if length > _SHORT:
+                self._later.append(itertools.chain(first[_FEW:], take(_MOST_OBJECTS)))
 
     def _function(self, path: str, function: types.FunctionType) -> None:
         code, users = function.__code__, _is_users_code(function)
@@ -226,8 +229,9 @@ class Reachable:
             with suppress(ValueError):  # It is empty.
                 self._follow(name if users else path, cell, "cell_contents", users)
         if users:
-            read = _read_code(code)
+            read = mentions(code)
             self._names |= read.names
+            self._computes_names |= read.computes_names
             for name in read.globals:
                 self._follow(name, function.__globals__, name, True)
             self._queue.extend((name, sys.modules.get(name), True, False) for name in read.imports)
@@ -239,15 +243,17 @@ class Reachable:
         if function and _is_users(type(owner).__module__):
             found = self._users.setdefault(id(owner), _Object(f"{path}.__self__", owner))
             self._enter(found, function)
+            self._own_names += 1
         else:
             self._queue.extend((path, each, users, False) for each in (owner, method.__func__))
 
     def _enter(self, found: _Object, method: types.FunctionType) -> None:
-        read = _read_code(method.__code__)
+        read, before = mentions(method.__code__), len(found.names)
         if not _is_users_code(method):
             found.names |= read.names
         elif read.passes_self:
             found.names |= _PROTOCOLS
+        self._own_names += len(found.names) - before
         self._queue.append((f"{found.path}.{method.__name__}", method, True, False))
 
     def _open(self, found: _Object) -> None:
@@ -260,7 +266,7 @@ class Reachable:
         if any("__getattr__" in vars(each) and _is_users(each.__module__) for each in classes):
             wanted.add("__getattr__")
         is_object = not issubclass(type(thing), types.ModuleType | type)
-        if is_object and (found.whole or self._names & _COMPUTED_NAMES):
+        if is_object and (found.whole or self._computes_names):
             members = (
                 name for each in classes if _is_users(each.__module__) for name in vars(each)
             )
@@ -272,6 +278,8 @@ class Reachable:
         found.done |= fresh
         for name in sorted(fresh & held.union(*map(vars, classes))):
             path, users = f"{found.path}.{name}", name in self._names or name not in found.names
+            if not users and _is_unread(thing, name):
+                continue
             for each in (each for each in classes if name in vars(each)):
                 if method := _function_in(vars(each)[name]):
                     self._enter(found, method)
@@ -299,7 +307,8 @@ class Reachable:
         for table in tables:
             for name, value in list(table.items()):
                 is_setting = isinstance(thing, Dataset) and type(value) in SCALARS
-                if "_hooks" not in name:  # A module has a dozen such dicts, all empty.
+                # A module has a dozen dicts of hooks, all empty.
+                if "_hooks" not in name and not _is_unread(thing, name):
                     self._follow(f"{path}.{name}", table, name, is_setting, whole)
         for name in slots:
             self._follow(f"{path}.{name}", thing, name, type(thing) is functools.partial, whole)

@@ -115,8 +115,8 @@ class _Memory:
     def place(self) -> tuple[int, int]:
         if isinstance(self._thing, np.ndarray):
             return self._place if self._place[0] else (self._thing.ctypes.data, self._thing.nbytes)
-        storage = self._thing.untyped_storage()
-        return storage.data_ptr(), storage.nbytes()
+        storage = self._thing.untyped_storage()  # A parameter may have moved to a device.
+        return (storage.data_ptr(), storage.nbytes()) if self._thing.is_cpu else (0, 0)
 
     def _view(self) -> Any:
         # Not Tensor.numpy(), which forbids resizing for good. A storage can also move.
@@ -147,8 +147,7 @@ def _memory_of(thing: Any) -> _Memory | None:
         return _Memory(thing) if is_plain and thing.layout == torch.strided else None
     while not thing.flags.forc and isinstance(thing.base, np.ndarray):
         thing = thing.base
-    in_memory = thing.flags.forc and thing.flags.writeable and not isinstance(thing, np.memmap)
-    return _Memory(thing) if in_memory else None
+    return _Memory(thing) if thing.flags.forc and thing.flags.writeable else None
 
 
 def _refill(container: Any, contents: Any) -> None:
@@ -210,7 +209,7 @@ class StateWatch:
     """
 
     def __init__(self, roots: Mapping[str, Any], seconds: float, copies: bool = False) -> None:
-        self.reached = Reachable(roots)
+        self.reached = Reachable(roots, seconds=seconds)
         self._each_time: list[_Part] = []
         self._in_turn = collections.deque[_Part]()
         spent = quick = 0.0
@@ -227,7 +226,7 @@ class StateWatch:
         self._checked_at, self._credit, self._all_are_current = time.perf_counter(), 0.0, True
 
     def writes(self, everything: bool = False) -> list[Write]:
-        """What has changed since it was last compared."""
+        """What has changed since it was last compared. A library may fill attributes lazily."""
         now, turns = time.perf_counter(), 0
         self._credit = min(self._credit + _SWEEP_SHARE * (now - self._checked_at), THOROUGH)
         self._checked_at = now
@@ -247,7 +246,7 @@ class StateWatch:
         found = [write for part, late in changed for write in part.writes(late)]
         for part, _ in changed:
             part.value = part.read()
-        return found
+        return [write for write in found if write.users or not write.fills]
 
     def undo(self) -> list[Write]:
         """Puts back what has changed in the user's own state, and returns all that had changed."""

@@ -16,9 +16,11 @@ from speedtune._compat.dataloader import Loader
 from speedtune.errors import last_line
 from speedtune.loading.build import order_name
 from speedtune.loading.state_watch import BRIEF, THOROUGH, StateWatch, data_of
+from speedtune.notices import ROUNDING_DIFFERS
 from speedtune.script import worker_safety
 from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.prefetcher import Prefetcher
+from speedtune.script.sample_rows import SampleRows
 
 Iterate = Callable[[Loader], Any]
 _WORTHWHILE_RUN = 6  # Batches between two misses. With fewer, loading ahead gains nothing.
@@ -30,6 +32,7 @@ class Epoch:
     """`stock` is torch's own iterator, and `settings` are those that loaded the latest batch."""
 
     stock: Any
+    took_over = False  # Whether it has had other workers than the script's own.
 
     def __init__(self, loader: Loader, monitor: LoaderMonitor) -> None:
         self.settings, self._monitor = monitor.own, monitor
@@ -63,6 +66,7 @@ class InPlaceEpoch(Epoch):
         self.stock = self._local = iterate(loader)
         self._prefetcher: Prefetcher | None = None
         self._watch: StateWatch | None = None
+        self._rows: SampleRows | None = None
         self._misses, self._checks = _Misses(), 0
 
     def __next__(self) -> Any:
@@ -130,19 +134,49 @@ class InPlaceEpoch(Epoch):
                     return []
                 prefetcher.predict(indices)
         else:
-            with monitor.handles.hidden():
-                seed, tuned = dataloader.seed_of(self.stock), monitor.tuned(self._loader)
-                prefetcher = self._prefetcher = Prefetcher(tuned, seed, monitor.new_salt())
-            prefetcher.confirm([index])
-            prefetcher.predict(indices)
-            self._watch, self._checks = StateWatch(data_of(self._loader), THOROUGH), 0
+            prefetcher = self._start_workers(index, indices)
         batch, report = prefetcher.take()
-        if report.wrote:  # The script has to see that write, so it loads this batch itself.
+        assert self._rows
+        if path := self._rows.changed(index, report.rows):
             self._stop_workers()
-            self._goes_on(worker_safety.loading_writes(report.wrote))
+            self._goes_on(worker_safety.loop_writes(path))
             return []
+        ignored = monitor.setup_writes if report.is_first else set()
+        if wrote := [path for path in report.wrote if path not in ignored]:
+            return [self._write_here(index, wrote, report.is_first)]
         self._misses.run += 1
-        return [monitor.received(batch, report)]
+        batch = monitor.received(batch, report)
+        if not (monitor.rounding_is_checked or report.drew):
+            monitor.rounding_is_checked = True
+            if worker_safety.rounds_differently(batch, lambda: self._load_watched(index)[0]):
+                monitor.note(ROUNDING_DIFFERS)
+        return [batch]
+
+    def _start_workers(self, index: Any, indices: Iterator[Any]) -> Prefetcher:
+        monitor = self._monitor
+        self._watch, self._checks = StateWatch(data_of(self._loader), THOROUGH), 0
+        self._rows = SampleRows(self._loader.dataset, self._watch.reached.objects)
+        with monitor.handles.hidden():
+            seed, tuned = dataloader.seed_of(self.stock), monitor.tuned(self._loader)
+            self._prefetcher = Prefetcher(tuned, seed, monitor.new_salt(), self._rows)
+        self._prefetcher.confirm([index])
+        self._prefetcher.predict(indices)
+        return self._prefetcher
+
+    def _load_watched(self, index: Any) -> tuple[Any, set[str]]:
+        """The batch, loaded in place while workers run, and what that wrote."""
+        assert self._watch
+        return self._load(index), {write.path for write in self._watch.writes(everything=True)}
+
+    def _write_here(self, index: Any, wrote: list[str], is_first: bool) -> Any:
+        """The script has to see what loading this batch writes, so it loads the batch itself."""
+        batch, here = self._load_watched(index)
+        if is_first and not here:
+            self._monitor.setup_writes.update(wrote)
+        else:
+            self._stop_workers()
+            self._goes_on(worker_safety.loading_writes(wrote[0]))
+        return batch
 
 
 class ReadAheadEpoch(Epoch):
@@ -187,7 +221,7 @@ class ReadAheadEpoch(Epoch):
     def _start_workers(self) -> None:
         if self._prefetcher:
             self._prefetcher.close()
-        self.settings = self._monitor.settings
+        self.settings, self.took_over = self._monitor.settings, True
         tuned, seed = self._monitor.tuned(self._loader), dataloader.seed_of(self.stock)
         self._prefetcher = Prefetcher(tuned, seed, None)
 

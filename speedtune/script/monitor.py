@@ -1,7 +1,9 @@
 """One loader of a running script, from its first batch to the line that says what became of it."""
 
 import itertools
+import pickle
 import sys
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -11,13 +13,13 @@ from speedtune.common.identity import hashed
 from speedtune.distributed.messaging import has_peers, own_rank
 from speedtune.errors import Unmeasurable, last_line
 from speedtune.loading.build import settings_of, with_fetching
+from speedtune.loading.kept_batches import KeptBatches
 from speedtune.machine.device import Device, device_in_use
 from speedtune.measure.step.runner import ObservedStep
 from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS
 from speedtune.report.formatting import duration
 from speedtune.script import decision, worker_safety
 from speedtune.script.decision import EarlierRun, Options, Vote
-from speedtune.script.kept_batches import KeptBatches
 from speedtune.script.lazy_handles import LazyHandles
 from speedtune.script.timings import BatchTimings, Window
 from speedtune.script.worker_side import Report
@@ -45,6 +47,10 @@ class LoaderMonitor:
         self.own = self.settings = settings_of(loader)
         self.rank, self._name = own_rank(), type(loader.dataset).__name__
         self.handles = LazyHandles()
+        self.setup_writes: set[str] = set()  # What a new worker writes, and the script does not.
+        self.rounding_is_checked = False
+        # A stream, and the batches of a whole epoch of it with the script's own settings.
+        self.own_epoch: tuple[weakref.ref[Any], int] | None = None
         self.before, self.after = BatchTimings(), BatchTimings()
         self.cut_short_at: int | None = None  # Where the script broke off its last epoch.
         self.given: int | None = None  # The batches of an epoch that has not reached its end.
@@ -89,6 +95,9 @@ class LoaderMonitor:
             f"warning: the loader made at {self.callers[0]} keeps its settings, as {reason}"
         )
 
+    def note(self, text: str) -> None:
+        self._say_once(f"note: {text}")
+
     def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
@@ -115,8 +124,10 @@ class LoaderMonitor:
 
     def received(self, batch: Any, report: Report) -> Any:
         """Makes a batch from a worker ready for the script."""
+        if report.unsendable:
+            raise pickle.PicklingError(f"A worker can't send its batch: {report.unsendable}")
         if report.drew:
-            self._say_once(f"note: {DRAWS_DIFFER}")
+            self.note(DRAWS_DIFFER)
         return self._kept.release(batch)
 
     def review(self, loader: Loader, position: int, writes: str | None) -> None:
@@ -124,6 +135,8 @@ class LoaderMonitor:
         recent, self._next_review = self._next_review // 2, 2 * self._next_review
         steps = min(recent, _SYNCED_STEPS) if self.device.accelerated else recent
         seen = self.before.window(recent, steps)
+        if self.cut_short_at and position > self.cut_short_at:  # That was only a peek.
+            self.cut_short_at = None
         try:
             at_stake = self.before.waited_seconds  # How many epochs follow is unknown.
             with suppress(TypeError, NotImplementedError):
@@ -166,7 +179,7 @@ class LoaderMonitor:
         names = (*_TUNED, "batch_indexing")
         self.settings = self.own.but(**{name: getattr(result.config, name) for name in names})
         for note in {DRAWS_DIFFER, ORDER_DIFFERS}.intersection(result.notes):
-            self._say_once(f"note: {note}")
+            self.note(note)
         kept = self.settings == self.own
         self.decided, self._status = True, f"nothing beat them ({source})" if kept else source
         if kept and any(each.code == "short-budget" for each in warnings):

@@ -14,6 +14,7 @@ from speedtune._compat import dataloader, workers
 from speedtune._compat.dataloader import Loader
 from speedtune.loading.build import order_name
 from speedtune.measure.isolation.reader_process import dumps
+from speedtune.script.sample_rows import SampleRows
 from speedtune.script.sampler_copy import SamplerCopy, is_same_index
 from speedtune.script.worker_side import Report, reporting
 
@@ -27,13 +28,15 @@ class _Batch:
 class Prefetcher:
     """It never reads the real sampler, and never gives a batch that the real one did not name."""
 
-    def __init__(self, loader: Loader, seed: int, salt: Any) -> None:
+    def __init__(
+        self, loader: Loader, seed: int, salt: Any, rows: SampleRows | None = None
+    ) -> None:
         # A generator of its own, so that the script's random numbers stay as they would have been.
         own: dict[str, Any] = {
             "generator": torch.Generator().manual_seed(seed),
             order_name(loader): (),
         }
-        fed = reporting(loader, salt, persistent_workers=False, in_order=True, **own)
+        fed = reporting(loader, salt, rows=rows, persistent_workers=False, in_order=True, **own)
         self._epoch = dataloader.start_epoch(fed)
         if salt is not None:  # The script can do without them, so a death must not raise in it.
             workers.stop_torch_watching(self._epoch)

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -22,6 +23,19 @@ from speedtune.script.epochs import Epoch, InPlaceEpoch, ReadAheadEpoch
 from speedtune.script.iterator import MonitoredIterator, Stopwatch
 from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.stream_epoch import StreamEpoch
+
+_PERSISTENT = "_speedtune_epoch"
+
+
+@dataclass
+class _Persistent:
+    """Kept on a loader with persistent workers, so that they end with it. Copies don't use it."""
+
+    owner: weakref.ref[Loader]
+    epoch: Epoch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
 
 
 def _is_training_thread() -> bool:
@@ -38,7 +52,6 @@ class LoaderRegistry:
         self._stopwatch = Stopwatch(self._options.environment.clock)
         self._by_kind: dict[str, LoaderMonitor] = {}
         self._by_loader = weakref.WeakKeyDictionary[Loader, LoaderMonitor]()
-        self._persistent = weakref.WeakKeyDictionary[Loader, Epoch]()
         self._said: set[str] = set()
         self._reports_in: int | None = None
 
@@ -48,14 +61,15 @@ class LoaderRegistry:
             monitor = self._find(loader)
         if monitor is None:
             return self._stock(loader)
-        epoch = self._persistent.get(loader)
-        if monitor.is_done and (epoch is None or epoch.settings == monitor.own):
+        kept = vars(loader).get(_PERSISTENT)
+        epoch = kept.epoch if kept and kept.owner() is loader else None
+        if monitor.is_done and not (epoch and epoch.took_over):
             return self._stock(loader)
         if epoch is None:
             indexed = ReadAheadEpoch if monitor.own.num_workers else InPlaceEpoch
             epoch = (StreamEpoch if is_stream(loader) else indexed)(loader, monitor)
             if monitor.own.persistent_workers:
-                self._persistent[loader] = epoch
+                vars(loader)[_PERSISTENT] = _Persistent(weakref.ref(loader), epoch)
         return MonitoredIterator(loader, epoch, monitor, self._stock, self._stopwatch)
 
     def _find(self, loader: Loader) -> LoaderMonitor | None:

@@ -8,11 +8,13 @@ import logging
 import os
 import pickle
 import random
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from speedtune._compat.dataloader import Loader
@@ -26,6 +28,7 @@ from speedtune.measure.isolation.reader_process import dumps
 _PATIENCE_SECONDS = 1.0
 _MESSAGE_SECONDS, _MESSAGE_ITEMS = 0.002, 32
 _ANY_DESCRIPTOR = range(2**31)
+_CHANGES = {f"os.{name}" for name in ("rename", "remove", "rmdir", "mkdir", "truncate", "system")}
 
 
 def shared_with_copies(loader: Loader) -> str | None:
@@ -34,7 +37,8 @@ def shared_with_copies(loader: Loader) -> str | None:
     for found in Reachable({name: getattr(loader, name)}, skip=[loader.dataset]).objects:
         kind = type(found.thing)
         in_shared_memory = kind is torch.Tensor and found.thing.is_cpu and found.thing.is_shared()
-        if in_shared_memory or kind.__module__.startswith("multiprocessing"):
+        in_file = isinstance(found.thing, np.memmap) and found.thing.mode in ("r+", "w+")
+        if in_shared_memory or in_file or kind.__module__.startswith("multiprocessing"):
             return found.path
     return None
 
@@ -43,15 +47,34 @@ def is_same_index(one: Any, other: Any) -> bool:
     if type(one) is type(other) is list and one and type(one[0]) is type(one[-1]) is int:
         with suppress(Exception):
             return bool(one == other)
-    return type(one) is type(other) and digest(one) == digest(other)
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(is_same_index, one, other))
+    if isinstance(one, dict):
+        return is_same_index(list(one.items()), list(other.items()))
+    return getattr(one, "shape", 0) == getattr(other, "shape", 0) and digest(one) == digest(other)
+
+
+def _refuse_changes(event: str, _: Any) -> None:
+    if event in _CHANGES:
+        raise PermissionError(event)
+
+
+def _leave_files_alone(pipe: Any) -> None:
+    """What the sampler prints or saves, the real one will too. If it needs to, prediction ends."""
+    import resource
+
+    descriptors.silence(pipe.fileno())
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))  # The standard streams, and no new one.
+    sys.addaudithook(_refuse_changes)
 
 
 def _run_ahead(pipe: Any, indices: Iterator[Any], random_state: Any) -> None:
     random.setstate(random_state)  # Python seeds it anew in a fork.
     torch.set_num_threads(1)
     logging.disable()
-    for stream in (1, 2):  # What the sampler prints, the real one will print too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    _leave_files_alone(pipe)
     items, due = list[bytes](), 0.0
     with suppress(Exception):  # The real one will raise it too, or else this was a wrong guess.
         for index in indices:

@@ -4,12 +4,15 @@ import ast
 import collections
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from speedtune._compat.dataloader import Loader
+from speedtune.common.nested import leaves
 from speedtune.loading.build import is_stream
 from speedtune.loading.state_watch import BRIEF, StateWatch, data_of
 from speedtune.measure.isolation.processes import start_method
@@ -38,8 +41,29 @@ def loading_writes(path: str) -> str:
     )
 
 
+def other_count(own: int, tuned: int) -> str:
+    return (
+        f"its stream gave {tuned} batches with more workers and {own} without, as one does that "
+        "packs samples itself. To use more workers, set num_workers yourself"
+    )
+
+
 def frozen_in_workers(path: str) -> str:
     return f"{path} has changed since its persistent workers started, and new ones would see that"
+
+
+def rounds_differently(from_worker: Any, load: Callable[[], Any]) -> bool:
+    """Whether `load` gives that batch with other last digits, as sums over more threads do."""
+
+    def floats(batch: Any) -> list[Any]:
+        tensors = (each for each in leaves(batch) if type(each) is torch.Tensor)
+        return [each for each in tensors if each.is_floating_point() and not each.is_sparse]
+
+    if torch.get_num_threads() > 1 and (theirs := floats(from_worker)):
+        with suppress(Exception):
+            pairs = zip(theirs, floats(load()), strict=True)
+            return any(not a.equal(b) and a.allclose(b, 1e-3, 1e-3) for a, b in pairs)
+    return False
 
 
 class SeenWrites:

@@ -1,25 +1,46 @@
 """What runs inside the workers of a tuned script, and what they report with each batch."""
 
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from speedtune._compat.dataloader import Loader, without_subclass
+from speedtune._compat.dataloader import Fetch, Loader, without_subclass, wrap_next_fetcher
 from speedtune.common.identity import hashed
+from speedtune.errors import last_line
 from speedtune.loading.state_watch import BRIEF, StateWatch
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import global_random_states, seed_globals
 from speedtune.measure.isolation.reader_process import dumps
+from speedtune.script.sample_rows import SampleRows
 
 
 @dataclass
 class Report:
+    is_first: bool = False  # A worker's first batch may write only to set that worker up.
     drew: bool = False  # Whether this worker has drawn random numbers.
-    wrote: str | None = None  # State that loading this batch changed, in the worker's copy alone.
+    wrote: tuple[str, ...] = ()  # State that loading this batch changed, in the worker's copy.
+    rows: dict[str, int] = field(default_factory=dict)  # From SampleRows, before it was loaded.
     rest: bytes | None = None  # In place of a batch: a stream's last samples, too few for one.
+    unsendable: str | None = None  # In place of a batch: why it can't be pickled.
+
+
+@dataclass
+class _Message:
+    """Arrives as `[batch, report]`. A queue would drop what it can't pickle, and never answer."""
+
+    batch: Any
+    report: Report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return pickle.loads, (bytes(ForkingPickler.dumps([self.batch, self.report])),)
+        except Exception as error:
+            return list, ((None, Report(unsendable=last_line(error))),)
 
 
 @dataclass
@@ -30,48 +51,62 @@ class _Worker:
     collate_fn: Callable[[Any], Any]
     salt: Any
     whole_batch: int
-    _drew: bool = False
+    rows: SampleRows | None
+    _next: Report = field(default_factory=lambda: Report(is_first=True))
     _states: dict[str, Any] = field(default_factory=dict)
     _watch: StateWatch | None = None
 
     def start(self, worker: int) -> None:
+        info: Any = get_worker_info()
         if self.salt is not None:
             descriptors.detach(descriptors.inherited(()))  # Files that were opened after tuning.
-            info: Any = get_worker_info()
             seed_globals(int(hashed([info.seed, self.salt])[:8], 16))
         if self.worker_init_fn:
             self.worker_init_fn(worker)
+        if self.rows:
+            self._note_rows(self.rows)
+        if self.salt is not None:
+            data = {"dataset": info.dataset, "collate_fn": self.collate_fn}
+            self._watch = StateWatch(data, BRIEF)
         self._states = global_random_states()
 
-    def collate(self, samples: Any) -> list[Any]:
-        report, batch = Report(), None
+    def _note_rows(self, rows: SampleRows) -> None:
+        def wrap(dataset: Any, source: Any, fetch: Fetch) -> tuple[Any, Fetch]:
+            def noting(index: Any) -> Any:
+                self._next.rows = rows.digests(index)
+                return fetch(index)
+
+            return source, noting
+
+        wrap_next_fetcher(wrap)
+
+    def collate(self, samples: Any) -> _Message:
+        report, batch = self._next, None
         if self.whole_batch and len(samples) < self.whole_batch:
             with suppress(Exception):  # Samples that can't be sent make a short batch after all.
                 report.rest = dumps(samples)
         if report.rest is None:
             batch = self.collate_fn(samples)
-        report.drew = self._drew = self._drew or global_random_states() != self._states
-        if self.salt is not None:
-            report.wrote = self._written()
-        return [batch, report]
-
-    def _written(self) -> str | None:
-        if self._watch is None:  # A worker's first batch only fills lazy attributes.
-            info: Any = get_worker_info()
-            self._watch = StateWatch(
-                {"dataset": info.dataset, "collate_fn": self.collate_fn}, BRIEF
-            )
-            return None
-        return next((w.path for w in self._watch.writes() if w.users and not w.fills), None)
+        report.drew = report.drew or global_random_states() != self._states
+        writes = self._watch.writes() if self._watch else []
+        report.wrote = tuple(each.path for each in writes if each.users and not each.fills)
+        self._next = Report(drew=report.drew)
+        return _Message(batch, report)
 
 
-def reporting(loader: Loader, salt: Any, whole_batch: int = 0, **attributes: Any) -> Loader:
+def reporting(
+    loader: Loader,
+    salt: Any,
+    whole_batch: int = 0,
+    rows: SampleRows | None = None,
+    **attributes: Any,
+) -> Loader:
     """A copy whose workers give `[batch, Report]`.
 
     `salt` is None if the script has workers of its own. Otherwise it differs for each start of
     workers, since the script may reuse the seed that it never meant for the dataset's draws.
     A stream's batch of fewer than `whole_batch` samples is left uncollated.
     """
-    worker = _Worker(loader.worker_init_fn, loader.collate_fn, salt, whole_batch)
+    worker = _Worker(loader.worker_init_fn, loader.collate_fn, salt, whole_batch, rows)
     hooks = {"worker_init_fn": worker.start, "collate_fn": worker.collate}
     return without_subclass(loader, **hooks, **attributes)

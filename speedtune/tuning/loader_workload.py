@@ -43,7 +43,9 @@ def _had_workers(request: Request) -> bool:
     return isinstance(request.source, DataLoader) and request.source.num_workers > 0
 
 
-def _loader(request: Request, settings: Settings, lengths: Indices | None) -> Loader:
+def _loader(
+    request: Request, settings: Settings, lengths: Indices | None, needs_workers: bool
+) -> Loader:
     base, untouched = request.base, request.base is request.source
     if untouched and (settings == request.own or build.why_fixed(base)):
         return base
@@ -51,7 +53,7 @@ def _loader(request: Request, settings: Settings, lengths: Indices | None) -> Lo
         lengths = find_lengths(base, request.lengths, settings.num_workers, request.cache)
         settings = settings.but(token_budget=token_budget(lengths, settings.batch_size or 1))
     loader = build.configure(base, settings, lengths)
-    if not (_had_workers(request) or request.is_fixed("num_workers")):
+    if not (needs_workers or _had_workers(request) or request.is_fixed("num_workers")):
         guard_added_workers(loader)
     return loader
 
@@ -154,7 +156,8 @@ class LoaderWorkload:
         )
 
     def builder(self, settings: Settings) -> Callable[[], Any]:
-        return partial(_loader, self.request, settings, self._lengths)
+        needs_workers = bool(self.findings.init_limit)
+        return partial(_loader, self.request, settings, self._lengths, needs_workers)
 
     def notes(self, winner: Settings) -> list[str]:
         differences = notes.on_differences(self.request, winner, bool(self._drawn), self.findings)

@@ -53,7 +53,9 @@ def on_differences(request: Request, winner: Settings, draws: bool, found: Findi
     splits_anew = is_stream(request.base) and max(1, old.num_workers) != max(1, new.num_workers)
     reorders = splits_anew or (found.order_moves and old.queue_depth != new.queue_depth)
     redraws = draws and old.num_workers != new.num_workers
-    return [DRAWS_DIFFER] * redraws + [ORDER_DIFFERS] * reorders
+    ends = "Each worker of a stream ends on its own short batch, so an epoch may have more batches."
+    more_ends = splits_anew and new.num_workers > max(1, old.num_workers) and new.batch_size != 1
+    return [DRAWS_DIFFER] * redraws + [ORDER_DIFFERS] * reorders + [ends] * more_ends
 
 
 def on_the_rates(request: Request, history: History, winner: Settings) -> list[str]:

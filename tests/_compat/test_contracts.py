@@ -93,8 +93,8 @@ def test_workers_load_the_batches_that_they_are_handed():
 
 def test_a_sampler_can_wait_for_the_first_batch():
     epoch, indices = iter(DataLoader(range(9), None, sampler=(), num_workers=1)), iter(range(6))
-    dataloader.read_sampler_lazily(epoch, range(6), indices)
-    assert next(indices) == 0 and len(epoch) == 6 and list(epoch) == [1, 2, 3, 4, 5]
+    dataloader.read_sampler_lazily(epoch, range(6), indices, lambda own, get: -get(own))
+    assert next(indices) == 0 and len(epoch) == 6 and list(epoch) == [-1, -2, -3, -4, -5]
 
 
 def test_a_replaced_start_finds_the_loader_that_calls_it():

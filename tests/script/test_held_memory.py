@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from speedtune.loading.kept_batches import KeptBatches
 from speedtune.script.hooks import Hooks
-from speedtune.script.kept_batches import KeptBatches
 
 
 @pytest.mark.parametrize("width", [1, 2**15])

@@ -222,7 +222,7 @@ def test_persistent_workers_and_a_subclass_that_cleans_up(registry):
         samples = list(loader)
         assert [sample[0] for sample in samples] == list(range(2000)) and samples[-1][2] > 1
     assert not ended
-    registry._persistent.clear()
+    vars(loader).pop("_speedtune_epoch")  # `ended` will keep the loader alive.
 
 
 @pytest.mark.timed

@@ -92,10 +92,11 @@ def test_checkpoints_that_depend_on_the_workers_are_warned_of():
     assert not outcome(simulate(DataLoader(stream, 16), num_workers=0))[1]
 
 
+@pytest.mark.timed
 def test_a_loader_that_saves_its_position_is_warned_of():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    assert "checkpointed-loader" in codes(simulate(StatefulDataLoader(ROWS, 16)))
+    assert "checkpointed-loader" in codes(tune(StatefulDataLoader(Healthy(400), 16)))
 
 
 @pytest.mark.parametrize(
@@ -114,15 +115,19 @@ class Scaled(Healthy):
         return index, self.scale, get_worker_info() is not None
 
 
-def test_a_write_that_added_workers_miss_is_reported_and_ends_them():
+def test_a_write_that_added_workers_would_miss_ends_them():
     loader = simulate(DataLoader(Scaled(800), 16)).loader()
     with warnings.catch_warnings():
         warnings.simplefilter("error", SpeedtuneWarning)
         for loader.dataset.scale in (2, 3):  # Between epochs, workers see it.
             assert all(batch[1][0] == loader.dataset.scale and batch[2][0] for batch in loader)
     with pytest.warns(SpeedtuneWarning, match=r"dataset.scale changed .*\[stale-batches\]"):
-        for _ in loader:
-            loader.dataset.scale += 1
+        seen = []
+        for indices, scale, _ in loader:
+            assert scale[0] == loader.dataset.scale
+            seen += indices.tolist()
+            loader.dataset.scale += len(seen) > 100
+    assert seen == list(range(800))
     for _, scale, in_worker in loader:
         assert scale[0] == loader.dataset.scale and not in_worker[0]
         loader.dataset.scale += 1

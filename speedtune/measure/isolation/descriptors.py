@@ -50,6 +50,17 @@ def detach(descriptors: Inherited) -> None:
             os.close(own)
 
 
+def silence(kept: int) -> None:
+    """Points all that is open for writing at /dev/null, except `kept`."""
+    import fcntl
+
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for fd in set(map(int, os.listdir("/dev/fd"))) - {kept}:
+        with suppress(OSError):
+            if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+                os.dup2(nowhere, fd)
+
+
 class Watch:
     """Tells which descriptors a read has gone through since this was made."""
 

@@ -35,7 +35,7 @@ def why_count_matters(loader: Loader, ends_are_merged: bool = False) -> CountMat
     """`ends_are_merged` is whether the workers' last samples will be batched together."""
     code, fix = "stream-batch-count", "Set num_workers yourself if"
     quota = getattr(loader.dataset, "__dict__", {}).get("nsamples")  # WebDataset's with_epoch().
-    if isinstance(quota, int) and quota > 0:
+    if isinstance(quota, int) and quota > 0 and hasattr(loader.dataset, "with_epoch"):
         cause = "each of them would give the whole length that with_epoch() sets"
         return CountMatters(code, cause, "Set num_workers yourself, and divide that length by it")
     if loader.batch_size == 1 or (ends_are_merged and loader.batch_size):

@@ -1,6 +1,7 @@
 """Experiments for a child process, on what workers would change from one epoch to the next."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.errors import WorkloadError
 from speedtune.loading.build import is_stream, order_name
+from speedtune.loading.bytecode import mentions
+from speedtune.loading.reachable import Reachable
+from speedtune.loading.state_watch import data_of
 from speedtune.measure.isolation.read_samples import (
     digest,
     global_random_states,
@@ -34,6 +38,29 @@ def first_digests(loader: Loader, keys: Sequence[Any]) -> list[bytes]:
         return seeded_digests(loader, keys)
     seed_globals(0)
     return list(map(digest, itertools.islice(samples(loader, keys), len(keys))))
+
+
+def named_generators(loader: Loader) -> set[str]:
+    """The global generators that the user's code seems to draw from, if only for rare samples."""
+    names = Reachable(data_of(loader)).names
+    python, numpy, torch = global_random_states()
+    found = {python, numpy} if "random" in names else set()
+    draws = any(re.fullmatch(r"rand(n|int|perm)?(_like)?", name) for name in names)
+    return found | {torch} if draws and "torch" in names else found
+
+
+def counters_of(loader: Loader) -> list[str]:
+    """The numbers that a stream's `__iter__` counts up, perhaps only at an epoch's end."""
+    code = getattr(getattr(type(loader.dataset), "__iter__", None), "__code__", None)
+    names = dict.fromkeys(mentions(code).counters if code and is_stream(loader) else ())
+    return [name for name in names if type(getattr(loader.dataset, name, None)) is int]
+
+
+def depends_on_counter(loader: Loader, name: str, keys: Sequence[Any]) -> bool:
+    """Whether counting it up changes how an epoch begins, where beginning one does not."""
+    first, second = (first_digests(loader, keys) for _ in range(2))
+    setattr(loader.dataset, name, getattr(loader.dataset, name) + 1)
+    return first == second != first_digests(loader, keys)
 
 
 @dataclass(frozen=True)

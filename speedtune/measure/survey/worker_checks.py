@@ -9,12 +9,19 @@ from typing import Any
 
 from speedtune._compat.dataloader import Loader
 from speedtune.errors import Unmeasurable, WorkloadError, last_line
-from speedtune.loading.build import is_stream
+from speedtune.loading.build import has_custom_order, is_stream
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import become_worker, pose_as_worker, seeded_digests
 from speedtune.measure.isolation.reader_process import Reader
 from speedtune.measure.survey.batch_counts import CountMatters
-from speedtune.measure.survey.epoch_effects import first_digests, openings, try_worker_init
+from speedtune.measure.survey.epoch_effects import (
+    counters_of,
+    depends_on_counter,
+    first_digests,
+    named_generators,
+    openings,
+    try_worker_init,
+)
 from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS, SampleCosts, read_seconds
 from speedtune.measure.survey.sharding import MOST_SHARDS, Sharding, find_sharding
 from speedtune.measure.survey.shared_state import SharedState, generator_states
@@ -114,10 +121,17 @@ class WorkerChecks:
         if effect.changes_samples and not self.own.num_workers:
             fix = "Leave it out, or set num_workers yourself if it is meant to"
             return found.stay(0, "dormant-init", effect="changes the samples", fix=fix)
-        return found.note_draws(self.seen.drawn)
+        return found.note_draws(self.seen.drawn or named_generators(self.loader))
 
     def carried_state(self) -> None:
         """Whether reading leaves something behind that the next epoch goes on from."""
+        for name in counters_of(self.loader):
+            with self.new_reader() as reader:
+                if self.findings.least_workers:
+                    reader.call(become_worker)
+                if reader.call(depends_on_counter, name, self.keys[:8]):
+                    path = f"dataset.{name}"
+                    return self.findings.stay(self.own.num_workers, "carried-state", path=path)
         if not self.seen.wrote or self.seen.drew:
             return
         keys, passes = self.keys[:8], []
@@ -133,8 +147,7 @@ class WorkerChecks:
 
     def sampler(self) -> None:
         """Workers call iter() on it twice, and read it ahead."""
-        parts = (self.loader.sampler, self.loader.batch_sampler)
-        if all(each is None or type(each).__module__.startswith("torch.") for each in parts):
+        if not has_custom_order(self.loader):
             return
         with self.new_reader() as one, self.new_reader() as other:
             one.submit(openings, 1, 2)

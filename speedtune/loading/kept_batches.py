@@ -3,7 +3,9 @@
 A tensor from a worker holds a file descriptor and shared memory for as long as it lives.
 """
 
+import gc
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,6 +21,14 @@ def _is_dense(leaf: Any) -> bool:
     return is_tensor and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_quantized)
 
 
+def _tensors(batch: Any, depth: int = 3) -> Iterator[Any]:
+    for leaf in leaves(batch):
+        if _is_dense(leaf):
+            yield leaf
+        elif depth and getattr(type(leaf), "__slots__", None):
+            yield from _tensors(gc.get_referents(leaf), depth - 1)
+
+
 class KeptBatches:
     """Moves small tensors to private memory, and large ones too once the script keeps them."""
 
@@ -29,7 +39,7 @@ class KeptBatches:
         self._alive = [refs for refs in self._alive if any(ref() is not None for ref in refs)]
         keeps = len(self._alive) >= _MOST_KEPT_BATCHES
         shared, copies = [], dict[int, tuple[Any, Any]]()
-        for tensor in filter(_is_dense, leaves(batch)):
+        for tensor in _tensors(batch):
             storage = tensor.untyped_storage()
             if not storage.is_shared():
                 continue
