@@ -2,11 +2,13 @@
 
     python studies/guards.py
 
-A plain DataLoader and a guarded one with the same two workers take turns, an epoch each. What counts
-is the training process's time in next(), without torch's exchange with the workers. That is the same
-work for both, and varies by more than the checks cost. A run resumes from results/guards.jsonl.
+A plain DataLoader and a guarded one, each with two workers, take turns for an epoch each. What
+counts is the training process's time in next(), without torch's exchange with the workers. That is
+the same work for both, and varies by more than the checks cost. The step either computes or sleeps.
+A run resumes from results/guards.jsonl.
 """
 
+import itertools
 import statistics
 import time
 import warnings
@@ -25,6 +27,7 @@ from speedtune.loading.added_workers import guard_added_workers
 from speedtune.script.hooks import Hooks
 
 BATCH_SECONDS, BATCHES, BATCH, REPEATS = 0.01, 400, 16, 7
+Step = Callable[[], None]
 
 
 class Catalogue:
@@ -41,6 +44,16 @@ class Catalogue:
     def __getitem__(self, index: int) -> Any:
         image = torch.from_numpy(self.table[index : index + 64].copy())[None]
         return self.transform(image), self.labels[index], self.files[index][1]
+
+
+def computes() -> None:
+    end, weights = time.perf_counter() + BATCH_SECONDS, torch.ones(64, 64)
+    while time.perf_counter() < end:
+        (weights @ weights).relu_()
+
+
+def sleeps() -> None:
+    time.sleep(BATCH_SECONDS)
 
 
 @contextmanager
@@ -64,36 +77,38 @@ def timing_torch() -> Iterator[list[float]]:
         yield times
 
 
-def seconds_in_next(loader: Iterable[Any]) -> float:
+def seconds_in_next(loader: Iterable[Any], step: Step) -> float:
     """The mean for a batch, less torch's own part, once the workers have started."""
     with timing_torch() as in_torch:
         batches, times = iter(loader), []
         while True:
             in_torch.clear()
             start = time.perf_counter()
-            if next(batches, None) is None:
+            batch = next(batches, None)
+            if batch is None:
                 return statistics.mean(times[10:])
             times.append(time.perf_counter() - start - sum(in_torch))
-            time.sleep(BATCH_SECONDS)
+            del batch
+            step()
 
 
-def plain(dataset: Any) -> float:
-    return seconds_in_next(DataLoader(dataset, BATCH, shuffle=True, num_workers=2))
+def plain(dataset: Any, step: Step) -> float:
+    return seconds_in_next(DataLoader(dataset, BATCH, shuffle=True, num_workers=2), step)
 
 
-def from_auto(dataset: Any) -> float:
+def from_auto(dataset: Any, step: Step) -> float:
     guard_added_workers(loader := DataLoader(dataset, BATCH, shuffle=True, num_workers=2))
-    return seconds_in_next(loader)
+    return seconds_in_next(loader, step)
 
 
-def under_run(dataset: Any) -> float:
+def under_run(dataset: Any, step: Step) -> float:
     hooks = Hooks(cache=False)
     hooks.install()
     try:
         loader = DataLoader(dataset, BATCH, shuffle=True)
         monitor = hooks.registry._find(loader)
         monitor.decided, monitor.settings = True, monitor.own.but(num_workers=2, prefetch_factor=2)
-        seconds = seconds_in_next(loader)
+        seconds = seconds_in_next(loader, step)
         assert monitor.after.batches == BATCHES, "It did not keep its workers."
         return seconds
     finally:
@@ -102,15 +117,18 @@ def under_run(dataset: Any) -> float:
 
 def main() -> None:
     record, dataset = Record("guards"), Catalogue()
-    ways: list[Callable[[Any], float]] = [plain, from_auto, under_run]
-    for repeat in range(REPEATS):
-        for way in ways[:: (-1) ** repeat]:
-            record.once(f"{way.__name__}/{repeat}", way, dataset)
-    base = record.under("plain")
-    for way in ways[1:]:
-        shares = [(s - base[k]) / BATCH_SECONDS for k, s in record.under(way.__name__).items()]
+    torch.set_num_threads(1)
+    ways = [plain, from_auto, under_run]
+    for step in (computes, sleeps):
+        for repeat in range(REPEATS):
+            for way in ways[:: (-1) ** repeat]:
+                record.once(f"{step.__name__}/{way.__name__}/{repeat}", way, dataset, step)
+    for step, way in itertools.product((computes, sleeps), ways[1:]):
+        base, own = (record.under(f"{step.__name__}/{each.__name__}") for each in (plain, way))
+        shares = [(own[repeat] - base[repeat]) / BATCH_SECONDS for repeat in own]
         error = statistics.stdev(shares) / REPEATS**0.5
-        print(f"{way.__name__}: {statistics.mean(shares):+.2%} (standard error {error:.2%})")
+        cost = f"{statistics.mean(shares):+.2%} (standard error {error:.2%})"
+        print(f"the step {step.__name__}, {way.__name__}: {cost}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """State that torch keeps out of its public interface."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,9 +25,9 @@ def attribute_tables(thing: Any) -> list[dict[str, Any]]:
     return _module_tables(thing) if issubclass(type(thing), torch.nn.Module) else []
 
 
-def write_count(tensor: torch.Tensor) -> int:
-    """It rises with each operation in place, except those on `.data` and in inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
+def write_counter(tensor: torch.Tensor) -> Callable[[], int]:
+    """It counts operations in place, except those on `.data` and in inference mode."""
+    return int if tensor.is_inference() else partial(getattr, tensor, "_version")
 
 
 def forget_unfinished_step(scaler: torch.amp.GradScaler) -> None:

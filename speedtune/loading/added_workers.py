@@ -19,7 +19,7 @@ from speedtune.loading.kept_batches import KeptBatches
 from speedtune.loading.state_watch import BRIEF, StateWatch, Write, data_of
 from speedtune.notices import warning
 
-_WRITTEN = "_speedtune_written"
+_WRITTEN, _KEPT = "_speedtune_written", "_speedtune_kept"
 
 
 class _WatchedEpoch:
@@ -31,7 +31,7 @@ class _WatchedEpoch:
         order = {"sampler": getattr(loader, order_name(loader))}
         self._order = StateWatch(order, BRIEF) if has_custom_order(loader) else None
         self._local: Iterator[Any] | None = None
-        self._kept = KeptBatches()
+        self._kept = vars(loader).setdefault(_KEPT, KeptBatches())
 
     def __next__(self) -> Any:
         try:

@@ -4,6 +4,8 @@ A tensor from a worker holds a file descriptor and shared memory for as long as 
 """
 
 import gc
+import math
+import os
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +16,7 @@ from speedtune.common.nested import leaves
 
 _SMALL_BYTES = 2**16  # Copying this much takes less time than receiving it did.
 _MOST_KEPT_BATCHES = 4
+_SPARE_DESCRIPTORS, _BATCHES_BETWEEN_COUNTS = 16, 32
 
 
 def _is_dense(leaf: Any) -> bool:
@@ -30,12 +33,26 @@ def _tensors(batch: Any, depth: int = 3) -> Iterator[Any]:
 
 
 class KeptBatches:
-    """Moves small tensors to private memory, and large ones too once the script keeps them."""
+    """Once descriptors pile up, it moves small tensors to private memory, and large ones too if
+    the script keeps them. Until then it does not look at a batch."""
 
     def __init__(self) -> None:
         self._alive: list[list[weakref.ref[Any]]] = []
+        self._batches, self._next_count, self._fewest, self._piled_up = 0, 1, math.inf, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeptBatches, ()
 
     def release(self, batch: Any) -> Any:
+        self._batches += 1
+        if self._batches == self._next_count and os.name == "posix" and not self._piled_up:
+            self._next_count += min(self._batches, _BATCHES_BETWEEN_COUNTS)
+            count = len(os.listdir("/dev/fd"))
+            self._fewest = min(self._fewest, count)
+            self._piled_up = count > self._fewest + _SPARE_DESCRIPTORS
+        return self._moved(batch) if self._piled_up else batch
+
+    def _moved(self, batch: Any) -> Any:
         self._alive = [refs for refs in self._alive if any(ref() is not None for ref in refs)]
         keeps = len(self._alive) >= _MOST_KEPT_BATCHES
         shared, copies = [], dict[int, tuple[Any, Any]]()

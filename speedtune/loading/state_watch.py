@@ -17,15 +17,17 @@ import numpy as np
 import torch
 
 from speedtune._compat.dataloader import Loader
-from speedtune._compat.torch_state import write_count
+from speedtune._compat.torch_state import write_counter
 from speedtune.loading.reachable import BUFFERS, CONTAINERS, SCALARS, Found, Reachable, Variables
 
 # Estimated seconds: of the parts that every check compares, and of all parts together.
 _EACH_TIME, BRIEF, THOROUGH = 25e-6, 1e-3, 30e-3
-_SWEEP_SHARE = 0.003  # Of the time, for comparing the other parts in turns.
+_SWEEP_SHARE = 0.002  # Of the time, for comparing the other parts in turns.
+_LEAST_SWEEP = 2e-4
 _LARGEST_COPY = 2**20  # A larger array is known by its checksum.
 _PROBES = 16
 _MISSING = object()
+_CALL: Any = getattr(operator, "call", operator.methodcaller("__call__"))  # Python 3.10 lacks it.
 
 
 def data_of(loader: Loader) -> dict[str, Any]:
@@ -61,6 +63,8 @@ class _Part:
     read: Callable[[], Any]
     put: Callable[[Any], object] | None = None
     value: Any = None
+    # Gives functions written in C, which return the same for as long as `read` would.
+    shortcuts: Callable[[], list[Callable[[], Any]]] | None = None
 
     def is_same(self) -> bool:
         return _equal(self.value, self.read())
@@ -77,6 +81,9 @@ class _VariablesPart(_Part):
         self._get, self._defaults = get, itertools.repeat(_MISSING)
         found = Found("", owner, variables.users)
         super().__init__(found, 4e-7 + 4e-8 * len(self._names), self._read, self._put)
+
+    def lookups(self) -> Iterator[Callable[[], Any]]:
+        return (partial(self._get, name, _MISSING) for name in self._names)
 
     def _read(self) -> tuple[Any, ...]:
         return tuple(map(self._get, self._names, self._defaults))
@@ -137,6 +144,12 @@ class _Memory:
         self._view()
         return bytes(self._probes.tobytes())
 
+    def shortcuts(self, only_probes: bool) -> list[Callable[[], Any]]:
+        """The address comes first, since the memory must not be read once the tensor has moved."""
+        whole = self._view()
+        read = (self._probes if only_probes else whole).tobytes
+        return [read] if isinstance(self._thing, np.ndarray) else [self._thing.data_ptr, read]
+
     def put(self, saved: bytes) -> None:
         self._view()[:] = np.frombuffer(saved, np.uint8)
 
@@ -171,17 +184,18 @@ def _container_parts(found: Found) -> Iterator[_Part]:
 def _array_parts(found: Found, places: set[tuple[int, int]], copies: bool) -> Iterator[_Part]:
     thing = found.thing
     if isinstance(thing, torch.Tensor):
-        yield _Part(found, 3e-7, partial(write_count, thing))
+        yield _Part(found, 3e-7, write_counter(thing))
     memory = _memory_of(thing)
     if memory is None or (place := memory.place()) in places or not all(place):
         return
     places.add(place)
     size, holds_objects = place[1], isinstance(thing, np.ndarray) and thing.dtype.hasobject
     if size > 4096:
-        yield _Part(found, 1.5e-6, memory.probes)
+        yield _Part(found, 1.5e-6, memory.probes, shortcuts=partial(memory.shortcuts, True))
     if size <= _LARGEST_COPY or copies:
         seconds = 1e-6 + size * (1e-10 if size <= _LARGEST_COPY else 5e-10)
-        yield _Part(found, seconds, memory.copy, None if holds_objects else memory.put)
+        put = None if holds_objects else memory.put
+        yield _Part(found, seconds, memory.copy, put, shortcuts=partial(memory.shortcuts, False))
     else:
         yield _Part(found, size * 5e-10, memory.checksum)
 
@@ -199,6 +213,31 @@ def _parts(reached: Reachable, copies: bool) -> Iterator[_Part]:
             elif issubclass(kind, BUFFERS):
                 size = memoryview(found.thing).nbytes
                 yield _Part(found, 4e-7 + size * 1e-10, partial(bytes, found.thing))
+
+
+class _Glance:
+    """Tells that none of some parts has changed, without running a line of Python for each.
+
+    A training step leaves the processor's caches cold, and that makes each line slow.
+    """
+
+    def __init__(self, parts: list[_Part]) -> None:
+        self._lookups: list[Callable[[], Any]] = []
+        self._reads: list[Callable[[], Any]] = []
+        for part in parts:
+            if isinstance(part, _VariablesPart):
+                self._lookups += part.lookups()
+            else:
+                self._reads += part.shortcuts() if part.shortcuts else [part.read]
+        self._objects, self._values = list(map(_CALL, self._lookups)), list(map(_CALL, self._reads))
+
+    def is_same(self) -> bool:
+        try:
+            return all(map(operator.is_, self._objects, map(_CALL, self._lookups))) and all(
+                map(operator.eq, self._values, map(_CALL, self._reads))
+            )
+        except Exception:  # Arrays that are not the same object.
+            return False
 
 
 class StateWatch:
@@ -223,6 +262,7 @@ class StateWatch:
                 part.value = part.read()
                 quick += part.seconds
                 (self._each_time if quick <= _EACH_TIME else self._in_turn).append(part)
+        self._glance = _Glance(self._each_time)
         self._checked_at, self._credit, self._all_are_current = time.perf_counter(), 0.0, True
 
     def writes(self, everything: bool = False) -> list[Write]:
@@ -230,7 +270,13 @@ class StateWatch:
         now, turns = time.perf_counter(), 0
         self._credit = min(self._credit + _SWEEP_SHARE * (now - self._checked_at), THOROUGH)
         self._checked_at = now
-        changed = [(part, False) for part in self._each_time if not part.is_same()]
+        changed = []
+        if not self._glance.is_same():
+            self._glance = _Glance(self._each_time)
+            changed = [(part, False) for part in self._each_time if not part.is_same()]
+        elif not everything and (not self._in_turn or self._credit < self._sweep_seconds()):
+            self._all_are_current = not self._in_turn
+            return []
         start = time.perf_counter()
         while turns < len(self._in_turn):
             part = self._in_turn[0]
@@ -248,6 +294,10 @@ class StateWatch:
             part.value = part.read()
         return [write for write in found if write.users or not write.fills]
 
+    def _sweep_seconds(self) -> float:
+        """Starting a sweep has a cost of its own, so it waits until it can do some work."""
+        return max(self._in_turn[0].seconds, _LEAST_SWEEP)
+
     def undo(self) -> list[Write]:
         """Puts back what has changed in the user's own state, and returns all that had changed."""
         changed = [part for part in (*self._each_time, *self._in_turn) if not part.is_same()]
@@ -258,4 +308,5 @@ class StateWatch:
                     part.put(copy.copy(part.value))
         for part in changed:
             part.value = part.read()
+        self._glance = _Glance(self._each_time)
         return found

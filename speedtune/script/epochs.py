@@ -71,9 +71,9 @@ class InPlaceEpoch(Epoch):
 
     def __next__(self) -> Any:
         monitor = self._monitor
-        if monitor.settings != self.settings:
+        if monitor.settings is not self.settings:
             self._switch()
-        if self.settings == monitor.own:
+        if self.settings is monitor.own:
             return next(self.stock)
         indices = dataloader.indices_of(self.stock)
         try:

@@ -82,7 +82,7 @@ class LoaderMonitor:
         return not self.decided and self.before.batches > self._next_review - _SYNCED_STEPS
 
     def timings(self, settings: Settings) -> BatchTimings:
-        return self.before if settings == self.own else self.after
+        return self.before if settings is self.own else self.after
 
     def keep(self, reason: str, warn: bool = False) -> None:
         """The script's own settings hold from here on."""
@@ -177,7 +177,8 @@ class LoaderMonitor:
             return self.keep("it could not be measured")
         source = "from the cache" if result.cached else f"tuned in {result.seconds:.1f} s"
         names = (*_TUNED, "batch_indexing")
-        self.settings = self.own.but(**{name: getattr(result.config, name) for name in names})
+        picked = self.own.but(**{name: getattr(result.config, name) for name in names})
+        self.settings = self.own if picked == self.own else picked  # Each batch compares by `is`.
         for note in {DRAWS_DIFFER, ORDER_DIFFERS}.intersection(result.notes):
             self.note(note)
         kept = self.settings == self.own

@@ -190,11 +190,12 @@ def test_a_modules_tables_hold_its_attributes():
 
 def test_writes_in_place_are_counted():
     tensor = torch.ones(2)
-    before = torch_state.write_count(tensor)
+    count = torch_state.write_counter(tensor)
+    before = count()
     tensor[0] = 3
-    assert torch_state.write_count(tensor) > before
+    assert count() > before
     with torch.inference_mode():
-        assert torch_state.write_count(torch.ones(2)) == 0
+        assert torch_state.write_counter(torch.ones(2))() == 0
 
 
 def test_a_scaler_forgets_a_step_that_was_cut_off():

@@ -4,6 +4,7 @@ import argparse
 import collections
 import functools
 import multiprocessing
+import pathlib
 
 import numpy as np
 import pytest
@@ -92,6 +93,41 @@ def test_what_the_loader_never_reads_may_change():
     assert not paths(watch, everything=True)
     trainer.width, options.size = 9, 2
     assert paths(watch) == {"collate_fn.__self__.width", "options.size"}
+
+
+def test_getattr_reads_only_the_name_that_it_is_given():
+    options = argparse.Namespace(size=1, step=0)
+    named, computed = (
+        watching(Reads(read))
+        for read in (lambda: getattr(options, "size", 1), lambda key: getattr(options, f"s{key}"))
+    )
+    options.step = 1
+    assert not paths(named) and paths(computed) == {"options.step"}
+
+
+def test_what_libraries_cache_or_only_hold_may_change():
+    from transformers import DataCollatorForSeq2Seq
+
+    files, model = [pathlib.Path("a") / "b"], torch.nn.Linear(2, 2)
+    watch = watching(Reads([files, DataCollatorForSeq2Seq(None, model)]))
+    str(files[0]), model.bias.data.add_(1)
+    assert not paths(watch, everything=True)
+
+
+def test_a_long_list_of_records_is_covered_evenly():
+    records = [{"label": 0} for _ in range(100_000)]
+    watch = watching(Reads(records))
+    for record in records[70_000:]:
+        record["label"] = 1
+    assert paths(watch)
+
+
+def test_a_tensor_that_moves_is_read_at_its_new_place():
+    watch = watching(Reads(weights := torch.zeros(10**6)))
+    weights.data = torch.ones(8)
+    assert paths(watch)
+    weights.data.add_(1)
+    assert paths(watch)
 
 
 def test_an_equal_value_is_no_write():

@@ -15,13 +15,13 @@ from speedtune.script.hooks import Hooks
 @pytest.mark.parametrize("width", [1, 2**15])
 def test_kept_batches_hold_no_descriptors(width):
     rows, batches, process = (
-        torch.arange(120.0)[:, None].expand(-1, width),
+        torch.arange(400.0)[:, None].expand(-1, width),
         KeptBatches(),
         psutil.Process(),
     )
     before = process.num_fds()
     kept = [batches.release(batch) for batch in DataLoader(rows, 2, num_workers=1)]
-    assert process.num_fds() - before < 20 and torch.equal(torch.cat(kept), rows)
+    assert process.num_fds() - before < 50 and torch.equal(torch.cat(kept), rows)
 
 
 def test_large_batches_that_the_script_lets_go_are_not_copied():

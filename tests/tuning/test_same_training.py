@@ -9,6 +9,7 @@ import warnings
 
 import numpy as np
 import programs
+import psutil
 import pytest
 import torch
 from hazards import Healthy
@@ -40,6 +41,19 @@ class Pickable:
         return 160
 
 
+class CountsAtItsEnd(programs.Stream):
+    epoch = 0
+
+    def __iter__(self):
+        yield from random.Random(self.epoch).sample(self.indices(), len(self.indices()))
+        self.epoch += 1
+
+
+class RarelyDraws(Healthy):
+    def __getitem__(self, index):
+        return np.random.rand() if index == 10**6 - 7 else 0.0
+
+
 ROWS, CROPS = programs.Rows(0), programs.DRAWING["NumPy draws"](0)
 
 
@@ -63,6 +77,8 @@ def test_a_clean_loader_gets_workers_and_no_warning(loader):
     [
         (DataLoader(CROPS, 16, worker_init_fn=constant_seed), "dormant-init"),
         (DataLoader(ROWS, 16, worker_init_fn=lambda worker: 1 / 0), "dormant-init"),
+        (DataLoader(RarelyDraws(10**6), 16, worker_init_fn=constant_seed), "dormant-init"),
+        (DataLoader(CountsAtItsEnd(0), 16), "carried-state"),
         (DataLoader(programs.Counting(0), 16), "carried-state"),
         (DataLoader(programs.ReshufflingStream(0), 16), "carried-state"),
         (DataLoader(ROWS, 16, sampler=programs.Resuming()), "sampler-resumes"),
@@ -145,6 +161,25 @@ def test_a_copy_of_a_tuned_loader_gives_the_users_batches(twin):
 
     tuned = twin(simulate(own).loader())
     assert tuned.num_workers and len(iter(tuned)) == 10 and epoch(tuned) == epoch(own)
+
+
+def test_a_sampler_that_the_loop_feeds_is_reported():
+    class Curriculum(Pickable):
+        limit = 9
+
+        def __iter__(self):
+            return (index % self.limit for index in range(1600))
+
+    loader = simulate(DataLoader(ROWS, 16, sampler=(sampler := Curriculum()))).loader()
+    with pytest.warns(SpeedtuneWarning, match="limit changed .* missed the change"):
+        for _ in loader:
+            sampler.limit += 1
+
+
+def test_a_loop_may_keep_the_batches_of_added_workers():
+    loader, before = simulate(DataLoader(Scaled(800), 16)).loader(), psutil.Process().num_fds()
+    kept = [batch for _ in range(3) for batch in loader]
+    assert len(kept) == 150 and psutil.Process().num_fds() - before < 60
 
 
 @pytest.mark.timed
