@@ -67,7 +67,7 @@ def replace_start(loader: Loader, start: Callable[[], Iterator[Any]]) -> Callabl
 @guarded()
 def starting_loader() -> Loader:
     """Inside a function that was given to `replace_start`: the loader that is calling it."""
-    frame: Any = sys._getframe()
+    frame: Any = sys._getframe(1)  # Its own would refer to itself, and keep the epoch alive.
     while not isinstance(loader := frame.f_locals.get("self"), DataLoader):
         frame = frame.f_back
     return loader

@@ -107,8 +107,8 @@ def test_a_handle_for_each_process_keeps_its_workers(both):
 
 @pytest.mark.timed
 def test_a_batch_that_cannot_be_pickled_is_loaded_in_place(both):
-    dataset = Slow(lambda at: {at: 0}.keys() if at == 300 else [at])
-    plain, tuned, said = both(lambda: [*map(str, DataLoader(dataset, 4, collate_fn=list))])
+    dataset = Slow(lambda at: memoryview(b"rare") if at == 300 else at)
+    plain, tuned, said = both(lambda: list(DataLoader(dataset, 4, collate_fn=list)))
     assert plain == tuned and "can't send its batch" in said
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import multiprocessing
 import pickle
 import random
 import time
@@ -174,6 +175,13 @@ def test_a_sampler_that_the_loop_feeds_is_reported():
     with pytest.warns(SpeedtuneWarning, match="limit changed .* missed the change"):
         for _ in loader:
             sampler.limit += 1
+
+
+def test_added_workers_end_at_a_break():
+    for _ in simulate(DataLoader(ROWS, 16)).loader():
+        assert multiprocessing.active_children()
+        break
+    assert not multiprocessing.active_children()
 
 
 def test_a_loop_may_keep_the_batches_of_added_workers():
