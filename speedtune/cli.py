@@ -67,6 +67,7 @@ def _check_writable(path: Path) -> None:
 def _auto(flags: dict[str, Any], as_json: bool, quiet: bool) -> int:
     from speedtune.api import tune
     from speedtune.distributed.messaging import own_rank
+    from speedtune.machine.device import start_device
     from speedtune.sources.options import read_options
     from speedtune.sources.targets import open_job
 
@@ -79,6 +80,7 @@ def _auto(flags: dict[str, Any], as_json: bool, quiet: bool) -> int:
             print(f"speedtune: tuning {job.description}", file=sys.stderr)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SpeedtuneWarning)
+            start_device(job.arguments.get("device"))
             result = tune(job.data, verbose=not quiet, **job.arguments)
     if own_rank():
         return int(result.samples_per_second is None)

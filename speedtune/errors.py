@@ -28,9 +28,13 @@ class SpeedtuneWarning(UserWarning):
     """The category of every warning that speedtune issues."""
 
 
-def last_line(error: BaseException) -> str:
+def last_line(error: object) -> str:
     """The cause in an error whose text is a traceback."""
     return str(error).strip().rpartition("\n")[2]
+
+
+def first_sentence(error: object) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
 
 
 def user_traceback(error: BaseException) -> str:

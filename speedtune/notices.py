@@ -88,6 +88,10 @@ WARNINGS = {
         "Pinning skips the tensors inside {kind}, so it can't help. "
         "Give that class a pin_memory() method."
     ),
+    "unpinnable-batch": (
+        "Pinning a batch raised an error ({cause}), so pin_memory is ruled out. To try it, "
+        "return dense, contiguous CPU tensors from collate_fn."
+    ),
     "fixed-workers-unsafe": (
         "num_workers={fixed} is kept because you asked for it, but only {limit} is known to be "
         "safe. Leave num_workers out, or make the dataset safe for more workers."
@@ -117,6 +121,10 @@ WARNINGS = {
     # How far the result can be trusted.
     "not-measured": "Nothing was measured, and {outcome}: {reason}",
     "short-budget": "The budget of {budget:g} s {effect}. Raise budget.",
+    "unsettled-step": (
+        "The step's time never settled, as when it compiles again for each shape. The figures are "
+        "rough, and were not cached. Pad batches to a few shapes, or compile with dynamic=True."
+    ),
     "no-lengths": "Batching by length was not tried: {reason}. Pass lengths=, or raise budget.",
     "unlisted-state": (
         "The step used {kind}, which is not in restore. Its parameters and state were put back, "

@@ -10,13 +10,15 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from speedtune.machine.limits import Limits
 from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
 from speedtune.settings import Settings
+
+PINNED_BYTES_PER_SECOND, PAGED_BYTES_PER_SECOND = 20e9, 6e9  # To the device.
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,8 @@ class Epoch:
         world, settings = self.world, self.settings
         gain = world.bucket_gain if settings.sampling == "bucket" else 1.0
         pinned = settings.pin_memory and settings.num_workers
-        copy = self.bytes / (20e9 if pinned else 6e9) if world.accelerator else 0.0
+        speed = PINNED_BYTES_PER_SECOND if pinned else PAGED_BYTES_PER_SECOND
+        copy = self.bytes / speed if world.accelerator else 0.0
         yield self.cores, world.step_overhead
         yield self.timers, copy + world.step * self.size / gain
 
@@ -215,7 +218,12 @@ class SimulatedBench:
         cpu = self.world.cpu / (self.world.cpu + self.world.wait) * float(run.fetch_seconds.mean())
         steps, weight = run.consume_seconds, int(self.world.sample_bytes * size)
         costs = (cpu, steps, self.world.step_overhead, weight, weight, 2)
-        return Probe(run, *costs, self.now - began, 1, steps.mean())
+        probe = Probe(run, *costs, self.now - began, 1, steps.mean())
+        if not self.world.accelerator:
+            return probe
+        self.now += max(seconds, 2 * steps.mean())
+        pinned = steps - weight / PAGED_BYTES_PER_SECOND + weight / PINNED_BYTES_PER_SECOND
+        return replace(probe, pinned_step_seconds=pinned, pinned_bytes=1 << weight.bit_length())
 
     def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
         epoch = Epoch(self.world, settings, self.rng, seconds)

@@ -1,5 +1,6 @@
 """State that torch keeps out of its public interface."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 
 from speedtune._compat.contracts import guarded
+
+_STOCK_NAMES = frozenset(vars(torch.nn.Module()))
 
 
 @guarded()
@@ -23,6 +26,24 @@ def _module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
 def attribute_tables(thing: Any) -> list[dict[str, Any]]:
     """Where a module keeps the attributes that are not in its `__dict__`."""
     return _module_tables(thing) if issubclass(type(thing), torch.nn.Module) else []
+
+
+def own_attributes(thing: Any) -> dict[str, Any]:
+    """An object's attributes, without the tables and hooks that every module has."""
+    stock = _STOCK_NAMES if isinstance(thing, torch.nn.Module) else ()
+    return {k: v for k, v in getattr(thing, "__dict__", {}).items() if k not in stock}
+
+
+def graphs_compiled() -> int:
+    """By torch.compile so far. Asking doesn't import the compiler."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
+def release_pinned_cache() -> None:
+    """The public call is recent."""
+    older = getattr(torch._C, "_host_emptyCache", lambda: None)
+    getattr(torch.accelerator, "empty_host_cache", older)()
 
 
 def write_counter(tensor: torch.Tensor) -> Callable[[], int]:

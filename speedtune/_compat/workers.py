@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from traceback import walk_tb
+from types import TracebackType
 from typing import Any
 
 from torch.utils.data import IterDataPipe, dataloader
@@ -10,6 +11,17 @@ from torch.utils.data import IterDataPipe, dataloader
 from speedtune._compat.contracts import guarded
 
 _torch: Any = dataloader
+
+
+class WatchedWorkerInfo(_torch._utils.worker.WorkerInfo):  # type: ignore[misc]
+    """torch's own record, which also notes whether anyone asks for the worker count."""
+
+    asked = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "num_workers":
+            object.__setattr__(self, "asked", True)
+        return super().__getattribute__(name)
 
 
 def act_as_worker(loader: Any, info: Any) -> object:
@@ -51,6 +63,10 @@ def watch_workers(epoch: Any, polled: Callable[[bool], None]) -> None:
     vars(epoch)["_try_get_data"] = poll
 
 
+def is_pin_thread(traceback: TracebackType | None) -> bool:
+    return any(frame.f_code.co_name == "_pin_memory_loop" for frame, _ in walk_tb(traceback))
+
+
 @guarded()
 def end_blocked_read(epoch: Any) -> None:
     """Frees a caller that waits for the rest of a dead worker's message."""
@@ -67,11 +83,12 @@ def stop_workers(epoch: Any, kill: Callable[[], None] | None = None) -> None:
         epoch._shutdown_workers()
     elif not epoch._shutdown:
         epoch._shutdown = True
-        if hasattr(epoch, "_pin_memory_thread"):
+        if pin_thread := getattr(epoch, "_pin_memory_thread", None):
             epoch._pin_memory_thread_done_event.set()
-            epoch._pin_memory_thread.join(0.1)
         kill()
         end_blocked_read(epoch)
+        if pin_thread:
+            pin_thread.join(1)
         for queue in epoch._index_queues:
             queue._buffer.clear()  # Its feeder thread can't end while it is blocked on a full pipe.
             while os.name == "posix" and queue._reader.poll(0.002):

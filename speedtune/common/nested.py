@@ -1,6 +1,7 @@
-"""Looks inside samples and batches of any shape."""
+"""Looks inside samples and batches of any shape, and through the heap."""
 
 import dataclasses
+import gc
 from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any
@@ -43,3 +44,8 @@ def sample_length(sample: Any) -> int:
         elif isinstance(leaf, str | bytes):
             strings.append(len(leaf))
     return max(arrays) or max(strings)
+
+
+def instances_of(kind: type) -> list[Any]:
+    """All that the process holds. It goes by `type`, since `isinstance` would wake lazy proxies."""
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]

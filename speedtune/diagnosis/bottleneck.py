@@ -14,9 +14,10 @@ _MOST_ADVICE = 3
 
 
 def _ceiling(pipeline: Pipeline, runs: Sequence[Run], rate: float) -> float:
-    """The rate of the step on loaded batches. Runs without workers have timed just that."""
+    """The rate of the step on loaded batches. A run in which nothing overlaps has timed that."""
     probe = pipeline.probes[runs[0].settings.batching]
-    steps = [probe.step_seconds] if runs[0].settings.num_workers else []
+    overlaps = runs[0].settings.num_workers or probe.queued_seconds
+    steps = [probe.ceiling_seconds(runs[0].settings)] if overlaps else []
     steps = steps or [run.consume_seconds for run in runs]
     seconds = statistics.mean(float(each.mean()) for each in steps)
     return max(rate, probe.run.samples_per_batch / max(seconds, 1e-9))

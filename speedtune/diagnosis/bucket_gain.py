@@ -15,6 +15,7 @@ from speedtune.loading.samplers import BucketSampler
 from speedtune.measure.isolation.read_samples import samples
 from speedtune.measure.isolation.reader_process import dumps
 from speedtune.measure.step.runner import StepRunner
+from speedtune.measure.step.warm_up import lone_step
 
 _BATCHES = 200
 _BATCHES_READ = 4  # From this many on, the shortest quarter of the samples fills a batch.
@@ -68,10 +69,9 @@ def step_share(found: Widths, runner: StepRunner | None, step_seconds: float) ->
     if runner and found.batches:
         with runner.trial():
             for width, batch in [next(iter(found.batches.items())), *found.batches.items()]:
-                loaded, start = pickle.loads(batch), time.perf_counter()
-                runner.take(loaded)
-                runner.device.synchronize()
-                known[width] = time.perf_counter() - start
+                if (step := lone_step(runner, pickle.loads(batch))).compiled:
+                    step = lone_step(runner, pickle.loads(batch))
+                known[width] = step.seconds
         del known[0]
     known = {width: seconds for width, seconds in known.items() if width < usual}
     longest = float(found.random.max()) + 1

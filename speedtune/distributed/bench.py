@@ -14,6 +14,7 @@ from speedtune.search.space import Space
 from speedtune.settings import Settings
 
 _PACE_HOLDS = 0.97  # The share of the winner's rate that a rank with fewer workers must keep.
+_SIZES = ("batch_bytes", "shared_bytes", "pinned_bytes", "tensors", "seconds")
 
 
 @dataclass
@@ -69,7 +70,10 @@ def _obey(bench: Bench, runner: SyncedStep, order: _Order) -> list[Any]:
             runner.finish(failed=True)
         finally:
             raise error
-    runner.finish(isinstance(outcome, TrialFailed))
+    try:
+        runner.finish(isinstance(outcome, TrialFailed))
+    except TrialFailed as failure:
+        outcome = TrialFailed(failure.fault, str(failure))
     return runner.channel.gather(outcome, everywhere=False)
 
 
@@ -111,7 +115,7 @@ class DistributedBench:
             for rank, probe in zip(self.ranks, probes, strict=True):
                 rank.probes[batching] = probe
             slowest = max(probes, key=lambda p: p.run.fetch_seconds.mean() + p.step_seconds.mean())
-            sizes = _each_field(max, probes, "batch_bytes", "shared_bytes", "tensors", "seconds")
+            sizes = _each_field(max, probes, *_SIZES)
             self._probes[batching] = replace(slowest, **sizes)
         return self._probes[batching]
 

@@ -7,6 +7,7 @@ from unittest import mock
 from speedtune._compat.dataloader import copied
 from speedtune.common.parsers import check_names
 from speedtune.errors import UsageError
+from speedtune.integrations.trainer_step import refuse_sharded, training_step
 from speedtune.machine.environment import ENVIRONMENT
 from speedtune.measure.isolation.processes import refuse_while_bootstrapping
 from speedtune.notices import warning
@@ -36,7 +37,7 @@ def tune_trainer(
     verbose: bool = True,
     **arguments: Any,
 ) -> Any:
-    """Tunes against the model's forward and backward pass. Updates `trainer.args` and returns it.
+    """Tunes against the Trainer's own training step. Updates `trainer.args` and returns it.
 
     Args:
         batch_size: per-device sizes to search. "auto" is those near the Trainer's own that divide
@@ -47,7 +48,8 @@ def tune_trainer(
     """
     refuse_while_bootstrapping()
     check_names(arguments, (*_SETTINGS, "budget", "cache", "storage"), "argument")
-    loader, args, model = _plain_loader(trainer), trainer.args, trainer.model
+    refuse_sharded(trainer)
+    loader, args = _plain_loader(trainer), trainer.args
     own, devices = args.per_device_train_batch_size, max(1, args.n_gpu)
     effective = own * args.gradient_accumulation_steps
     if batch_size == "auto" and keep_effective_batch:
@@ -57,15 +59,9 @@ def tune_trainer(
     if batch_size is not None:
         arguments["batch_size"] = batch_size
 
-    def step(batch: Any) -> None:
-        model.train()
-        with trainer.accelerator.autocast():
-            loss = trainer.compute_loss(model, trainer._prepare_inputs(batch))
-        loss.mean().backward()
-        model.zero_grad()
-
-    arguments |= {"step": step, "restore": [model], "device": args.device}
-    result, warnings = Session(parse(loader, arguments, ENVIRONMENT.get()), verbose).run()
+    with training_step(trainer, effective * devices) as (step, restore):
+        arguments |= {"step": step, "restore": restore, "device": args.device}
+        result, warnings = Session(parse(loader, arguments, ENVIRONMENT.get()), verbose).run()
     changes = {f"dataloader_{name}": getattr(result.config, name) for name in _SETTINGS}
     if batch_size is not None and (size := result.config.batch_size or own) != own:
         changes["per_device_train_batch_size"] = trainer._train_batch_size = size

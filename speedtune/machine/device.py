@@ -1,8 +1,13 @@
-"""The device that batches go to. All that depends on the kind of accelerator is here."""
+"""The device that batches go to. All that depends on the kind of accelerator is here.
 
+Nothing here starts an accelerator unless its name says so. Once one has started, no process that is
+forked later can use it, and some launchers fork their ranks after the loaders are made.
+"""
+
+import collections
 import re
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,34 +15,77 @@ from typing import Any
 import torch
 
 from speedtune._compat.dataloader import pin_batch
-from speedtune.common.nested import leaves
+from speedtune._compat.torch_state import release_pinned_cache
+from speedtune.common.nested import instances_of, leaves
 from speedtune.errors import UsageError
 from speedtune.machine.nvml import Card
+
+_CPU = torch.device("cpu")
+
+
+def _count(place: torch.device) -> int:
+    """Counting asks NVML, where `is_available` would load the driver."""
+    return int(torch.get_device_module(place).device_count())
+
+
+def _built_in() -> torch.device:
+    """The kind of accelerator that this torch is built for, or else the CPU."""
+    with suppress(RuntimeError):  # Older releases raise where there is none.
+        return torch.accelerator.current_accelerator() or _CPU
+    return _CPU
+
+
+def _is_started(place: torch.device) -> bool:
+    module = torch.get_device_module(place)
+    if hasattr(module, "is_initialized") or place.type == "cpu":
+        return bool(getattr(module, "is_initialized", lambda: True)())
+    return bool(module.is_available() and module.current_allocated_memory())  # Apple's MPS.
+
+
+def _home_of(parameters: Iterable[torch.Tensor]) -> torch.device | None:
+    """The accelerator that holds most of them."""
+    sizes = collections.Counter[torch.device]()
+    for each in parameters:
+        if each.device.type not in ("cpu", "meta"):
+            sizes[each.device] += 1 if torch.nn.parameter.is_lazy(each) else each.numel()
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def find_device(device: Any, restore: Iterable[Any] = ()) -> torch.device:
     """By default the accelerator that the model is on, or else the current one."""
     if device is None:
         modules = (each for each in restore if isinstance(each, torch.nn.Module))
-        places = (parameter.device for module in modules for parameter in module.parameters())
-        device = next((place for place in places if place.type not in ("cpu", "meta")), None)
-    if device is None:
-        available = torch.accelerator.is_available()
-        device = torch.accelerator.current_accelerator() if available else "cpu"
+        home = _home_of(parameter for module in modules for parameter in module.parameters())
+        return home or (_built_in() if _count(_built_in()) else _CPU)
     try:
         found = torch.device(device)
-        if found.type != "cpu":
-            torch.empty(0, device=found)
-            torch.get_device_module(found)
-    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        if found.type != "cpu" and (found.index or 0) >= (count := _count(found)):
+            raise RuntimeError(f"This machine has {count} of that kind.")
+    except (RuntimeError, TypeError, AssertionError, AttributeError, ImportError) as error:
         cause = str(error).splitlines()[0]
         raise UsageError(f"Can't use device {device!r}: {cause} Leave device out.") from None
     return found
 
 
+def start_device(device: Any) -> None:
+    """For a process of speedtune's own, which forks nothing that needs the device."""
+    torch.empty(1, device=find_device(device))
+
+
+def accelerator_is_started() -> bool:
+    return _built_in().type != "cpu" and _is_started(_built_in())
+
+
 def device_in_use() -> torch.device:
-    """The device of a running script. Asking starts no accelerator."""
-    return torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    """The device of a running script's model. With an accelerator, this walks the whole heap."""
+    if not accelerator_is_started():
+        return _CPU
+    return _home_of(instances_of(torch.nn.Parameter)) or _built_in()
+
+
+def is_accelerator_error(text: str) -> bool:
+    """Whether a traceback's error comes from using an accelerator, which no forked child can."""
+    return bool(re.search(r"^[\w.]+: .*\b(CUDA|HIP|XPU|MPS)\b", text, re.M))
 
 
 @dataclass(frozen=True)
@@ -49,19 +97,30 @@ class Device:
         return self.place.type != "cpu"
 
     @property
+    def active(self) -> bool:
+        """Whether it is an accelerator that the program has started. Any other is left alone."""
+        return self.accelerated and _is_started(self.place)
+
+    @property
     def can_pin(self) -> bool:
         return self.place.type not in ("cpu", "mps")
 
+    @property
+    def pins(self) -> bool:
+        """Whether trials may pin, which would start the accelerator too."""
+        return self.can_pin and self.active
+
     def pin(self, batch: Any) -> Any:
-        return pin_batch(batch) if self.can_pin else batch
+        return pin_batch(batch) if self.pins else batch
 
     def move(self, batch: Any) -> None:
-        for leaf in leaves(batch) if self.accelerated else ():
+        for leaf in leaves(batch) if self.active else ():
             if isinstance(leaf, torch.Tensor):
-                leaf.to(self.place, non_blocking=True)
+                with suppress(TypeError, NotImplementedError):  # Such as float64 on MPS.
+                    leaf.to(self.place, non_blocking=True)
 
     def synchronize(self) -> None:
-        if self.accelerated:
+        if self.active:
             torch.accelerator.synchronize(self.place)
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -69,19 +128,27 @@ class Device:
         return is_typed or bool(re.search("out of memory|ALLOC_FAILED", str(error)))
 
     def release_memory(self) -> None:
-        if self.place.type == "cuda":
-            torch.cuda.empty_cache()
+        """Empties torch's caches of device memory and of pinned memory."""
+        if self.active:
+            getattr(torch.get_device_module(self.place), "empty_cache", lambda: None)()
+        if self.pins:
+            release_pinned_cache()
 
     def save_random_state(self) -> Callable[[], object]:
         """Returns the undo."""
-        if not self.accelerated:
-            return lambda: None
         module = torch.get_device_module(self.place)
-        return partial(module.set_rng_state, module.get_rng_state(self.place), self.place)
+        if self.active:
+            return partial(module.set_rng_state, module.get_rng_state(self.place), self.place)
+
+        def rewind() -> None:
+            """If the step has started the device, its generators go back to their first number."""
+            if self.active and hasattr(module, "initial_seed"):
+                module.manual_seed_all(module.initial_seed())
+
+        return rewind
 
     def open_card(self) -> AbstractContextManager[Card]:
         """NVML's view of this device, for its utilization and memory."""
-        is_cuda = self.place.type == "cuda"
-        return Card.open(
-            str(torch.cuda.get_device_properties(self.place).uuid) if is_cuda else None
-        )
+        describe = getattr(torch.get_device_module(self.place), "get_device_properties", None)
+        uuid = getattr(describe(self.place), "uuid", None) if describe and self.active else None
+        return Card.open(None if uuid is None else str(uuid))

@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,7 @@ class Limits:
     shared_memory_bytes: float = math.inf
     open_files: float = math.inf
     local_ranks: int = 1
+    reachable_cpus: float = math.inf  # What the system enforces. `cpus` is a fair share of it.
 
 
 def _setting(env: Mapping[str, str], name: str, default: float = math.inf) -> float:
@@ -32,8 +34,11 @@ def _setting(env: Mapping[str, str], name: str, default: float = math.inf) -> fl
     return (int(match[0]) or default) if match else default
 
 
-def _affinity() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _cores(pid: int = 0) -> frozenset[int]:
+    """Those that a process may run on."""
+    with suppress(AttributeError, OSError):
+        return frozenset(os.sched_getaffinity(pid))
+    return frozenset(range(os.cpu_count() or 1))
 
 
 def _open_files_left() -> float:
@@ -50,8 +55,18 @@ Seat = tuple[str, frozenset[int]]
 
 def own_seat() -> Seat:
     """The host that this process runs on, and the cores that it may use."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    return platform.node(), frozenset(cores)
+    return platform.node(), _cores()
+
+
+def _share_of_cores(neighbours: Sequence[frozenset[int]], launched: float) -> float:
+    """Each core is divided among the ranks that may run on it, and among no others.
+
+    Until all ranks have told their cores, the `launched` ones are taken to share their launcher's.
+    """
+    own = _cores()
+    if len(neighbours) >= launched:
+        return sum(1 / max(1, sum(core in each for each in neighbours)) for core in own)
+    return min(len(own), len(own | _cores(os.getppid())) / launched)
 
 
 def read_limits(
@@ -62,19 +77,24 @@ def read_limits(
     `seats` are those of all ranks. They tell what launchers such as Lightning's don't.
     """
     slurm_tasks = _setting(env, "SLURM_STEP_TASKS_PER_NODE", 1)
-    seat = own_seat()
-    torchrun_ranks = max(_setting(env, "LOCAL_WORLD_SIZE", 1), seats.count(seat) / slurm_tasks)
-    ranks = max(int(torchrun_ranks * slurm_tasks), sum(host == seat[0] for host, _ in seats))
+    neighbours = [cores for host, cores in seats if host == platform.node()]
+    launched = _setting(env, "LOCAL_WORLD_SIZE", 1)
+    ranks = max(int(launched * slurm_tasks), len(neighbours))
 
-    # Slurm binds each task to its own CPUs, so affinity is already that task's share.
-    node_cpus = _setting(env, "SLURM_CPUS_ON_NODE")
-    task_cpus = min(_setting(env, "SLURM_CPUS_PER_TASK"), node_cpus / slurm_tasks)
-    cpus = min(_affinity(), cgroups.cpu_quota(root), task_cpus) / torchrun_ranks
+    # Without srun, one task has the whole allocation, however many tasks it was requested for.
+    node_cpus, for_task = _setting(env, "SLURM_CPUS_ON_NODE"), _setting(env, "SLURM_CPUS_PER_TASK")
+    if "SLURM_STEP_TASKS_PER_NODE" in env:
+        node_cpus = min(node_cpus, for_task * slurm_tasks)
+    elif node_cpus == math.inf:
+        node_cpus = for_task * _setting(env, "SLURM_TASKS_PER_NODE", 1)
+    quota = cgroups.cpu_quota(root)
+    cpus = round(min(_share_of_cores(neighbours, launched), min(quota, node_cpus) / ranks), 6)
 
-    for_cpus = _setting(env, "SLURM_MEM_PER_CPU") * min(node_cpus, task_cpus * slurm_tasks)
+    for_cpus = _setting(env, "SLURM_MEM_PER_CPU") * node_cpus
     slurm_bytes = min(_setting(env, "SLURM_MEM_PER_NODE"), for_cpus) * 2**20
     slurm_left = max(0, slurm_bytes - ranks * psutil.Process().memory_info().rss)
     memory = min(psutil.virtual_memory().available, cgroups.memory_left(root), slurm_left)
     shm = root / "dev/shm"
     shared = shutil.disk_usage(shm).free if shm.is_dir() else math.inf
-    return Limits(cpus, memory / ranks, shared / ranks, _open_files_left(), ranks)
+    reachable = min(len(_cores()), quota)
+    return Limits(cpus, memory / ranks, shared / ranks, _open_files_left(), ranks, reachable)

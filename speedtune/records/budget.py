@@ -11,6 +11,7 @@ class Share:
     SLOW_BATCH = 1 / 30  # A batch or a step that takes longer is not run in full.
     WHOLE_BATCH = 1 / 15  # One slow batch is still read in full, if it takes no longer than this...
     WHOLE_BATCH_OF_REST = 1 / 2  # ...or, for a step to run on, than this share of the time left.
+    WARM_UP = 1 / 5  # Two steps that agree are enough, if a third would take it past this.
     OVERRUN = 1 / 6  # What a search trial may take beyond three times its expected length.
 
     EXPLORING_ENDS, SEARCH_ENDS, PROBING_ENDS, CONFIRMING_ENDS = 0.3, 0.55, 0.6, 0.7
@@ -21,12 +22,17 @@ class Share:
 class Budget:
     def __init__(self, seconds: float, clock: Callable[[], float]) -> None:
         self.seconds, self.clock, self.began = seconds, clock, clock()
+        self.refunded = 0.0
         # What one trial times, unless its workers need longer to deliver a batch each.
         self.window = min(max(0.02, seconds / 50), 0.6 * max(1.0, seconds / 60))
 
     @property
     def elapsed(self) -> float:
-        return self.clock() - self.began
+        """Without the time that was refunded."""
+        return self.clock() - self.began - self.refunded
+
+    def refund(self, seconds: float) -> None:
+        self.refunded += min(seconds, self.elapsed)
 
     @property
     def left(self) -> float:

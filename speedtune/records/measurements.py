@@ -11,7 +11,7 @@ from speedtune.machine.nvml import Reading
 from speedtune.settings import Settings
 
 Seconds = NDArray[np.float64]
-Fault = Literal["workers", "queue", "batch", "time", "peer"]
+Fault = Literal["workers", "queue", "pinning", "batch", "time", "peer"]
 
 
 class TrialFailed(Exception):
@@ -63,6 +63,14 @@ class Probe:
     whole_batch: bool = True  # Otherwise there was no time for one, and trials deliver filler.
     step_left_out: bool = False  # Whether there is a step that never ran for that reason.
     dropped_samples: int = 0  # What drop_last takes from an epoch of batches that vary in size.
+    pinned_step_seconds: Seconds | None = None  # The ceiling on pinned batches, if it was timed.
+    pinned_bytes: int = 0  # What a pinned batch takes, since each block is a power of two.
+    queued_seconds: float = 0.0  # The part of a step that the device does after it has returned.
+
+    def ceiling_seconds(self, settings: Settings) -> Seconds:
+        """The step's time on loaded batches, as `settings` deliver them."""
+        pinned = self.pinned_step_seconds if settings.pin_memory else None
+        return self.step_seconds if pinned is None else pinned
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,12 @@ class Progress:
             self._shown = now
             print(f"speedtune: {text}", file=sys.stderr, flush=True)
 
+    def say(self, text: str) -> None:
+        if self._live:
+            self.doing(text)
+        elif self._verbose:
+            print(f"speedtune: {text}", file=sys.stderr, flush=True)
+
     def finished(self, trial: Trial) -> None:
         outcome = trial.failure or f"{trial.samples_per_second:,.0f} samples/s"
         line = f"trial {trial.number} ({trial.phase}): {trial.describe()}: {outcome}"

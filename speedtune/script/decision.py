@@ -8,12 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from speedtune._compat.dataloader import Loader, without_subclass
 from speedtune.common.cache import cache_path, read_cached, write_cached
 from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers, own_rank
 from speedtune.errors import Unmeasurable
 from speedtune.loading.build import is_stream, order_name
-from speedtune.machine.device import device_in_use
 from speedtune.machine.environment import ENVIRONMENT, Environment
 from speedtune.measure.step.runner import ObservedStep
 from speedtune.notices import Notice
@@ -62,6 +63,10 @@ class Memo:
             write_cached(self._path, run)
 
 
+def is_waiting(seen: Window) -> bool:
+    return seen.wait_seconds >= _WAITING * seen.seconds
+
+
 def budget_for(seen: Window, depth: int, at_stake: float, memo: Memo) -> float | str:
     """The seconds to tune for, or why not to. `at_stake` is the waiting that is sure to come."""
     wait, seconds = seen.wait_seconds, seen.batches * seen.seconds
@@ -71,7 +76,7 @@ def budget_for(seen: Window, depth: int, at_stake: float, memo: Memo) -> float |
     earlier = memo.read() or EarlierRun()
     if earlier.kept and wait < 2 * earlier.wait_seconds + _WAITING * seen.step.seconds:
         return KEPT_EARLIER
-    if wait < _WAITING * seen.seconds:
+    if not is_waiting(seen):
         return f"it is fast enough: {wait / seen.seconds:.0%} of the time is waiting"
     if earlier.budget and not earlier.kept:
         return earlier.budget
@@ -113,7 +118,7 @@ class _First:
 
 
 def tune(
-    loader: Loader, batches: int | None, vote: Vote, options: Options
+    loader: Loader, batches: int | None, vote: Vote, options: Options, device: torch.device
 ) -> tuple[Outcome, list[Notice]]:
     """`batches` is the length of an epoch, if the script cuts them short."""
     from speedtune.tuning.request import parse
@@ -122,7 +127,7 @@ def tune(
     cut: dict[str, Any] = {} if is_stream(loader) else {"in_order": True}  # As it will be loaded.
     if batches and not is_stream(loader):
         cut[order_name(loader)] = _First(getattr(loader, order_name(loader)), batches)
-    given = {"cache": options.cache, "storage": options.storage, "device": device_in_use()}
+    given = {"cache": options.cache, "storage": options.storage, "device": device}
     arguments = {**given, "step": vote.step, "budget": vote.budget}
     request = parse(without_subclass(loader, **cut), arguments, options.environment)
     return Session(request, False).run()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from speedtune._compat.dataloader import Loader
+from speedtune._compat.torch_state import graphs_compiled
 from speedtune.loading.build import order_name
 from speedtune.script.epochs import Epoch, Iterate
 from speedtune.script.monitor import LoaderMonitor
@@ -49,7 +50,7 @@ class MonitoredIterator:
             stopwatch,
         )
         self._left: tuple[float, float] | None = None
-        self._given, self._waited = 0, 0.0
+        self._given, self._waited, self._compiled = 0, 0.0, graphs_compiled()
         monitor.cut_short_at, monitor.given = monitor.given, None
         monitor.check_gain()
         self._writes = SeenWrites(loader, needed=not (monitor.decided or monitor.own.num_workers))
@@ -67,12 +68,18 @@ class MonitoredIterator:
     def __next__(self) -> Any:
         monitor, stopwatch, epoch = self._monitor, self._stopwatch, self._epoch
         if self._left:
-            if monitor.wants_true_step:
-                monitor.device.synchronize()
             now, cpu = stopwatch.outside()
-            monitor.timings(epoch.settings).stepped(now - self._left[0], cpu - self._left[1])
+            step, compiled = (now - self._left[0], cpu - self._left[1]), graphs_compiled()
+            monitor.timings(epoch.settings).stepped(*step, compiled != self._compiled)
+            self._compiled = compiled
+            if monitor.review_is_near:
+                stopwatch.time(monitor.time_device)
         self._left = monitor.given = None
-        batch, _ = stopwatch.time(self._fetch)
+        try:
+            batch, _ = stopwatch.time(self._fetch)
+        except StopIteration:
+            monitor.end_epoch(epoch.settings)
+            raise
         monitor.timings(epoch.settings).fetched(self._waited + self._start_seconds)
         self._given, self._start_seconds = self._given + 1, 0.0
         monitor.given = self._given
@@ -84,7 +91,7 @@ class MonitoredIterator:
     def _fetch(self) -> Any:
         monitor, writes = self._monitor, self._writes
         awaits_workers = writes.is_stream and monitor.settings != self._epoch.settings
-        worth_it = monitor.wants_true_step or (self._waited > _SLOW_SECONDS and not monitor.decided)
+        worth_it = monitor.review_is_near or (self._waited > _SLOW_SECONDS and not monitor.decided)
         if not writes.needed or not (awaits_workers or worth_it or not self._given):
             return self._timed_batch()
         try:

@@ -25,7 +25,8 @@ from speedtune.script.timings import BatchTimings, Window
 from speedtune.script.worker_side import Report
 from speedtune.settings import IN_LOADER, TABLE, Settings
 
-_SYNCED_STEPS = 8
+_LAST_STEPS = 8
+_SYNCED_STEPS = 3
 _TUNED = [name for name, row in TABLE.items() if row.searched_by_default]
 
 
@@ -49,6 +50,7 @@ class LoaderMonitor:
         self.handles = LazyHandles()
         self.setup_writes: set[str] = set()  # What a new worker writes, and the script does not.
         self.rounding_is_checked = False
+        self._device: Device | None = None
         # A stream, and the batches of a whole epoch of it with the script's own settings.
         self.own_epoch: tuple[weakref.ref[Any], int] | None = None
         self.before, self.after = BatchTimings(), BatchTimings()
@@ -66,7 +68,9 @@ class LoaderMonitor:
 
     @property
     def device(self) -> Device:
-        return self._options.environment.device(device_in_use())
+        if not (self._device and self._device.accelerated):
+            self._device = self._options.environment.device(device_in_use())
+        return self._device
 
     @property
     def is_done(self) -> bool:
@@ -77,9 +81,29 @@ class LoaderMonitor:
         return not self.decided and self.before.batches >= self._next_review
 
     @property
-    def wants_true_step(self) -> bool:
-        """Whether to wait for the device, which otherwise works on during the next load."""
-        return not self.decided and self.before.batches > self._next_review - _SYNCED_STEPS
+    def review_is_near(self) -> bool:
+        return not self.decided and self.before.batches > self._next_review - _LAST_STEPS
+
+    def time_device(self) -> None:
+        """After a step. Just before a review, a wait for the device shows how much of the loading
+        it hides. Steps vary, so there are a few, unless workers would load ahead during them."""
+        left, recent = self._next_review - self.before.batches, self._next_review // 2
+        most = 1 if self.own.num_workers or recent < 8 else _SYNCED_STEPS
+        if not self.decided and 0 < left <= most:
+            seen = self.before.window(recent)
+            if decision.is_waiting(seen) or (left == 1 and seen.step.queued_seconds):
+                self._synchronize(self.before, recent)
+
+    def end_epoch(self, settings: Settings) -> None:
+        """What the device has yet to do belongs in the time of the tuned batches."""
+        if settings is not self.own:
+            self._synchronize(self.after, 1)
+
+    def _synchronize(self, timings: BatchTimings, batches: int) -> None:
+        if self.device.active:
+            start = self._options.environment.clock()
+            self.device.synchronize()
+            timings.synchronized(self._options.environment.clock() - start, batches)
 
     def timings(self, settings: Settings) -> BatchTimings:
         return self.before if settings is self.own else self.after
@@ -133,12 +157,12 @@ class LoaderMonitor:
     def review(self, loader: Loader, position: int, writes: str | None) -> None:
         """`writes` says what changes during this epoch that rules workers out, if anything does."""
         recent, self._next_review = self._next_review // 2, 2 * self._next_review
-        steps = min(recent, _SYNCED_STEPS) if self.device.accelerated else recent
-        seen = self.before.window(recent, steps)
+        seen = self.before.window(recent)
         if self.cut_short_at and position > self.cut_short_at:  # That was only a peek.
             self.cut_short_at = None
         try:
-            at_stake = self.before.waited_seconds  # How many epochs follow is unknown.
+            hidden = seen.step.queued_seconds * self.before.batches
+            at_stake = max(0.0, self.before.waited_seconds - hidden)  # Later epochs are unknown.
             with suppress(TypeError, NotImplementedError):
                 remaining = (self.cut_short_at or len(loader)) - position
                 at_stake += seen.wait_seconds * max(0, remaining)
@@ -170,7 +194,9 @@ class LoaderMonitor:
         doing = "checking the earlier result for" if self._memo.read() else "tuning"
         self._say(f"{doing} the loader made at {self.callers[0]}, for at most {budget:g} s")
         with self.handles.hidden():
-            result, warnings = decision.tune(loader, self.cut_short_at, vote, self._options)
+            result, warnings = decision.tune(
+                loader, self.cut_short_at, vote, self._options, self.device.place
+            )
         for text in result.warnings:
             self._say(f"warning: {text}", always=True)
         if result.samples_per_second is None:

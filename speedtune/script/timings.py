@@ -1,10 +1,14 @@
 """How a script's time divides between one loader and its steps."""
 
+import itertools
 import statistics
 from collections import deque
 from dataclasses import dataclass
 
+from speedtune.measure.step.device_time import hidden_seconds
 from speedtune.measure.step.runner import ObservedStep
+
+_KEPT = 4096
 
 
 def _mean(values: list[float]) -> float:
@@ -17,7 +21,7 @@ class Window:
     """The means of the latest batches."""
 
     batches: int
-    wait_seconds: float
+    wait_seconds: float  # With nothing to do, on the device either.
     step: ObservedStep
 
     @property
@@ -28,7 +32,9 @@ class Window:
 class BatchTimings:
     def __init__(self) -> None:
         self.batches, self.waited_seconds, self.seconds = 0, 0.0, 0.0
-        self._waits, self._steps, self._cpu = (deque[float](maxlen=4096) for _ in range(3))
+        self._waits, self._starts = deque[float](maxlen=_KEPT), deque[float](maxlen=_KEPT)
+        self._steps = deque[tuple[float, float] | None](maxlen=_KEPT)
+        self._device_steps = deque[float](maxlen=4)  # Each from one wait for the device.
 
     def fetched(self, seconds: float) -> None:
         self.batches += 1
@@ -36,12 +42,29 @@ class BatchTimings:
         self.seconds += seconds
         self._waits.append(seconds)
 
-    def stepped(self, seconds: float, cpu_seconds: float) -> None:
-        self.seconds += seconds
-        self._steps.append(seconds)
-        self._cpu.append(cpu_seconds)
+    def stepped(self, seconds: float, cpu_seconds: float, compiled: bool = False) -> None:
+        """A step that `compiled` says nothing of the others."""
+        self._starts.append(self.seconds)
+        self._steps.append(None if compiled else (seconds, cpu_seconds))
+        self.seconds += 0.0 if compiled else seconds
 
-    def window(self, batches: int, steps: int) -> Window:
-        waits = list(self._waits)[-batches:]
-        step = ObservedStep(*(_mean(list(each)[-steps:]) for each in (self._steps, self._cpu)))
-        return Window(len(waits), statistics.fmean(waits), step)
+    def synchronized(self, queued: float, batches: int) -> None:
+        """The device took `queued` seconds to catch up after the latest step."""
+        if self._starts and self._steps[-1]:
+            host = self._host_step(batches).seconds
+            self._device_steps.append(
+                host + hidden_seconds(self._starts, self.seconds, queued, host)
+            )
+        self._starts.clear()
+        self.seconds += queued
+
+    def _host_step(self, batches: int) -> ObservedStep:
+        steps = list(filter(None, itertools.islice(reversed(self._steps), batches)))
+        return ObservedStep(*(_mean([step[column] for step in steps]) for column in (0, 1)))
+
+    def window(self, batches: int) -> Window:
+        """The part of a wait in which the device still works is the step's."""
+        waits, host = list(self._waits)[-batches:], self._host_step(batches)
+        hidden = max(0.0, statistics.fmean(self._device_steps or [0.0]) - host.seconds)
+        step = ObservedStep(host.seconds + hidden, host.cpu_seconds, hidden)
+        return Window(len(waits), max(0.0, statistics.fmean(waits) - hidden), step)

@@ -69,6 +69,8 @@ class History:
             larger = (settings.batch_size or 1) >= (failed.batch_size or 1)
             if failure.fault == "batch":
                 as_much = larger and settings.sampling == failed.sampling
+            elif failure.fault == "pinning":
+                as_much = settings.pin_memory
             elif failure.fault == "queue":
                 as_much = larger and settings.queue_depth >= failed.queue_depth
             else:

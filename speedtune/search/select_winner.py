@@ -1,5 +1,6 @@
 """Runs a whole study on a bench: probe, search, confirm."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -43,9 +44,26 @@ def _search(runner: TrialRunner) -> None:
     if earlier and is_open and not runner.history.unmet(earlier):
         runner.run("search", earlier)
     for _ in range(_MOST_TRIALS):
-        if not runner.study.sampler.observe(runner.history):
+        if runner.study.sampler.observe(runner.history):
+            runner.run("search")
+        elif beyond := _beyond_share(runner.history):
+            runner.run("search", beyond)
+        else:
             break
-        runner.run("search")
+
+
+def _beyond_share(history: History) -> Settings | None:
+    """More workers, to test a share of the CPUs that holds the best run back but isn't enforced."""
+    pipeline = history.pipeline
+    best = max(history.runs, key=pipeline.rate, default=None)
+    is_early = history.budget.spent < Share.EXPLORING_ENDS
+    if not (best and is_early and 1.5 * pipeline.cpus <= history.limits.reachable_cpus < math.inf):
+        return None
+    enough = min(2 * pipeline.cpus, history.limits.reachable_cpus)
+    count = min((n for n in history.space["num_workers"] if n >= enough), default=0)
+    more = best.settings.but(num_workers=count)
+    is_open = count > history.most_workers and not (history.ruled_out(more) or history.unmet(more))
+    return more if is_open and pipeline.cpu_share(best) > 0.85 else None
 
 
 def _unconfirmed(history: History, runs: dict[Settings, list[Run]], winner: Settings) -> str | None:
@@ -86,7 +104,7 @@ def select_winner(runner: TrialRunner) -> Selection:
 
     gaps = []
     if not all(probe.warmed for probe in history.probes.values()):
-        gaps.append("had room for the first step only, which may have included compiling")
+        gaps.append("ended before two steps agreed, so their time may include compiling")
     if any(probe.step_left_out for probe in history.probes.values()):
         gaps.append("had no room to read a whole batch, so the step was not timed")
     if skipped:

@@ -95,7 +95,7 @@ class LoaderWorkload:
             # No setting fits, and fewer workers would only move the growth into the caller.
             space = space.but(num_workers=(space.baseline.num_workers,))
             traits = replace(traits, leak_bytes_per_sample=0.0)
-        self._bench = LoaderBench(survey, traits, runner, limits)
+        self._bench = LoaderBench(survey, traits, runner, limits, True in space["pin_memory"])
         self._random_states = survey.reader.call(random_states)
         return self._bench, space
 
@@ -117,10 +117,25 @@ class LoaderWorkload:
         self._heed_step_writes()
         if len(found.warnings) > known:
             space = narrowed(space, self.request, found, self._bench.limits.cpus)
-        if self._bench.unpinned and self.request.choices["pin_memory"] != (False,):
-            self.findings.warnings.append(warning("unpinned-batch", kind=self._bench.unpinned))
-            return space.but(pin_memory=(space.baseline.pin_memory,))
-        return space
+        return self._with_useful_pinning(space)
+
+    def _with_useful_pinning(self, space: Space) -> Space:
+        bench, own, warnings = self._bench, space.baseline.pin_memory, self.findings.warnings
+        if bench.unpinnable:
+            warnings.append(warning("unpinnable-batch", cause=bench.unpinnable))
+            return replace(
+                space.but(pin_memory=(False,)), baseline=space.baseline.but(pin_memory=False)
+            )
+        if bench.unpinned and self.request.choices["pin_memory"] != (False,):
+            warnings.append(warning("unpinned-batch", kind=bench.unpinned))
+        elif len(space["pin_memory"]) > 1 and not self.request.device.pins:
+            self._notes.append(
+                "pin_memory was not searched, since that would start the accelerator in this "
+                "process. To search it, move your model to the device before tuning."
+            )
+        else:
+            return space
+        return space.but(pin_memory=(own,))
 
     def warnings_for(self, winner: Settings) -> list[Notice]:
         baseline = self.request.baseline

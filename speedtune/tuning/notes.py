@@ -3,10 +3,12 @@
 from typing import Any
 
 from speedtune.loading.build import is_stream
+from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.checkpoints import checkpointed_part, has_state
 from speedtune.measure.survey.survey import Survey
 from speedtune.measure.survey.worker_checks import Findings
 from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS, Notice, warning
+from speedtune.report.formatting import duration
 from speedtune.search.history import History
 from speedtune.settings import Settings
 from speedtune.tuning.request import Request
@@ -56,6 +58,28 @@ def on_differences(request: Request, winner: Settings, draws: bool, found: Findi
     ends = "Each worker of a stream ends on its own short batch, so an epoch may have more batches."
     more_ends = splits_anew and new.num_workers > max(1, old.num_workers) and new.batch_size != 1
     return [DRAWS_DIFFER] * redraws + [ORDER_DIFFERS] * reorders + [ends] * more_ends
+
+
+def on_the_step(runner: StepRunner) -> list[Notice]:
+    found = [warning("unlisted-state", kind=kind) for kind in runner.snapshot.unlisted]
+    return found + [warning("unsettled-step")] * runner.compiling.unsettled
+
+
+def on_compiling(runner: StepRunner) -> list[str]:
+    seconds = runner.compiling.seconds
+    text = f"Warming up and compiling took {seconds:.1f} s, which the budget did not count."
+    return [text] * (seconds >= 1)
+
+
+def on_pinning(history: History, winner: Settings) -> list[str]:
+    probe = history.probes.get(winner.batching)
+    if not probe or probe.pinned_step_seconds is None:
+        return []
+    paged, pinned = float(probe.step_seconds.mean()), float(probe.pinned_step_seconds.mean())
+    return [
+        f"Pinning: the step and its copy to the device take {duration(pinned)} on pinned batches "
+        f"and {duration(paged)} on others ({paged / pinned:.2f}x)."
+    ]
 
 
 def on_the_rates(request: Request, history: History, winner: Settings) -> list[str]:

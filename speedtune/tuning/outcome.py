@@ -76,7 +76,8 @@ def conclude(workload: Workload, runner: TrialRunner, selection: Selection) -> C
     request, history, winner = workload.request, runner.history, selection.winner
     changes = [*workload.warnings_for(winner), *notes.changes(request, winner)]
     warnings = [*workload.findings.warnings, *selection.warnings, *changes]
-    said = [*notes.on_the_rates(request, history, winner), *workload.notes(winner)]
+    said = [*notes.on_the_rates(request, history, winner), *notes.on_pinning(history, winner)]
+    said += workload.notes(winner)
     counts = _by_rank(request, runner, selection)
     if isinstance(runner.bench, DistributedBench):
         said.append(f"The rates are those of the slowest of {len(runner.bench.ranks)} ranks.")

@@ -17,17 +17,21 @@ from speedtune.loading.functions import is_function
 from speedtune.machine.limits import own_seat
 from speedtune.machine.nvml import IDLE_PERCENT
 from speedtune.measure.isolation.signals import Terminated, sigterm_unwinds
+from speedtune.measure.step.compiling import Compiling
+from speedtune.measure.step.process_state import process_state_kept
 from speedtune.measure.step.runner import StepRunner
-from speedtune.measure.step.snapshot import Snapshot, process_state_kept
-from speedtune.notices import Notice, warning
-from speedtune.records.measurements import Bench, TrialFailed
+from speedtune.measure.step.snapshot import Snapshot
+from speedtune.notices import Notice, size, warning
+from speedtune.records.measurements import Bench, Probe, TrialFailed
 from speedtune.records.results import Conclusion, Outcome
 from speedtune.report.progress import Progress
 from speedtune.search.history import History
+from speedtune.search.model.resources import MEMORY, USABLE, needs
 from speedtune.search.runner import TrialRunner
 from speedtune.search.select_winner import select_winner
 from speedtune.search.space import Space
 from speedtune.search.study import SearchStudy
+from speedtune.tuning import notes
 from speedtune.tuning.function_workload import FunctionWorkload
 from speedtune.tuning.loader_workload import LoaderWorkload
 from speedtune.tuning.outcome import conclude
@@ -35,6 +39,17 @@ from speedtune.tuning.request import Request
 from speedtune.tuning.result import Result
 from speedtune.tuning.result_cache import ResultCache
 from speedtune.tuning.space_builder import safe_workers
+
+
+def _refuse_if_crowded_out(bench: Bench, space: Space, probe: Probe, snapshot_bytes: int) -> None:
+    """The user's settings must not lose for lack of memory that training will have."""
+    in_training = replace(bench.limits, memory_bytes=bench.limits.memory_bytes + snapshot_bytes)
+    for need in needs(space.baseline, probe, bench.traits, 0):
+        if need.met(in_training) and not need.met(bench.limits):
+            raise Unmeasurable(
+                f"the copy of restore takes {size(snapshot_bytes)} of host memory, which leaves no "
+                "room to run them. Give the step in seconds, or use `speedtune run`."
+            )
 
 
 class Session:
@@ -67,7 +82,7 @@ class Session:
             config=workload.config(winner, self.machine),
             dataset=workload.name,
             warnings=[each.text for each in warnings],
-            seconds=self.budget.elapsed,
+            seconds=self.budget.elapsed + self.budget.refunded,
         )
         return Result(**vars(outcome), study=self._study, _build=workload.builder(winner)), warnings
 
@@ -110,9 +125,13 @@ class Session:
 
     def _tune(self, channel: RankChannel | None) -> Conclusion:
         request, warnings = self.request, self.workload.findings.warnings
-        snapshot = Snapshot(request.restore if callable(request.step) else [])
-        card = self._stack.enter_context(request.device.open_card())
-        step = (SyncedStep if channel else StepRunner)(request.step, snapshot, request.device, card)
+        restore, free = request.restore if callable(request.step) else [], self.limits.memory_bytes
+        snapshot = Snapshot(restore, USABLE[MEMORY] * free)
+        self._stack.callback(snapshot.close)
+        self.limits = replace(self.limits, memory_bytes=free - snapshot.nbytes)
+        compiling = Compiling(self.budget, self._progress.say)
+        runner = SyncedStep if channel else StepRunner
+        step = runner(request.step, snapshot, request.device, compiling, self._stack)
         try:
             bench, space = self.workload.prepare(step, self.limits, self._progress.doing)
         except TrialFailed:
@@ -120,7 +139,7 @@ class Session:
                 f"reading gave no answer within the budget of {self.budget.seconds:g} s. It hangs "
                 "in a child process, as on a lock held at fork, or needs a larger budget."
             ) from None
-        if (idle := card.idle_percent()) > IDLE_PERCENT:
+        if (idle := step.card.idle_percent()) > IDLE_PERCENT:
             warnings.append(warning("gpu-busy", percent=idle))
             bench.traits = replace(bench.traits, gpu_shared=True)
         self._baseline, machines = space.baseline, [self.machine]
@@ -133,16 +152,18 @@ class Session:
             bench, space = DistributedBench(bench, step, ranks), shared_space(ranks)
             machines = [rank.machine for rank in ranks]
             warnings += [each for rank in ranks[1:] for each in rank.warnings]
-        return self._search(bench, space, machines, snapshot)
+        return self._search(bench, space, machines, step)
 
-    def _search(self, bench: Bench, space: Space, machines: Any, snapshot: Snapshot) -> Conclusion:
-        request, workload, budget = self.request, self.workload, self.budget
+    def _search(self, bench: Bench, space: Space, machines: Any, step: StepRunner) -> Conclusion:
+        request, workload, budget, device = self.request, self.workload, self.budget, step.device
         probe = cache = None
         with suppress(TrialFailed):  # The study meets this failure again, and records it.
             probe = bench.probe(space.baseline.batching, budget.window / 2, budget.left)
         space, identity = workload.after_probe(space), workload.identity()
-        kind = identity and [machines, request.device.place.type, identity]
-        if kind and probe and request.cache:
+        kind = identity and [machines, device.place.type if device.active else "cpu", identity]
+        if probe and step.snapshot.nbytes:
+            _refuse_if_crowded_out(bench, space, probe, step.snapshot.nbytes)
+        if kind and probe and request.cache and not step.compiling.unsettled:
             cache = ResultCache([kind, space, budget.seconds, request.storage], bench.limits, probe)
         if cache and (saved := cache.read()):
             return replace(saved, outcome=replace(saved.outcome, cached=True))
@@ -152,10 +173,11 @@ class Session:
         runner = TrialRunner(bench, study, history, self._progress.doing, self._progress.finished)
         selection = select_winner(runner)
         conclusion = conclude(workload, runner, selection)
-        conclusion.warnings.extend(warning("unlisted-state", kind=k) for k in snapshot.unlisted)
+        conclusion.warnings.extend(notes.on_the_step(step))
+        conclusion.outcome.notes.extend(notes.on_compiling(step))
         trials = conclusion.outcome.trials
         confirmed = bool(probe) and any(t.phase == "confirm" and not t.failure for t in trials)
         self._study = study.finish(selection.winner, trials, confirmed)
-        if cache and confirmed and not selection.unsettled:
+        if cache and confirmed and not (selection.unsettled or step.compiling.unsettled):
             cache.write(conclusion, runner.history.needs(selection.winner))
         return conclusion

@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -13,12 +14,14 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from speedtune.diagnosis import bucket_gain
 from speedtune.diagnosis.profiler import profile
 from speedtune.machine.device import Device
-from speedtune.machine.nvml import Card
 from speedtune.measure.bench import no_workers
 from speedtune.measure.bench.slow_batches import SampleStride, read_whole
+from speedtune.measure.bench.timed_steps import time_steps
+from speedtune.measure.step.compiling import Compiling, TimeLimit
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.step.snapshot import Snapshot
 from speedtune.measure.survey.sample_picker import Order, SamplePicker, draw
+from speedtune.records.budget import Budget
 from speedtune.settings import Settings
 
 COUNT, SIZE = 203, 8
@@ -149,10 +152,10 @@ def test_each_step_gets_a_batch_of_its_own(is_accelerated):
     def step(batch):
         seen.append(batch["x"].add_(1).item())
 
-    with Card.open(None) as card:
-        runner = StepRunner(step, Snapshot([]), Any(torch.device("cpu")), card)
-        no_workers.step_on(runner, [pickle.dumps({"x": torch.zeros(1)})], 60, np.inf, 70)
-    assert seen == [1] * 70
+    compiling = Compiling(Budget(60, time.perf_counter))
+    runner = StepRunner(step, Snapshot([]), Any(torch.device("cpu")), compiling, ExitStack())
+    time_steps(runner, [pickle.dumps({"x": torch.zeros(1)})], 60, TimeLimit(60, compiling), 70)
+    assert set(seen) == {1} and 68 <= len(seen) <= 70
 
 
 def test_a_strided_trial_adds_the_time_of_collating():

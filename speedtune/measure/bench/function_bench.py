@@ -1,8 +1,8 @@
 """Times a loader from outside, for those that the user's function builds."""
 
+import itertools
 import math
 import os
-import pickle
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -23,13 +23,16 @@ from speedtune.loading import functions
 from speedtune.loading.build import is_stream
 from speedtune.loading.functions import Function
 from speedtune.machine.limits import Limits
-from speedtune.measure.bench import no_workers
-from speedtune.measure.bench.no_workers import Loaded, Stepped
+from speedtune.machine.nvml import Reading
+from speedtune.measure.bench.no_workers import Loaded
+from speedtune.measure.bench.timed_steps import Stepped, time_steps
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.isolation.read_samples import digest
 from speedtune.measure.isolation.reader_process import Reader, dumps
+from speedtune.measure.step.compiling import TimeLimit
 from speedtune.measure.step.runner import StepRunner
+from speedtune.measure.step.warm_up import warm_up
 from speedtune.measure.survey.batch_counts import CountMatters, why_count_matters
 from speedtune.measure.survey.checkpoints import has_state
 from speedtune.measure.survey.sample_costs import private_bytes
@@ -203,6 +206,7 @@ class FunctionBench:
 
     def _run(self, settings: Settings, seen: _Seen, step: Stepped, workers: int) -> Run:
         fetch = np.array([max(1, workers) * seen.pace_seconds])
+        step = step if settings.num_workers else step.less_overlap(seen.pace_seconds)
         return Run(
             settings,
             seen.loaded.samples_per_batch,
@@ -218,19 +222,19 @@ class FunctionBench:
 
     def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         if batching not in self._probes:
-            began, runner = time.perf_counter(), self._runner
-            lone, deadline = batching.but(num_workers=self._fewest), began + limit
-            seen = self._see(lone, seconds, deadline, runner.needs_batches)
+            runner, lone = self._runner, batching.but(num_workers=self._fewest)
+            left = TimeLimit(limit, runner.compiling)
+            seen = self._see(lone, seconds, left.deadline, runner.needs_batches)
             loaded, step = seen.loaded, Stepped(np.zeros(1), 0.0)
             if loaded.kept:
-                with runner.trial():
-                    runner.take(pickle.loads(loaded.kept[0]))
-                    step = no_workers.step_on(runner, loaded.kept, seconds, deadline, math.inf)
+                warm_up(runner, [], itertools.cycle(loaded.kept), 3 * seconds, left, math.inf)
+                step = time_steps(runner, loaded.kept, seconds, left, math.inf)
             step = replace(step, seconds=step.seconds + runner.given_seconds)
             run = replace(self._run(batching, seen, step, self._fewest), gpu=step.gpu)
             costs = (seen.cpu_seconds + 1e-9, step.seconds + 1e-9, step.cpu_seconds)
             weights = (loaded.batch_bytes, loaded.shared_bytes, loaded.tensors)
-            self._probes[batching] = Probe(run, *costs, *weights, time.perf_counter() - began), seen
+            took, queued = limit - left.left, step.queued_seconds
+            self._probes[batching] = Probe(run, *costs, *weights, took, queued_seconds=queued), seen
         return self._probes[batching][0]
 
     def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
@@ -244,5 +248,7 @@ class FunctionBench:
             raise TrialFailed("workers", reason) from None
         if settings.num_workers > 1 and seen.repeated_share > first.repeated_share + 0.45:
             raise TrialFailed("workers", "its workers repeat each other's samples")
-        step = Stepped(probe.step_seconds - 1e-9, probe.step_cpu_seconds)
+        step = Stepped(
+            probe.step_seconds - 1e-9, probe.step_cpu_seconds, Reading(), probe.queued_seconds
+        )
         return self._run(settings, seen, step, settings.num_workers)

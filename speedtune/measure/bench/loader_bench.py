@@ -1,14 +1,16 @@
 """Times settings on this machine."""
 
+import itertools
 import math
 import pickle
-import time
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from torch.utils.data import default_collate
 
-from speedtune.errors import WorkloadError, last_line
+from speedtune.errors import WorkloadError, first_sentence, last_line
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
 from speedtune.machine.limits import Limits
@@ -17,14 +19,16 @@ from speedtune.measure.bench import no_workers
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import protect_held_samples
 from speedtune.measure.bench.merge_timings import summarise
-from speedtune.measure.bench.no_workers import Stepped
 from speedtune.measure.bench.pacer import Pacer
+from speedtune.measure.bench.timed_steps import NO_STEP, Pinning, StepCosts, Stepped, time_steps
 from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.bench.with_workers import LoaderRaised, run_with_workers
 from speedtune.measure.isolation.processes import ChildProcesses
 from speedtune.measure.isolation.read_samples import raise_if_batch_fails
+from speedtune.measure.step.compiling import TimeLimit
 from speedtune.measure.step.runner import StepRunner
-from speedtune.measure.survey.sample_picker import Plan, draw
+from speedtune.measure.step.warm_up import warm_up
+from speedtune.measure.survey.sample_picker import Plan, draw, spread
 from speedtune.measure.survey.survey import Survey
 from speedtune.records.budget import Share
 from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
@@ -34,9 +38,13 @@ from speedtune.settings import Settings
 class LoaderBench:
     """The real `Bench`. A batching is probed before any other run of it."""
 
-    def __init__(self, survey: Survey, traits: Traits, runner: StepRunner, limits: Limits) -> None:
+    def __init__(
+        self, survey: Survey, traits: Traits, runner: StepRunner, limits: Limits, may_pin: bool
+    ) -> None:
         self.survey, self.traits, self.runner, self.limits = survey, traits, runner, limits
-        self.unpinned: str | None = None
+        self.unpinned: str | None = None  # A class in the batches that pinning skips.
+        self.unpinnable: str | None = None  # The error that pinning a batch raised.
+        self._may_pin = may_pin
         self._probes: dict[Settings, Probe] = {}
         self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
         self._pacer = Pacer(survey, runner.step is not None)
@@ -66,7 +74,7 @@ class LoaderBench:
         return edits
 
     def _window(self, seconds: float) -> float:
-        monitor = self.runner.step and self.runner.card.read().utilization_percent is not None
+        monitor = self.runner.card.read().utilization_percent is not None
         return max(seconds, min(1.2 * AVERAGING_SECONDS, 3 * seconds)) if monitor else seconds
 
     def _load(
@@ -78,6 +86,8 @@ class LoaderBench:
         loaded = survey.reader.call(
             no_workers.load, settings, plan.batches if plan else None, pace, seconds, keep
         )
+        if loaded.on_device:
+            raise survey.on_device("a batch")
         self.unpinned = self.unpinned or loaded.unpinned
         if loaded.stream_samples and not self.traits.epoch_samples:
             self.traits = replace(self.traits, epoch_samples=loaded.stream_samples)
@@ -95,93 +105,124 @@ class LoaderBench:
             estimated=pace.stride > 1,
         )
 
-    def _step(
-        self, run: Run, kept: list[bytes], seconds: float, deadline: float, waits: bool
-    ) -> Stepped:
-        runner, samples = self.runner, self.traits.epoch_samples
-        if not kept:
-            return Stepped(np.array([runner.given_seconds]), runner.given_cpu_seconds)
-        most = math.ceil(samples / run.samples_per_batch) if samples else math.inf
-        wait = min(float(run.fetch_seconds.mean()), self._slow_seconds) if waits else 0.0
-        pin = waits and run.settings.pin_memory
-        with runner.trial():
-            stepped = no_workers.step_on(runner, kept, seconds, deadline, most, wait, pin)
-        cpu = stepped.cpu_seconds + runner.given_cpu_seconds
-        return Stepped(stepped.seconds + runner.given_seconds, cpu, stepped.gpu)
+    def _most_steps(self, run: Run) -> float:
+        samples = self.traits.epoch_samples
+        return math.ceil(samples / run.samples_per_batch) if samples else math.inf
 
-    def _warm_up(self, batching: Settings, first: bytes, deadline: float) -> Stepped:
-        """Runs the longest batch where it is known, so that a size that can't fit fails here."""
-        batches = [first]
-        if longest := self.survey.picker.longest_batch(batching):
-            pace = self._pacer.pace(batching)
-            if pace.stride > 1:  # It still goes through the loader, which may be a subclass.
-                whole = self._pacer.whole(longest, deadline, self._has_stepped)
-                pace = replace(pace, whole=whole)
-            if not pace.gives_filler:
-                batches += self.survey.reader.call(
-                    no_workers.load, batching, [longest], pace, 0, True
-                ).kept
-        self._has_stepped = self.runner.step is not None
-        with self.runner.trial():
-            for batch in map(pickle.loads, reversed(batches)):
-                start, cpu = time.perf_counter(), time.process_time()
-                start += self.runner.take(batch)
-                self.runner.device.synchronize()
-                took, cpu = time.perf_counter() - start, time.process_time() - cpu
-                if time.perf_counter() + 2 * took > deadline:
-                    break
-        return Stepped(np.array([took + self.runner.given_seconds]), cpu)
+    def _in_loop(self, run: Run, kept: list[bytes], seconds: float, limit: TimeLimit) -> Stepped:
+        """What the step adds to a loop without workers, in which it may overlap with loading."""
+        runner, load = self.runner, float(run.fetch_seconds.mean())
+        wait = min(load, self._slow_seconds) if runner.step else 0.0
+        pinning: Pinning = "in the loop" if run.settings.pin_memory else "none"
+        stepped = time_steps(runner, kept, seconds, limit, self._most_steps(run), wait, pinning)
+        return stepped.less_overlap(load - wait)
+
+    def _batches(self, batching: Settings, kept: list[bytes], rate: float) -> Iterator[bytes]:
+        """For the warm-up. Each new shape may compile again, so it loads more where they vary."""
+        yield from kept[:1]
+        yield from kept[1:] if len(kept) < 3 else (kept[at] for at in spread([*map(len, kept)]))
+        while self.runner.compiling.count and self._pacer.pace(batching).stride == 1:
+            yield from self._load(batching, 0, rate, True)[0].kept
+        yield from itertools.cycle(kept)
+
+    def _longest(self, batching: Settings, deadline: float) -> list[bytes]:
+        """The longest batch where it is known, so that a size that can't fit fails in its probe."""
+        if not (longest := self.survey.picker.longest_batch(batching)):
+            return []
+        pace = self._pacer.pace(batching)
+        if pace.stride > 1:  # It still goes through the loader, which may be a subclass.
+            pace = replace(pace, whole=self._pacer.whole(longest, deadline, self._has_stepped))
+        if pace.gives_filler:
+            return []
+        return self.survey.reader.call(no_workers.load, batching, [longest], pace, 0, True).kept
+
+    def _pins(self, batch: bytes) -> bool:
+        if not self.runner.device.pins or not self._may_pin or self.unpinned or self.unpinnable:
+            return False
+        try:
+            self.runner.device.pin(pickle.loads(batch))
+        except Exception as error:
+            self.unpinnable = first_sentence(error)
+        return not self.unpinnable
+
+    def _probe_step(
+        self, run: Run, kept: list[bytes], rate: float, seconds: float, limit: TimeLimit
+    ) -> StepCosts:
+        runner, batching, most = self.runner, run.settings, self._most_steps(run)
+        longest = self._longest(batching, limit.deadline)
+        is_first, self._has_stepped = not self._has_stepped, runner.step is not None
+        usual = Share.WARM_UP * self.survey.budget.seconds if is_first else 3 * seconds
+        batches = self._batches(batching, kept, rate)
+        last, warmed = warm_up(runner, longest, batches, usual, limit, most)
+        ceiling = Stepped(np.array([last.seconds]), last.cpu_seconds, queued_seconds=last.queued)
+        is_quick = last.seconds < min(
+            limit.left, self._slow_seconds if len(kept) == 1 else math.inf
+        )
+        ceiling = time_steps(runner, kept, seconds, limit, most) if is_quick else ceiling
+        in_loop, pinned = ceiling.less_overlap(float(run.fetch_seconds.mean())), None
+        if runner.device.active and 8 * last.seconds < limit.left:
+            if self._pins(kept[0]):
+                pinned = time_steps(runner, kept, seconds, limit, most, pinning="ahead")
+            if runner.step and last.seconds < self._slow_seconds:
+                in_loop = self._in_loop(run, kept, self._window(seconds), limit)
+        if runner.observed:  # The script's step had its own copy to the device in it.
+            own = pinned if pinned and self.survey.own.pin_memory else ceiling
+            runner.given_seconds = max(0.0, runner.observed.seconds - float(own.seconds.mean()))
+        return StepCosts(ceiling, in_loop, pinned, warmed)
+
+    def _with_given(self, stepped: Stepped, load_seconds: float = 0.0) -> Stepped:
+        """Adds a step that is known by its time alone."""
+        runner = self.runner
+        queued = min(runner.observed.queued_seconds, runner.given_seconds) if runner.observed else 0
+        seconds = stepped.seconds + runner.given_seconds - min(queued, load_seconds)
+        cpu = stepped.cpu_seconds + runner.given_cpu_seconds
+        return Stepped(seconds, cpu, stepped.gpu, stepped.queued_seconds + queued)
 
     def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         if batching in self._probes:
             return self._probes[batching]
-        runner, began = self.runner, time.perf_counter()
-        deadline = began + limit
+        runner, left = self.runner, TimeLimit(limit, self.runner.compiling)
         if self.survey.picker.needs_longer_order(batching):
             self.survey.picker.follow(self.survey.reader.call(draw, 2 * (batching.batch_size or 1)))
         if self._edits_dataset is None:
             self._edits_dataset = self._protect_samples(batching)
-        self._pacer.prepare(batching, deadline, self._has_stepped)
+        self._pacer.prepare(batching, left.deadline, self._has_stepped)
         pace = self._pacer.pace(batching)
         left_out = pace.gives_filler and runner.step is not None
         rate = (20 if batching.batch_indexing else 1) / (self.survey.seen.typical_seconds + 1e-6)
         loaded, run = self._load(batching, seconds, rate, runner.needs_batches and not left_out)
-        in_loop = ceiling = self._step(run, [], 0, 0, False)
-        warmed = True
-        if loaded.kept:
-            in_loop = ceiling = self._warm_up(batching, loaded.kept[0], deadline)
-            step_seconds = ceiling.seconds[0] - runner.given_seconds
-            if warmed := bool(time.perf_counter() + step_seconds < deadline):
-                in_loop = ceiling = self._step(run, loaded.kept, seconds, deadline, False)
-            if runner.device.accelerated and time.perf_counter() + 2 * step_seconds < deadline:
-                in_loop = self._step(run, loaded.kept, self._window(seconds), deadline, True)
-        step = float(ceiling.seconds.mean())
-        if not runner.step:
-            step = step - runner.given_seconds + runner.sleep_seconds
+        self.survey.refuse_if_device_started()
+        costs = self._probe_step(run, loaded.kept, rate, seconds, left) if loaded.kept else NO_STEP
+        ceiling, pinned = self._with_given(costs.ceiling), costs.pinned
+        step = float(costs.ceiling.seconds.mean()) + runner.sleep_seconds
         self._probes[batching] = Probe(
-            in_loop.added_to(run),
+            self._with_given(costs.in_loop, float(run.fetch_seconds.mean())).added_to(run),
             loaded.cpu_seconds,
             ceiling.seconds + run.consume_seconds,
             ceiling.cpu_seconds,
             loaded.batch_bytes,
             loaded.shared_bytes,
             loaded.tensors,
-            time.perf_counter() - began,
+            limit - left.left,
             pace.stride,
             0.0 if left_out or (runner.step and step > self._slow_seconds) else step,
-            warmed,
+            costs.warmed,
             not pace.gives_filler,
             left_out,
             self.survey.picker.short_token_batch(batching) if self.survey.loader.drop_last else 0,
+            self._with_given(pinned).seconds + run.consume_seconds if pinned else None,
+            loaded.pinned_bytes * runner.device.can_pin,
+            ceiling.queued_seconds,
         )
         return self._probes[batching]
 
     def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
         probe, runner = self._probes[settings.batching], self.runner
-        deadline = time.perf_counter() + limit
+        left = TimeLimit(limit, runner.compiling)
         step_too_slow = runner.step is not None and not probe.trial_step_seconds
         if settings.num_workers:
-            return self._with_workers(settings, step_too_slow, seconds, rate, deadline)
+            trial = partial(self._with_workers, settings, step_too_slow, seconds, rate)
+            return runner.compiling.run_clear(lambda: trial(left.deadline))
         if self._edits_dataset and self.survey.own.num_workers:
             reason = "collate_fn edits the dataset's own samples, so the next epoch would differ"
             raise TrialFailed("workers", reason)
@@ -190,12 +231,15 @@ class LoaderBench:
         share = max(0.3, share / (share + probe.trial_step_seconds)) if keep else 1.0
         alone = probe.run.samples_per_batch / probe.run.fetch_seconds.mean()
         loaded, run = self._load(settings, seconds * share, alone * settings.fetch_threads, keep)
+        load = float(run.fetch_seconds.mean())
         if step_too_slow:
-            known = probe.run.consume_seconds - run.consume_seconds
-            return Stepped(known, probe.step_cpu_seconds).added_to(run)
-        accelerated = runner.device.accelerated
-        seconds = self._window(seconds) if accelerated else seconds * max(0.3, 1 - share)
-        return self._step(run, loaded.kept, seconds, deadline, accelerated).added_to(run)
+            known = probe.step_seconds - run.consume_seconds
+            stepped = Stepped(known, probe.step_cpu_seconds, Reading(), probe.queued_seconds)
+            return stepped.less_overlap(load).added_to(run)
+        overlaps = runner.step and runner.device.active
+        seconds = self._window(seconds) if overlaps else seconds * max(0.3, 1 - share)
+        stepped = self._in_loop(run, loaded.kept, seconds, left) if loaded.kept else NO_STEP.in_loop
+        return self._with_given(stepped, load).added_to(run)
 
     def _with_workers(
         self, settings: Settings, step_too_slow: bool, seconds: float, rate: float, deadline: float
@@ -203,7 +247,7 @@ class LoaderBench:
         probe = self._probes[settings.batching]
         survey, runner, pace = self.survey, self.runner, self._pacer.pace(settings)
         seconds, size = self._window(seconds), probe.run.samples_per_batch
-        step = float(probe.step_seconds.mean())
+        step = float(probe.ceiling_seconds(settings).mean())
         sped_up = max(pace.stride, step / max(probe.trial_step_seconds, 1e-3))
         plan = self._plan(settings, min(rate * sped_up, size / 2e-5) * seconds)
         log = BatchLog(settings.num_workers)
@@ -216,7 +260,8 @@ class LoaderBench:
             patience = max(patience, survey.budget.seconds / 2)
         real = runner.step is not None and not step_too_slow
         batches = plan.batches if plan else None
-        loader = no_workers.trial_loader(survey.loader, settings, batches, pace.gives_filler)
+        tried = settings.but(pin_memory=settings.pin_memory and runner.device.pins)
+        loader = no_workers.trial_loader(survey.loader, tried, batches, pace.gives_filler)
         prepare = BatchTimer(log, pace).install
         try:
             with (
@@ -225,7 +270,7 @@ class LoaderBench:
             ):
                 running = WatchedWorkers(loader, processes, log, deadline, patience)
                 take = runner.take if real else runner.stand_in
-                trace = run_with_workers(running, runner, take, seconds)
+                trace = run_with_workers(running, runner, take, seconds, step if real else 0.0)
         except LoaderRaised as error:
             if plan is None and "in DataLoader worker process" in str(error):
                 raise WorkloadError(f"The stream raised an error:\n{error}") from None
@@ -238,7 +283,7 @@ class LoaderBench:
         run = summarise(settings, trace, log)
         added = np.array([survey.order.seconds_per_sample * size])
         if step_too_slow:
-            added = probe.step_seconds.mean(keepdims=True)
+            added = np.array([step])
         elif not real:
             added += runner.given_seconds - runner.sleep_seconds
         workers = settings.num_workers

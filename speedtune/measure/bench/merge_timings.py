@@ -4,6 +4,7 @@ import numpy as np
 
 from speedtune.measure.bench.batch_timer import BatchLog
 from speedtune.measure.bench.with_workers import Trace
+from speedtune.measure.step.device_time import hidden_seconds
 from speedtune.records.measurements import Run, Seconds
 from speedtune.settings import Settings
 
@@ -28,7 +29,7 @@ def _caller_side(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Secon
     ready = log.batches["finish"].T[(np.arange(log.capacity) < trace.counts[:, None]).T]
     ready = np.resize(ready if settings.in_order else np.sort(ready), len(got))
     receive = got - np.minimum(got, np.maximum(asked, ready))  # Once it is ready and wanted.
-    step = done - got - trace.waited + trace.queued_seconds / max(1, len(got) - 1)
+    step = done - got - trace.waited
     if len(got) == 1:
         return receive + step, 0.0, np.zeros(2)
 
@@ -40,8 +41,15 @@ def _caller_side(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Secon
     cpu_got, cpu_done = np.array(trace.cpu).T
     cpu = (cpu_got[first:] - cpu_done[first - 1 : -1]).sum() / arrived
     each = receive[first:].sum() / arrived
-    extra = np.maximum(0.0, [receive[0] - each, step[0] - step[1:].mean()])
-    return each + step[1:], float(cpu + (cpu_done - cpu_got)[1:].mean()), extra
+    consume = each + step[1:]
+    if trace.queued_seconds:
+        starts = got[1:] + trace.waited[1:]
+        hidden = hidden_seconds(starts, done[-1], trace.queued_seconds, float(consume.mean()))
+        # Where the host ran ahead, its own times say nothing of how steps vary.
+        is_ahead = hidden > 0.1 * consume.mean()
+        consume = np.full_like(consume, consume.mean() + hidden) if is_ahead else consume + hidden
+    extra = np.maximum(0.0, [receive[0] - each, step[0] - (consume.mean() - each)])
+    return consume, float(cpu + (cpu_done - cpu_got)[1:].mean()), extra
 
 
 def summarise(settings: Settings, trace: Trace, log: BatchLog) -> Run:

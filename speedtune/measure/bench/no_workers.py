@@ -1,11 +1,9 @@
-"""A trial without workers: a child loads, and the caller steps on what it loaded."""
+"""The loading half of a trial without workers. A child loads, and hands its batches on."""
 
-import itertools
-import pickle
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -24,20 +22,16 @@ from speedtune._compat.dataloader import (
 from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable
 from speedtune.loading.build import is_stream, with_fetching
-from speedtune.machine.nvml import Reading
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import copying_seconds
 from speedtune.measure.bench.slow_batches import SampleStride, packed
 from speedtune.measure.isolation.read_samples import raise_if_batch_fails
-from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
-from speedtune.measure.survey.sample_picker import spread
-from speedtune.records.measurements import Run, Seconds
+from speedtune.records.measurements import Seconds
 from speedtune.settings import Settings
 
 _KEPT_BYTES = 48 * 2**20
 _KEPT_BATCHES = 200
-_ROUND_BYTES, _ROUND_BATCHES = 256 * 2**20, 32  # Of the copies that are made ready for a device.
 
 
 def trial_loader(
@@ -93,7 +87,9 @@ class Loaded:
     kept: list[bytes] = field(default_factory=list)
     batch_bytes: int = 0
     shared_bytes: int = 0
+    pinned_bytes: int = 0
     tensors: int = 0
+    on_device: bool = False
     unpinned: str | None = None
 
     def weigh(self, batch: Any) -> None:
@@ -105,6 +101,9 @@ class Loaded:
         piped += sum(len(p) for p in parts if isinstance(p, str | bytes))
         self.batch_bytes = max(self.batch_bytes, shared + piped)
         self.shared_bytes = max(self.shared_bytes, shared)
+        pinned = sum(1 << max(0, tensor.nbytes - 1).bit_length() for tensor in tensors)
+        self.pinned_bytes = max(self.pinned_bytes, pinned)
+        self.on_device |= any(not tensor.is_cpu for tensor in tensors)
         self.tensors = max(self.tensors, len(tensors))
 
 
@@ -141,6 +140,8 @@ def _load(
             if len(wall) <= 8:
                 loaded.weigh(batch)
                 loaded.unpinned = loaded.unpinned or unpinned_kind(batch)
+            if loaded.on_device:
+                return Loaded(on_device=True)
             if keep and kept_bytes < _KEPT_BYTES and len(loaded.kept) < _KEPT_BATCHES:
                 loaded.kept.append(packed(batch))
                 kept_bytes += len(loaded.kept[-1])
@@ -182,64 +183,3 @@ def _load(
     loaded.cpu_seconds = float((cpu[:count] + rows["skipped_cpu_seconds"])[steady].mean())
     loaded.samples_read, loaded.slow_seconds = log.slow_samples()
     return loaded
-
-
-@dataclass(frozen=True)
-class Stepped:
-    seconds: Seconds
-    cpu_seconds: float  # For one step.
-    gpu: Reading = field(default_factory=Reading)
-
-    def added_to(self, run: Run) -> Run:
-        consume, cpu = run.consume_seconds + self.seconds, run.cpu_seconds + self.cpu_seconds
-        run = replace(run, consume_seconds=consume, cpu_seconds=cpu, gpu=self.gpu)
-        return replace(run, estimated=run.estimated or bool(self.seconds.any()))
-
-
-def step_on(
-    runner: StepRunner,
-    kept: list[bytes],
-    seconds: float,
-    deadline: float,
-    most_steps: float,
-    load_seconds: float = 0.0,
-    pin: bool = False,
-) -> Stepped:
-    """Times steps on loaded batches, waiting `load_seconds` before each and not counting it.
-
-    The wait lets an accelerator work through its queue, as it does while a real batch loads.
-    """
-    source = itertools.cycle([kept[at] for at in spread([len(each) for each in kept])])
-    # A step may change its batch, so each gets a new copy. An accelerator would work on, unseen,
-    # while one is made. So a round of them is made at once, when its queue is empty.
-    fitting = min(_ROUND_BATCHES, _ROUND_BYTES // max(map(len, kept)))
-    count = max(2, len(kept), fitting) if runner.device.accelerated else 1
-    times: list[float] = []
-    queued, cpu, over = 0.0, 0.0, False
-    batches = list(map(pickle.loads, itertools.islice(source, count)))
-    runner.device.synchronize()
-    began = time.perf_counter()
-    with runner.card.watch() as gpu:
-        while not over:
-            cpu -= time.process_time()
-            for batch in batches:
-                time.sleep(load_seconds)
-                start = time.perf_counter()
-                waited = runner.take(runner.device.pin(batch) if pin else batch)
-                now, began = time.perf_counter(), began + waited
-                times.append(now - start - waited)
-                enough = now - began > seconds and (now - began > 3 * seconds or _settled(times))
-                if over := enough or len(times) >= most_steps or now + times[-1] > deadline:
-                    break
-            start = time.perf_counter()
-            runner.device.synchronize()
-            queued += time.perf_counter() - start
-            cpu += time.process_time()
-            batches.clear()
-            batches += map(pickle.loads, itertools.islice(source, 0 if over else count))
-    return Stepped(np.array(times) + queued / len(times), cpu / len(times), gpu)
-
-
-def _settled(times: list[float]) -> bool:
-    """Whether the mean is known to within 4%."""
-    return len(times) > 2 and bool(np.std(times) / np.mean(times) < 0.04 * len(times) ** 0.5)

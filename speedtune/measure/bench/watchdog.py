@@ -11,6 +11,7 @@ from typing import Any
 
 from speedtune._compat import workers
 from speedtune._compat.dataloader import Loader, copied, replace_start, start_epoch
+from speedtune.errors import first_sentence, last_line
 from speedtune.measure.bench.batch_timer import BatchLog
 from speedtune.measure.isolation.processes import ChildProcesses
 from speedtune.measure.isolation.signals import shielded
@@ -35,6 +36,7 @@ class WatchedWorkers:
     shutdown_seconds: float = 0.0
     _iterator: Any = None
     _death: str | None = None
+    _pin_thread_error: str = ""
     _hung_at: float = math.inf
     _stuck_at: float = math.inf  # When the watchdog steps in.
     _cut_off: bool = False  # Whether it did. The deaths after that are its own work.
@@ -45,6 +47,7 @@ class WatchedWorkers:
         undo = replace_start(self.loader, self._start)
         clean, over = False, threading.Event()
         self._watchdog = threading.Thread(target=self._watch, args=(over,), daemon=True)
+        self._stock_hook, threading.excepthook = threading.excepthook, self._thread_raised
         try:
             yield self._watched(iter(self.loader))
             clean = True
@@ -62,11 +65,21 @@ class WatchedWorkers:
                     over.set()
                     if self._watchdog.ident:
                         self._watchdog.join()
-                    self._iterator = None
+                    threading.excepthook, self._iterator = self._stock_hook, None
+
+    def _thread_raised(self, raised: threading.ExceptHookArgs) -> None:
+        """The pin thread receives the batches, so it is the first to meet a worker's failure."""
+        if workers.is_pin_thread(raised.exc_traceback):
+            self._pin_thread_error = repr(raised.exc_value)
+        else:
+            self._stock_hook(raised)
 
     def fault(self, error: str) -> TrialFailed | None:
         """What the setting did wrong, if that is what lies behind an error from the loader."""
-        error += f" {self._death}"
+        if "in pin memory thread" in error:
+            cause = first_sentence(last_line(error))
+            return TrialFailed("pinning", f"a batch could not be pinned ({cause})")
+        error += f" {self._death} {self._pin_thread_error}"
         if re.search(_SHARED_MEMORY, error):
             return TrialFailed("queue", "shared memory ran out")
         if re.search(_DESCRIPTORS, error):

@@ -35,6 +35,7 @@ class Trace:
 
     began: float = 0.0
     launched: float = 0.0
+    step_seconds: float = 0.0  # Expected, on a device.
     asked: list[float] = field(default_factory=list)
     got: list[float] = field(default_factory=list)
     done: list[float] = field(default_factory=list)
@@ -66,9 +67,10 @@ class Trace:
 
 
 def run_with_workers(
-    workers: WatchedWorkers, runner: StepRunner, take: Take, seconds: float
+    workers: WatchedWorkers, runner: StepRunner, take: Take, seconds: float, step_seconds: float
 ) -> Trace:
-    trace = Trace(began=time.perf_counter())
+    """`step_seconds` is what `take` is expected to need, counting the work that it only queues."""
+    trace = Trace(time.perf_counter(), step_seconds=step_seconds * runner.device.active)
     try:
         with workers.running() as batches:
             _window(trace, workers, runner, partial(trace.advance, workers, batches, take), seconds)
@@ -92,9 +94,9 @@ def _window(
     with runner.card.watch() as trace.gpu:
         while advance() and not _enough(trace, workers, opened + seconds):
             pass
-        trace.counts, start = workers.log.counts, time.perf_counter()
+        trace.counts = workers.log.counts
         runner.device.synchronize()
-        trace.queued_seconds = time.perf_counter() - start
+        trace.queued_seconds = time.perf_counter() - trace.done[-1] if trace.step_seconds else 0.0
     with suppress(psutil.Error):
         trace.worker_memory_bytes = private_bytes(psutil.Process(workers.processes.children[0].pid))
 
@@ -102,11 +104,13 @@ def _window(
 def _enough(trace: Trace, workers: WatchedWorkers, end: float) -> bool:
     """The time is up, and every worker has delivered a whole round after its start-up."""
     log = workers.log
-    now, taken = trace.done[-1], len(trace.done)
+    taken = len(trace.done)
+    # The host may be far ahead of the device, whose work has to be waited for too.
+    now = max(trace.done[-1], trace.done[0] + (taken - 1) * trace.step_seconds)
     depth = workers.loader.num_workers * (workers.loader.prefetch_factor or 2)
     if taken + depth >= log.batches.size:
         return True
-    late = now + (now - trace.got[-1]) > workers.deadline
+    late = now + (trace.done[-1] - trace.got[-1]) > workers.deadline
     if (now < end or taken < 4) and not late:
         return False
     counts = log.counts

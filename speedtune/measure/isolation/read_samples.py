@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from speedtune._compat.dataloader import Loader
-from speedtune._compat.workers import act_as_worker
+from speedtune._compat.workers import WatchedWorkerInfo, act_as_worker
 from speedtune.common.nested import leaves
 from speedtune.errors import UsageError, WorkloadError, user_traceback
 from speedtune.loading.build import is_stream
@@ -74,24 +74,12 @@ def global_random_states() -> dict[str, Any]:
     }
 
 
-class FakeWorkerInfo:
-    """Stands in for torch's WorkerInfo, and notes whether anyone asks for the worker count."""
-
-    def __init__(self, dataset: Any, id: int, count: int, seed: int) -> None:
-        self.dataset, self.id, self.seed, self._count = dataset, id, seed, count
-        self.asked = False
-
-    @property
-    def num_workers(self) -> int:
-        self.asked = True
-        return self._count
-
-
-def pose_as_worker(loader: Loader, id: int, count: int, seed: int) -> FakeWorkerInfo:
+def pose_as_worker(loader: Loader, id: int, count: int, seed: int) -> WatchedWorkerInfo:
     """Sets this process up as DataLoader does a worker."""
     torch.set_num_threads(1)
     seed_globals(seed)
-    act_as_worker(loader, pose := FakeWorkerInfo(loader.dataset, id, count, seed))
+    pose = WatchedWorkerInfo(id=id, num_workers=count, seed=seed, dataset=loader.dataset)
+    act_as_worker(loader, pose)
     return pose
 
 

@@ -15,6 +15,7 @@ import torch
 
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.errors import SpeedtuneError, Unmeasurable, WorkloadError, last_line, user_traceback
+from speedtune.machine.device import is_accelerator_error
 from speedtune.measure.isolation.descriptors import Inherited
 from speedtune.measure.isolation.processes import UNGUARDED_EXIT, ChildProcesses
 from speedtune.records.measurements import TrialFailed
@@ -108,6 +109,7 @@ class Reader:
         self._processes = ChildProcesses(method, inherited)
         self._forks = method == "fork"
         self.deadline = deadline
+        self.on_device: Unmeasurable | None = None  # What an accelerator's error would mean.
 
     def __enter__(self) -> "Reader":
         with ExitStack() as stack:
@@ -159,7 +161,10 @@ class Reader:
 
     def collect(self) -> Any:
         reply = pickle.loads(self._wait())
-        cause = last_line(reply) if isinstance(reply, WorkloadError) else ""
+        text = str(reply) if isinstance(reply, WorkloadError) else ""
+        cause = last_line(text)
+        if self.on_device and is_accelerator_error(text):
+            raise self.on_device
         if re.search(r"\bfork(ed|ing)?\b|(another|different) process", cause, re.I):
             raise Unmeasurable(f"the dataset can't be read in a child process ({cause}).")
         if isinstance(reply, Exception):

@@ -1,36 +1,24 @@
-"""Puts back whatever a training step changes."""
+"""Puts back whatever a training step changes, into the same objects on the same devices."""
 
 import copy
-import multiprocessing
-import random
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from speedtune._compat.torch_state import buffer_table, forget_unfinished_step
-from speedtune.errors import UsageError
-from speedtune.machine.device import Device
+from speedtune._compat.torch_state import buffer_table, forget_unfinished_step, own_attributes
+from speedtune.errors import Unmeasurable, UsageError
 from speedtune.measure.isolation.signals import shielded
+from speedtune.measure.step.saved_tensors import SavedTensors
+from speedtune.notices import size
 
 Undo = Callable[[], object]
 T = TypeVar("T")
-
-
-def _on_cpu(value: Any) -> Any:
-    """A deep copy that takes no device memory."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
-    if type(value) is dict:
-        return {key: _on_cpu(part) for key, part in value.items()}
-    if type(value) is list:
-        return [_on_cpu(part) for part in value]
-    return copy.deepcopy(value)
 
 
 def _refill(container: Any, contents: Any) -> None:
@@ -38,63 +26,43 @@ def _refill(container: Any, contents: Any) -> None:
     (container.extend if isinstance(container, list) else container.update)(contents)
 
 
-def _tensor_undo(tensor: torch.Tensor) -> Undo:
-    if torch.nn.parameter.is_lazy(tensor):
-        raise UsageError("restore holds a lazy module. Run one forward pass before tuning.")
-    grad = tensor.grad if tensor.is_leaf else None
-    value, grad_value = _on_cpu(tensor), _on_cpu(grad)
-
-    def undo() -> None:
-        with torch.no_grad():
-            if tensor.shape != value.shape:  # Quantisation observers resize their buffers.
-                tensor.resize_(value.shape)
-            # An expanded view can't be written, by the step either.
-            if tensor.is_sparse or tensor.is_contiguous() or 0 not in tensor.stride():
-                tensor.data.copy_(value)
-            if tensor.is_leaf:
-                tensor.grad = grad if grad is None else grad.copy_(grad_value)
-
-    return undo
-
-
-def _module_undos(root: torch.nn.Module) -> Iterator[Undo]:
-    for module in root.modules():
-        yield partial(_refill, buffer_table(module), dict(buffer_table(module)))
-        public = {k: v for k, v in vars(module).items() if not k.startswith("_")}  # `training` too.
-        numbers = {name: value for name, value in public.items() if isinstance(value, int | float)}
-        yield partial(vars(module).update, numbers)
-        if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
-            yield _saved(module.get_extra_state(), module.set_extra_state)
-
-
-def _saved(state: Any, put: Callable[[Any], object]) -> Undo:
-    state = _on_cpu(state)
-    return lambda: put(_on_cpu(state))  # A new copy each time: `put` may keep what it is given.
-
-
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Loads the state into the same group dicts, which user code may hold on to."""
-    groups = optimizer.param_groups
-    optimizer.load_state_dict(state)
-    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-        if group is not loaded:
-            _refill(group, loaded)
-    optimizer.param_groups = groups
+def _is_stateful(thing: Any) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
 class Snapshot:
-    """Copies of the objects in `restore`, taken before the first step."""
+    """Copies of the objects in `restore`, taken before the first step.
 
-    def __init__(self, objects: Iterable[Any]) -> None:
+    An object's own `load_state_dict` may replace its tensors, or cast them. So the tensors that it
+    holds are also written in place, and put back into the containers and attributes that held them.
+    """
+
+    def __init__(self, objects: Iterable[Any], free_bytes: float = math.inf) -> None:
         self.unlisted: list[str] = []
-        self._undos: list[Undo] = []
+        self._tensors = SavedTensors()
+        self._loads: list[Undo] = []
+        self._places: list[Undo] = []
+        self._last: list[Undo] = []
         self._seen: dict[int, Any] = {}
+        self._walked: dict[int, tuple[Any, bool]] = {}
+        self._is_dirty = False
         for thing in objects:
             self._add(thing)
+        if self.nbytes > free_bytes:
+            raise Unmeasurable(
+                f"a copy of restore needs {size(self.nbytes)} of host memory, and "
+                f"{size(free_bytes)} is free. Give the step in seconds, or use `speedtune run`."
+            )
+        self._tensors.copy()
+
+    @property
+    def nbytes(self) -> int:
+        """The host memory that the copies take."""
+        return self._tensors.nbytes
 
     def _add(self, thing: Any) -> None:
         if thing is None or id(thing) in self._seen:
@@ -102,22 +70,22 @@ class Snapshot:
         self._seen[id(thing)] = thing
         parts: Iterable[Any] = ()
         if isinstance(thing, torch.Tensor):
-            self._undos.append(_tensor_undo(thing))
+            self._tensors.add(thing)
         elif isinstance(thing, torch.nn.Module):
-            self._undos.extend(_module_undos(thing))
+            self._walk(thing)
             parts = [*thing.parameters(), *thing.buffers()]
-        elif isinstance(thing, Optimizer):
-            self._undos.append(_saved(thing.state_dict(), partial(_load_optimizer, thing)))
-            parts = _parameters(thing)
-        elif hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
-            self._undos.append(_saved(thing.state_dict(), thing.load_state_dict))
+        elif _is_stateful(thing):
+            self._walk(thing)
+            if not _loads_as_torch_does(thing):
+                self._save(thing.state_dict(), thing.load_state_dict)
             if isinstance(thing, torch.amp.GradScaler):
-                self._undos.append(partial(forget_unfinished_step, thing))
+                self._loads.append(partial(forget_unfinished_step, thing))
             parts = [getattr(thing, "optimizer", None)]  # A scheduler sets its learning rates.
+            parts += _parameters(thing) if isinstance(thing, Optimizer) else []
         elif isinstance(thing, torch.Generator):
-            self._undos.append(_saved(thing.get_state(), thing.set_state))
+            self._loads.append(partial(thing.set_state, thing.get_state()))
         elif isinstance(thing, list | dict):
-            self._undos.append(partial(_refill, thing, copy.copy(thing)))
+            self._places.append(partial(_refill, thing, copy.copy(thing)))
             parts = thing.values() if isinstance(thing, dict) else thing
             parts = [p for p in parts if isinstance(p, torch.Tensor) or hasattr(p, "state_dict")]
         else:
@@ -129,49 +97,94 @@ class Snapshot:
         for part in parts:
             self._add(part)
 
+    def _save(self, state: Any, load: Callable[[Any], object]) -> None:
+        rebuild = self._tensors.keep(state)
+        self._loads.append(lambda: load(rebuild()))
+
+    def _walk(self, thing: Any) -> bool:
+        """Saves the tensors in `thing`, and where each is held. Returns whether there are any."""
+        if isinstance(thing, torch.Tensor):
+            self._tensors.add(thing)
+            return True
+        is_container = isinstance(thing, list | tuple | dict)
+        if not is_container and not (isinstance(thing, torch.nn.Module) or _is_stateful(thing)):
+            return False
+        if id(thing) not in self._walked:
+            self._walked[id(thing)] = thing, False
+            found = self._walk_container(thing) if is_container else self._walk_object(thing)
+            self._walked[id(thing)] = thing, found
+        return self._walked[id(thing)][1]
+
+    def _walk_container(self, container: Any) -> bool:
+        parts = container.values() if isinstance(container, dict) else container
+        found = sum(map(self._walk, parts)) > 0
+        if found and not isinstance(container, tuple):
+            self._places.append(partial(_refill, container, copy.copy(container)))
+        return found
+
+    def _walk_object(self, thing: Any) -> bool:
+        if isinstance(thing, Optimizer) and "state" in vars(thing):
+            # State that the first step makes stays from trial to trial, as it does in training.
+            # A compiled optimizer would otherwise compile again each time.
+            self._walked[id(thing.state)] = thing.state, True
+            self._last.append(partial(_refill, thing.state, dict(thing.state)))
+            for state in thing.state.values():
+                self._walk(state)
+                self._last.append(partial(_refill, state, dict(state)))
+        if isinstance(thing, torch.nn.Module):
+            self._walk_module(thing)
+        held = {name: part for name, part in own_attributes(thing).items() if self._walk(part)}
+        if held:
+            self._places.append(partial(vars(thing).update, held))
+        return bool(held) or isinstance(thing, torch.nn.Module)
+
+    def _walk_module(self, module: torch.nn.Module) -> None:
+        self._places.append(partial(_refill, buffer_table(module), dict(buffer_table(module))))
+        public = {k: v for k, v in vars(module).items() if not k.startswith("_")}  # `training` too.
+        numbers = {name: value for name, value in public.items() if isinstance(value, int | float)}
+        self._places.append(partial(vars(module).update, numbers))
+        for part in (*module.parameters(False), *module.buffers(False), *module.children()):
+            self._walk(part)
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+            self._save(module.get_extra_state(), module.set_extra_state)
+
     def holds(self, kind: type[T]) -> list[T]:
         return [thing for thing in self._seen.values() if isinstance(thing, kind)]
 
-    def restore(self) -> None:
-        with shielded(), ExitStack() as undos:  # All of them run, even if one raises.
-            for undo in reversed(self._undos):
-                undos.callback(undo)
+    def restore_for_next_trial(self) -> None:
+        self._undo([*self._tensors.undos, *self._loads, *self._places])
+
+    def close(self) -> None:
+        """Takes away what was left in place between trials."""
+        if self._is_dirty:
+            self._undo(self._last)
+
+    def _undo(self, undos: list[Undo]) -> None:
+        with shielded(), ExitStack() as stack:  # All of them run, even if one raises.
+            for undo in reversed(undos):
+                stack.callback(undo)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Steps may run in this block. An optimizer that was not listed is saved on first sight."""
 
         def notice(optimizer: Optimizer, *_: Any) -> None:
-            known = [getattr(thing, "optimizer", None) for thing in self._seen.values()]
-            if id(optimizer) not in self._seen and optimizer not in known:
+            if id(optimizer) not in self._seen and id(optimizer) not in self._walked:
                 self.unlisted.append(type(optimizer).__name__)
                 fresh = [each for each in _parameters(optimizer) if id(each) not in self._seen]
                 self._add(optimizer)
-                self._undos.extend(partial(setattr, parameter, "grad", None) for parameter in fresh)
+                self._tensors.copy()
+                self._places.extend(partial(setattr, each, "grad", None) for each in fresh)
 
-        hook = register_optimizer_step_pre_hook(notice)
+        hook, self._is_dirty = register_optimizer_step_pre_hook(notice), True
         try:
             yield
         finally:
             with shielded():
                 hook.remove()
-                self.restore()
+                self.restore_for_next_trial()
 
 
-@contextmanager
-def process_state_kept(device: Device) -> Iterator[None]:
-    """Keeps the global random generators, and leaves the start method unset if it was."""
-    undos: list[Undo] = [
-        partial(random.setstate, random.getstate()),
-        partial(np.random.set_state, np.random.get_state()),
-        partial(torch.set_rng_state, torch.get_rng_state()),
-        device.save_random_state(),
-    ]
-    if multiprocessing.get_start_method(allow_none=True) is None:  # Spawning a child sets it.
-        undos.append(partial(multiprocessing.set_start_method, None, force=True))
-    try:
-        yield
-    finally:
-        with shielded():
-            for undo in undos:
-                undo()
+def _loads_as_torch_does(thing: Any) -> bool:
+    """Such an optimizer has no state but what is in its attributes."""
+    return getattr(type(thing), "load_state_dict", None) is Optimizer.load_state_dict

@@ -14,6 +14,7 @@ from torch.multiprocessing import get_sharing_strategy
 from speedtune._compat.dataloader import Loader
 from speedtune.errors import Unmeasurable, UsageError, WorkloadError
 from speedtune.loading.build import is_stream, why_fixed
+from speedtune.machine.device import accelerator_is_started
 from speedtune.machine.limits import Limits
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.processes import start_method
@@ -47,6 +48,10 @@ class Use:
     in_script: bool = False
 
 
+def _device_is_started(loader: Loader) -> bool:
+    return accelerator_is_started()
+
+
 class Survey:
     """Starts the reading child, which lasts as long as `stack`, and runs the checks."""
 
@@ -60,7 +65,9 @@ class Survey:
             self.findings.least_workers = 1
 
     def new_reader(self) -> Reader:
-        return Reader(self.loader, self.method, self.inherited, self.budget.deadline)
+        reader = Reader(self.loader, self.method, self.inherited, self.budget.deadline)
+        reader.on_device = self.on_device("a tensor in loading")
+        return reader
 
     def run(self, limits: Limits, may_persist: bool) -> Traits:
         self._start()
@@ -71,7 +78,7 @@ class Survey:
         seen, keys = self._first_sample_costs()
         self.seen, samples = seen, self.order.epoch_samples
         if seen.on_device:
-            raise self._on_device()
+            raise self.on_device("a sample")
 
         state = self.loader, self.own, self.shared
         checks = WorkerChecks(*state, seen, keys, self.reader, self.new_reader, self.findings)
@@ -126,14 +133,22 @@ class Survey:
         forks = self.method == "fork"
         self.inherited = descriptors.inherited(self.shared.connections) if forks else {}
         self.reader = self._stack.enter_context(self.new_reader())
+        self._device_was_started = self.reader.call(_device_is_started)
         if self.loader.worker_init_fn and self.own.num_workers:
             began = time.perf_counter()
             self.reader.call(become_worker)
             self._init_seconds = time.perf_counter() - began
 
-    def _on_device(self) -> Unmeasurable:
-        holder = next(iter(self.shared.on_device), "a sample")
-        return Unmeasurable(f"{holder} is on a device, where workers can't help. Use CPU tensors.")
+    def on_device(self, seen: str) -> Unmeasurable:
+        return Unmeasurable(
+            f"{next(iter(self.shared.on_device), seen)} is on a device, which forked workers can't "
+            "use. Load and collate with CPU tensors, and move the batch in the step."
+        )
+
+    def refuse_if_device_started(self) -> None:
+        """Loading that uses the accelerator works in a child only until the caller starts it."""
+        if not self._device_was_started and self.reader.call(_device_is_started):
+            raise self.on_device("a tensor in loading")
 
     def fresh_keys(self, most: int) -> tuple[Sequence[Any], Any]:
         """Keys of single samples, unread if possible, and their slots where they have any."""
@@ -164,8 +179,6 @@ class Survey:
         try:
             seen, keys = self._sample_costs(seconds, _SURVEY_SAMPLES)
         except WorkloadError as error:
-            if self.shared.on_device and "CUDA" in str(error):
-                raise self._on_device() from None
             if connection and self.method == "fork":
                 raise severed from None
             if not self.own.num_workers or "NoneType" not in str(error):

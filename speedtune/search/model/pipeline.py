@@ -19,8 +19,9 @@ from speedtune.settings import Settings
 # First guesses, until a run has measured them.
 _SEND_SECONDS = 3e-4  # For each tensor of a batch, on each side of the queue.
 _SHARE_BYTES_PER_SECOND = 2e9
-_PAGED_COPY_BYTES_PER_SECOND = 5e9  # To the device, from memory that is not pinned.
 _THREAD_SECONDS = 3e-5  # For each sample that a thread pool hands over.
+
+_OVERRULES = 1.3  # How far beyond the limit on CPUs a run has to go, to be more than noise.
 
 
 @lru_cache(maxsize=4096)
@@ -37,12 +38,26 @@ def _startup(run: Run) -> float:
     return float(run.overhead_seconds + max(0.0, lead))
 
 
+def _cpus(limits: Limits, runs: Sequence[Run]) -> float:
+    """The limit, unless a run has used clearly more. Then it was worked out wrongly."""
+    cpus = limits.cpus
+    for run in runs:
+        fetch, consume = float(run.fetch_seconds.mean()), float(run.consume_seconds.mean())
+        workers = run.settings.num_workers
+        used = run.cpu_seconds / (max(fetch / workers, consume) if workers else fetch + consume)
+        if used > _OVERRULES * limits.cpus:
+            had_no_contention = used > 0.85 * max(1, workers)  # So there may be more yet.
+            cpus = max(cpus, min(limits.reachable_cpus, used * (1 + had_no_contention)))
+    return cpus
+
+
 class Pipeline:
     def __init__(
         self, probes: Mapping[Settings, Probe], runs: Sequence[Run], traits: Traits, limits: Limits
     ) -> None:
-        self.probes, self.traits, self.cpus = probes, traits, limits.cpus
+        self.probes, self.traits = probes, traits
         everything = [*(probe.run for probe in probes.values()), *runs]
+        self.cpus = _cpus(limits, everything)
         self._tails = {
             ordered: Tail.pooled(r for r in everything if _is_ordered(r.settings) == ordered)
             for ordered in (False, True)
@@ -89,9 +104,7 @@ class Pipeline:
         return _SEND_SECONDS * (1 + self.probes[settings.batching].tensors)
 
     def _step_seconds(self, settings: Settings) -> np.ndarray:
-        probe = self.probes[settings.batching]
-        saved = settings.pin_memory * probe.shared_bytes / _PAGED_COPY_BYTES_PER_SECOND
-        return np.maximum(probe.step_seconds - saved, probe.step_seconds / 4)
+        return self.probes[settings.batching].ceiling_seconds(settings)
 
     def predict_run(self, settings: Settings, congests_at: float = 2) -> Run:
         """Storage is taken to congest from `congests_at` readers on, if it was seen to."""
@@ -107,7 +120,8 @@ class Pipeline:
             sharing = (1 + settings.pin_memory) * probe.batch_bytes / _SHARE_BYTES_PER_SECOND
             cpu = (cpu + extra + receive + sharing) * self._cpu_factor
             fetch = _fetch_seconds(workers, cpu, wait, self.cpus)
-            consume = self._step_seconds(settings) + receive * self._receive_factor
+            exposed = max(0.0, receive * self._receive_factor - probe.queued_seconds)
+            consume = self._step_seconds(settings) + exposed
             cpu += (receive + probe.step_cpu_seconds) * self._cpu_factor
         else:
             fetch, consume = min(cpu, alone) + extra + wait, probe.run.consume_seconds

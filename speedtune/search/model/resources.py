@@ -7,7 +7,7 @@ from speedtune.records.measurements import Probe, Traits
 from speedtune.settings import Settings
 
 SHARED_MEMORY, MEMORY, DESCRIPTORS = "shared memory", "memory", "file descriptors"
-_USABLE = {SHARED_MEMORY: 0.95, MEMORY: 0.8, DESCRIPTORS: 0.9}  # Shares of what is free.
+USABLE = {SHARED_MEMORY: 0.95, MEMORY: 0.8, DESCRIPTORS: 0.9}  # Shares of what is free.
 
 
 class Need(NamedTuple):
@@ -16,7 +16,7 @@ class Need(NamedTuple):
 
     @property
     def with_margin(self) -> float:
-        return self.amount / _USABLE[self.resource]
+        return self.amount / USABLE[self.resource]
 
     def free(self, limits: Limits) -> float:
         if self.resource == DESCRIPTORS:
@@ -38,9 +38,12 @@ def needs(settings: Settings, probe: Probe, traits: Traits, worker_bytes: int) -
     if settings.persistent_workers and traits.copy_bytes_per_sample:
         copied = min(traits.copy_bytes_per_sample * samples, traits.heap_bytes)
     each = max(worker_bytes, traits.worker_memory_bytes + probe.batch_bytes) + copied
-    queue = batches * probe.batch_bytes * (1 + settings.pin_memory)
+    # The pin thread moves each batch out of shared memory as it arrives.
+    unpinned = min(batches, workers + 2) if settings.pin_memory and probe.pinned_bytes else batches
+    queue = batches * (probe.batch_bytes - probe.shared_bytes) + unpinned * probe.shared_bytes
+    queue += batches * probe.pinned_bytes * settings.pin_memory
     memory = workers * each + queue + traits.leak_bytes_per_sample * samples
-    shared = batches * probe.shared_bytes + 2**19
+    shared = unpinned * probe.shared_bytes + 2**19
     # A worker costs the caller two pipes, and each queued tensor holds a descriptor.
-    descriptors = 16 + 4 * workers + batches * probe.tensors * traits.tensors_hold_descriptors
+    descriptors = 16 + 4 * workers + unpinned * probe.tensors * traits.tensors_hold_descriptors
     return [Need(SHARED_MEMORY, shared), Need(MEMORY, memory), Need(DESCRIPTORS, descriptors)]

@@ -1,0 +1,34 @@
+"""What tuning would change in the process as a whole."""
+
+import multiprocessing
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+
+from speedtune.machine.device import Device
+from speedtune.measure.isolation.signals import shielded
+
+
+@contextmanager
+def process_state_kept(device: Device) -> Iterator[None]:
+    """Keeps the global random generators, leaves the start method unset if it was, and hands back
+    the memory that trials left in torch's caches."""
+    undos: list[Callable[[], object]] = [
+        partial(random.setstate, random.getstate()),
+        partial(np.random.set_state, np.random.get_state()),
+        partial(torch.set_rng_state, torch.get_rng_state()),
+        device.save_random_state(),
+        device.release_memory,
+    ]
+    if multiprocessing.get_start_method(allow_none=True) is None:  # Spawning a child sets it.
+        undos.append(partial(multiprocessing.set_start_method, None, force=True))
+    try:
+        yield
+    finally:
+        with shielded():
+            for undo in undos:
+                undo()
