@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo check test studies-env
+.PHONY: demo check test gpu-check studies-env
 
 demo: .venv/installed
 	$(BIN)/speedtune auto
@@ -16,6 +16,9 @@ check: .venv/installed-dev
 # One at a time, since these tests would disturb each other's timing.
 test: check
 	$(BIN)/pytest -m timed
+
+gpu-check: .venv/installed-gpu-check
+	$(BIN)/python studies/gpu_check.py
 
 studies-env: .venv/installed-studies
 

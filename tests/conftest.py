@@ -18,8 +18,8 @@ TESTS = Path(__file__).parent
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+        if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs an accelerator"))
 
 
 @pytest.fixture(autouse=True)

@@ -51,3 +51,9 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     command = [sys.executable, "-c", source, "auto", "--budget", "2", "-o", "tuned.yaml"]
     assert str(tmp_path) in subprocess.check_output(command, cwd=tmp_path / "site", text=True)
     assert "num_workers" in (tmp_path / "site/tuned.yaml").read_text()
+
+
+def test_only_the_device_interface_names_cuda():
+    for path in set(ROOT.glob("speedtune/**/*.py")) - set(ROOT.glob("speedtune/machine/*.py")):
+        code = path.read_text().replace("such as cuda:1", "")  # An example in the help.
+        assert "cuda" not in code.lower(), path

@@ -42,20 +42,21 @@ def _is_started(place: torch.device) -> bool:
     return bool(module.is_available() and module.current_allocated_memory())  # Apple's MPS.
 
 
-def _home_of(parameters: Iterable[torch.Tensor]) -> torch.device | None:
-    """The accelerator that holds most of them."""
+def _home_of(modules: Iterable[torch.nn.Module], recurse: bool) -> torch.device | None:
+    """The accelerator that holds most of their parameters."""
     sizes = collections.Counter[torch.device]()
-    for each in parameters:
-        if each.device.type not in ("cpu", "meta"):
-            sizes[each.device] += 1 if torch.nn.parameter.is_lazy(each) else each.numel()
+    for module in modules:
+        with suppress(AttributeError):  # A module that was never initialised.
+            for each in torch.nn.Module.parameters(module, recurse):
+                if each.device.type not in ("cpu", "meta"):
+                    sizes[each.device] += 1 if torch.nn.parameter.is_lazy(each) else each.numel()
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def find_device(device: Any, restore: Iterable[Any] = ()) -> torch.device:
     """By default the accelerator that the model is on, or else the current one."""
     if device is None:
-        modules = (each for each in restore if isinstance(each, torch.nn.Module))
-        home = _home_of(parameter for module in modules for parameter in module.parameters())
+        home = _home_of((each for each in restore if isinstance(each, torch.nn.Module)), True)
         return home or (_built_in() if _count(_built_in()) else _CPU)
     try:
         found = torch.device(device)
@@ -80,7 +81,7 @@ def device_in_use() -> torch.device:
     """The device of a running script's model. With an accelerator, this walks the whole heap."""
     if not accelerator_is_started():
         return _CPU
-    return _home_of(instances_of(torch.nn.Parameter)) or _built_in()
+    return _home_of(instances_of(torch.nn.Module), False) or _built_in()
 
 
 def is_accelerator_error(text: str) -> bool:

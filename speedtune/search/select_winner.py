@@ -55,14 +55,16 @@ def _search(runner: TrialRunner) -> None:
 def _beyond_share(history: History) -> Settings | None:
     """More workers, to test a share of the CPUs that holds the best run back but isn't enforced."""
     pipeline = history.pipeline
-    best = max(history.runs, key=pipeline.rate, default=None)
+    runs = [*history.runs, *(probe.run for probe in history.probes.values())]
+    best = max(runs, key=pipeline.rate, default=None)
     is_early = history.budget.spent < Share.EXPLORING_ENDS
     if not (best and is_early and 1.5 * pipeline.cpus <= history.limits.reachable_cpus < math.inf):
         return None
     enough = min(2 * pipeline.cpus, history.limits.reachable_cpus)
     count = min((n for n in history.space["num_workers"] if n >= enough), default=0)
     more = best.settings.but(num_workers=count)
-    is_open = count > history.most_workers and not (history.ruled_out(more) or history.unmet(more))
+    is_news = count > history.most_workers and history.most_workers < 1.5 * pipeline.cpus
+    is_open = is_news and not (history.ruled_out(more) or history.unmet(more))
     return more if is_open and pipeline.cpu_share(best) > 0.85 else None
 
 

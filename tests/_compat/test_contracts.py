@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import speedtune
-from speedtune._compat import contracts, dataloader, torch_state, workers
+from speedtune._compat import contracts, dataloader, ddp, torch_state, workers
 from speedtune.errors import Unmeasurable
 
 
@@ -216,6 +216,33 @@ def test_the_store_of_the_process_group():
         assert [torch_state.process_group_store().add("count", 2) for _ in range(2)] == [2, 4]
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_an_open_reduction_is_seen_and_finished():
+    distributed = torch.distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        before, started = ddp.gradient_stamps(model), ddp.collectives_started()
+        model(torch.ones(1))
+        model.module.bias.sum().backward()
+        missing = [old == new for old, new in zip(before, ddp.gradient_stamps(model), strict=True)]
+        assert missing == [True, False]
+        ddp.reduce_zeros(model, missing)
+        assert ddp.collectives_started() == started + 1
+        model(torch.ones(1)).backward()
+    finally:
+        distributed.destroy_process_group()
+
+
+def test_compiled_graphs_are_counted():
+    double, before = torch.compile(lambda x: 2 * x, backend="eager"), torch_state.graphs_compiled()
+    double(torch.ones(2)), double(torch.ones(2))
+    assert torch_state.graphs_compiled() == before + 1
+
+
+def test_a_module_s_own_attributes_leave_its_tables_out():
+    assert set(torch_state.own_attributes(torch.nn.Linear(1, 1))) == {"in_features", "out_features"}
 
 
 class Sized(DataLoader):

@@ -162,3 +162,41 @@ def test_a_prepared_loader_is_not_mistaken_for_a_plain_one():
     )
     assert "Tune the plain DataLoader first" in result.warnings[0]
     assert_whole_epoch(result.loader(), 64)
+
+
+def small_trainer(folder, **arguments):
+    import transformers
+
+    sizes = {"dim": 8, "n_layers": 1, "n_heads": 1, "hidden_dim": 8, "vocab_size": 30}
+    model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
+    arguments = transformers.TrainingArguments(folder, report_to=[], use_cpu=True, **arguments)
+    return transformers.Trainer(model, arguments, train_dataset=Sentences(800))
+
+
+def test_tune_trainer_runs_the_step_that_training_will(tmp_path):
+    from speedtune.integrations.transformers import tune_trainer
+
+    trainer, seen = small_trainer(tmp_path, gradient_checkpointing=True), set()
+    model, stock = trainer.model, trainer.training_step
+
+    def training_step(model, inputs, num_items_in_batch):
+        spread = isinstance(model, torch.nn.DataParallel)
+        seen.add((trainer.model.is_gradient_checkpointing, spread, bool(trainer.optimizer.state)))
+        return stock(model, inputs, num_items_in_batch)
+
+    trainer.training_step, trainer.args._n_gpu = training_step, 2
+    tune_trainer(trainer, num_workers=0, budget=3, verbose=False)
+    assert seen == {(True, True, False), (True, True, True)}
+    assert not model.is_gradient_checkpointing and trainer.optimizer is None
+    assert not any(module._forward_hooks for module in model.modules())
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("kind", ["FSDP", "DeepSpeed"])
+def test_tune_trainer_refuses_a_model_that_is_yet_to_be_sharded(tmp_path, kind):
+    from speedtune.integrations.transformers import tune_trainer
+
+    trainer = small_trainer(tmp_path)
+    setattr(trainer, f"is_{kind.lower()}_enabled", True)
+    with pytest.raises(SpeedtuneError, match=f"under {kind}.*speedtune run"):
+        tune_trainer(trainer)

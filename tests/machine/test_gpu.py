@@ -1,6 +1,7 @@
-"""Runs wherever CUDA exists."""
+"""Runs on any accelerator. `make gpu-check` runs it, and so does CI, on the emulated one."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -10,47 +11,83 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 pytestmark = [pytest.mark.gpu, pytest.mark.timed]
 
 
+@pytest.fixture
+def device():
+    return torch.empty(1, device=torch.accelerator.current_accelerator()).device
+
+
+@pytest.fixture
+def backend(device):
+    if device.type == "mps":
+        pytest.skip("MPS has no pinning, NVML or fixed memory")
+    return torch.get_device_module(device)
+
+
 class Images(Dataset):
     def __len__(self):
-        return 20_000
+        return 2000
 
     def __getitem__(self, index):
-        return torch.rand(3, 224, 224)
+        time.sleep(0.002)
+        return torch.rand(3, 32, 32)
 
 
-def test_a_real_step_is_watched_and_undone():
-    model = torch.nn.Conv2d(3, 64, 7).cuda()
+def test_a_real_step_is_watched_and_undone(device, backend):
+    model = torch.nn.Linear(32, 32).to(device)
     optimizer = torch.optim.Adam(model.parameters())
-    before, rng = copy.deepcopy(model.state_dict()), torch.cuda.get_rng_state()
+    before, rng = copy.deepcopy(model.state_dict()), backend.get_rng_state()
 
     def step(batch):
-        output = model(batch.cuda(non_blocking=True))
-        torch.nn.functional.dropout(output).square().mean().backward()
+        output = model(batch.to(device, non_blocking=True))
+        (output * torch.rand_like(output)).square().mean().backward()
         optimizer.step()
 
-    result = tune(Images(), 32, step=step, restore=[model, optimizer], budget=30)
-    assert result.config.num_workers > 0
+    result = tune(Images(), 16, step=step, restore=[model, optimizer], budget=12)
+    assert result.config.num_workers > 0 and not optimizer.state
     assert all(trial.gpu_memory_bytes for trial in result.trials if not trial.failure)
-    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert torch.equal(torch.cuda.get_rng_state(), rng)
+    assert all(torch.equal(before[k].cpu(), v.cpu()) for k, v in model.state_dict().items())
+    assert torch.equal(backend.get_rng_state(), rng)
 
 
-def test_pinned_trials_run():
-    result = tune(Images(), 32, num_workers=2, pin_memory=True, budget=15)
+def test_the_rate_is_that_of_a_real_epoch(device):
+    square = torch.ones(256, 256, device=device)
+
+    def step(batch):
+        batch.to(device, non_blocking=True)
+        square @ square
+
+    result = tune(Images(), 16, num_workers=0, step=step, restore=[], budget=8)
+    start = time.perf_counter()
+    for batch in result.loader():
+        step(batch)
+    torch.accelerator.synchronize()
+    assert result.samples_per_second == pytest.approx(2000 / (time.perf_counter() - start), rel=0.2)
+
+
+def test_pinned_trials_run(backend):
+    result = tune(Images(), 16, num_workers=2, pin_memory=True, budget=6)
     assert any(t.pin_memory and t.samples_per_second for t in result.trials)
+    assert any(note.startswith("Pinning:") for note in result.notes)
     assert next(iter(result.loader())).is_pinned()
 
 
-def test_a_batch_too_large_for_the_device_is_ruled_out():
-    total = torch.cuda.get_device_properties(0).total_memory
+def test_a_batch_too_large_for_the_device_is_ruled_out(device, backend):
+    total = backend.get_device_properties(device).total_memory
 
     def step(batch):
-        torch.empty(len(batch) * total // 48, dtype=torch.uint8, device="cuda")
+        torch.empty(len(batch) * total // 48, dtype=torch.uint8, device=device)
 
-    result = tune(range(9999), [4, 64], step=step, restore=[], budget=15)
+    result = tune(range(9999), [4, 64], num_workers=0, step=step, restore=[], budget=6)
     assert result.config.batch_size == 4 and "trial-failed" in codes(result)
 
 
-def test_a_dataset_on_the_device_is_left_alone():
-    loader = DataLoader(TensorDataset(torch.ones(64, 2, device="cuda")), 8)
+def test_a_dataset_on_the_device_is_left_alone(device):
+    loader = DataLoader(TensorDataset(torch.ones(64, 2, device=device)), 8)
     assert tune(loader).loader() is loader
+
+
+def test_a_collate_function_that_uses_the_device_is_left_alone(device):
+    mean = torch.ones(1, device=device)
+    loader = DataLoader(Images(), 8, collate_fn=lambda rows: torch.stack(rows).to(device) - mean)
+    result = tune(loader)
+    assert result.loader() is loader and f"mean ({device}) is on a device" in result.warnings[0]

@@ -1,5 +1,6 @@
 """The machine's limits, on fixture trees of /proc and /sys."""
 
+import platform
 from types import SimpleNamespace
 
 import pytest
@@ -41,6 +42,13 @@ V1_UNLIMITED = {
         (V1_UNLIMITED, {}, 64, 256),
         (V1_CONTAINER, {"LOCAL_WORLD_SIZE": "4"}, 1, 0.75),
         ({}, {"SLURM_CPUS_PER_TASK": "6", "SLURM_MEM_PER_CPU": "2048"}, 6, 11),
+        # sbatch for 8 tasks of 8 CPUs, and then torchrun without srun.
+        (
+            {},
+            {"SLURM_CPUS_PER_TASK": "8", "SLURM_CPUS_ON_NODE": "64", "LOCAL_WORLD_SIZE": "8"},
+            8,
+            32,
+        ),
         ({}, {"SLURM_CPUS_ON_NODE": "16", "SLURM_MEM_PER_NODE": "0"}, 16, 256),
         (
             {},
@@ -64,3 +72,16 @@ def test_the_tightest_limit_is_shared_among_ranks(tmp_path, monkeypatch, files, 
         patch.setattr("psutil.Process.memory_info", lambda self: SimpleNamespace(rss=GIB))
         found = limits.read_limits(tmp_path, env)
     assert (found.cpus, found.memory_bytes / GIB) == (cpus, gib)
+
+
+@pytest.mark.parametrize("in_group", [False, True])
+@pytest.mark.parametrize(("launcher", "width", "cpus"), [(128, 16, 16), (128, 64, 16), (16, 16, 2)])
+def test_cores_are_divided_among_the_ranks_that_may_use_them(
+    tmp_path, monkeypatch, launcher, width, cpus, in_group
+):
+    masks = [frozenset(range(at, at + width)) for at in (n * width % launcher for n in range(8))]
+    seats = [(platform.node(), mask) for mask in masks] + [("another host", masks[0])]
+    with monkeypatch.context() as patch:
+        patch.setattr("os.sched_getaffinity", lambda pid: range(launcher) if pid else masks[0])
+        found = limits.read_limits(tmp_path, {"LOCAL_WORLD_SIZE": "8"}, seats * in_group)
+    assert (found.cpus, found.local_ranks, found.reachable_cpus) == (cpus, 8, width)

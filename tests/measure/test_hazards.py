@@ -234,3 +234,16 @@ def test_look_alikes_of_hazards_still_get_workers():
 
     result = tune(SeededByIndex(10**5), 16, shuffle=True, num_workers=[0, 3])
     assert result.config.num_workers == 3 and codes(result) == set()
+
+
+@pytest.mark.skipif(not hasattr(torch.random, "thread_safe_generator"), reason="a recent addition")
+def test_the_checks_pose_with_torch_s_own_worker_info():
+    class Draws(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            info = torch.utils.data.get_worker_info()
+            for index in range(info.id if info else 0, 2000, info.num_workers if info else 1):
+                time.sleep(0.002)
+                yield index, torch.rand(1, generator=torch.random.thread_safe_generator())
+
+    result = tune(Draws(), 8, num_workers=[0, 2])
+    assert result.config.num_workers == 2 and codes(result) == set()

@@ -13,6 +13,7 @@ from speedtune.diagnosis.advice import from_limits
 from speedtune.distributed.bench import DistributedBench, Rank
 from speedtune.machine.limits import Limits
 from speedtune.machine.nvml import Reading
+from speedtune.search.model.resources import needs
 from speedtune.search.space import worker_counts
 from speedtune.settings import Settings
 
@@ -132,3 +133,24 @@ def test_a_large_gain_that_a_stall_left_unconfirmed_is_reported(stall_seconds):
     assert selection.winner == DEFAULT and selection.unsettled
     assert re.search("num_workers=4.* unconfirmed", selection.warnings[0].text)
     assert not study(SimulatedBench(world, 0), space, 30)[0].warnings
+
+
+@pytest.mark.parametrize(("cores", "reachable"), [(8, 64), (1, 64), (1, 1)])
+def test_a_measurement_overrules_a_share_of_the_cpus(cores, reachable):
+    world = World(cores, 50_000, cpu=0.002)
+    bench = SimulatedBench(world, 0, Limits(1, 2**36, reachable_cpus=reachable))
+    selection, runner, _ = run(world, bench=bench)
+    rate = epoch_rate(world, selection.winner)
+    assert rate > 0.9 * cores / 0.002 and selection.rate.value == pytest.approx(rate, rel=0.1)
+    assert runner.history.most_workers <= (2 * cores if reachable > 1 else 1)
+
+
+def test_a_pinned_queue_is_charged_to_memory_and_not_to_shared_memory():
+    bench = SimulatedBench(replace(REAL["remote"], sample_bytes=3 * 2**15, accelerator=True), 0)
+    probe, deep = bench.probe(DEFAULT, 0.1, 30), DEFAULT.but(num_workers=2, prefetch_factor=32)
+    plain, pinned = (
+        dict(needs(deep.but(pin_memory=pin), probe, replace(bench.traits, epoch_samples=None), 0))
+        for pin in (False, True)
+    )
+    assert plain["shared memory"] > 66 * 3 * 2**20 and pinned["shared memory"] < 5 * 3 * 2**20
+    assert pinned["memory"] - plain["memory"] == (66 * 4 + 4 * 3 - 66 * 3) * 2**20

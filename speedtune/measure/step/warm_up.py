@@ -54,7 +54,7 @@ def warm_up(
     same one. What it saves then was a one-time cost, and more batches have to pass without one.
     """
     compiling, soon = runner.compiling, TimeLimit(seconds, runner.compiling)
-    refunded, batches = compiling.seconds, itertools.chain(longest, usual)
+    refunded, count, batches = compiling.seconds, compiling.count, itertools.chain(longest, usual)
     batch, calm, last = next(batches), 0, None
     alike: list[LoneStep] = []  # The latest steps that agree, on batches of this one's size.
     with runner.trial():
@@ -71,8 +71,9 @@ def warm_up(
 
             was_costly = compiling.seconds - refunded > 4 * _JITTER_SECONDS
             is_usual = not longest or batch is not longest[0]
-            is_timed = agrees or (calm > 0 and not was_costly)
-            if is_usual and is_timed and (calm >= 2 + was_costly or step.seconds > soon.left):
+            # The more often it was slow, the more batches it takes to trust it.
+            wanted = 2 + was_costly * (compiling.count - count) - (step.seconds > soon.left)
+            if is_usual and calm >= wanted:
                 compiling.settled()
                 break
             # Only a second step can tell whether one was slow or was compiling.

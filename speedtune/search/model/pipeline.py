@@ -38,17 +38,20 @@ def _startup(run: Run) -> float:
     return float(run.overhead_seconds + max(0.0, lead))
 
 
+def _cores_used(run: Run) -> float:
+    fetch, consume = float(run.fetch_seconds.mean()), float(run.consume_seconds.mean())
+    workers = run.settings.num_workers
+    return run.cpu_seconds / (max(fetch / workers, consume) if workers else fetch + consume)
+
+
 def _cpus(limits: Limits, runs: Sequence[Run]) -> float:
     """The limit, unless a run has used clearly more. Then it was worked out wrongly."""
-    cpus = limits.cpus
-    for run in runs:
-        fetch, consume = float(run.fetch_seconds.mean()), float(run.consume_seconds.mean())
-        workers = run.settings.num_workers
-        used = run.cpu_seconds / (max(fetch / workers, consume) if workers else fetch + consume)
-        if used > _OVERRULES * limits.cpus:
-            had_no_contention = used > 0.85 * max(1, workers)  # So there may be more yet.
-            cpus = max(cpus, min(limits.reachable_cpus, used * (1 + had_no_contention)))
-    return cpus
+    used = max(map(_cores_used, runs), default=0.0)
+    if used <= _OVERRULES * limits.cpus:
+        return limits.cpus
+    # If every worker of every run had a core to itself, there may be more yet.
+    is_open = used > 0.85 * max(1, *(run.settings.num_workers for run in runs))
+    return max(limits.cpus, min(limits.reachable_cpus, used * (1 + is_open)))
 
 
 class Pipeline:
@@ -79,8 +82,8 @@ class Pipeline:
         ratios = [run.cpu_seconds / self.predict_run(run.settings).cpu_seconds for run in runs]
         self._cpu_factor = statistics.median(ratios)
         waits = [r.consume_seconds.mean() - self._step_seconds(r.settings).mean() for r in runs]
-        receives = np.divide(waits, [self._receive_guess(run.settings) for run in runs])
-        self._receive_factor = min(max(0.2, float(min(receives))), 5.0)
+        receives = np.divide(waits, [self._caller_guess(run.settings) for run in runs])
+        self._receive_factor = min(max(0.05, float(min(receives))), 5.0)
         # Batches that take longer than the cores explain mean that something else is shared.
         expected = [self.predict_run(run.settings).fetch_seconds.mean() for run in runs]
         for run, fetch in zip(runs, expected, strict=True):
@@ -103,6 +106,11 @@ class Pipeline:
     def _receive_guess(self, settings: Settings) -> float:
         return _SEND_SECONDS * (1 + self.probes[settings.batching].tensors)
 
+    def _caller_guess(self, settings: Settings) -> float:
+        """The part of receiving that holds the training loop up. A pin thread takes most over."""
+        can_pin = self.probes[settings.batching].pinned_step_seconds is not None
+        return self._receive_guess(settings) / (4 if settings.pin_memory and can_pin else 1)
+
     def _step_seconds(self, settings: Settings) -> np.ndarray:
         return self.probes[settings.batching].ceiling_seconds(settings)
 
@@ -120,8 +128,8 @@ class Pipeline:
             sharing = (1 + settings.pin_memory) * probe.batch_bytes / _SHARE_BYTES_PER_SECOND
             cpu = (cpu + extra + receive + sharing) * self._cpu_factor
             fetch = _fetch_seconds(workers, cpu, wait, self.cpus)
-            exposed = max(0.0, receive * self._receive_factor - probe.queued_seconds)
-            consume = self._step_seconds(settings) + exposed
+            in_caller = self._caller_guess(settings) * self._receive_factor
+            consume = self._step_seconds(settings) + max(0.0, in_caller - probe.queued_seconds)
             cpu += (receive + probe.step_cpu_seconds) * self._cpu_factor
         else:
             fetch, consume = min(cpu, alone) + extra + wait, probe.run.consume_seconds

@@ -22,6 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import speedtune
+from speedtune.machine.limits import Limits
 
 pytestmark = pytest.mark.timed
 
@@ -167,3 +168,16 @@ def test_twenty_tunes_leak_nothing():
     before = usage()
     assert sum(once() for _ in range(20)) >= 10
     assert (usage() - before <= [2, 0, 30 * 2**20]).all()
+
+
+def test_the_copy_of_restore_counts_as_host_memory():
+    weights, steps = torch.zeros(2**24), []  # 64 MiB.
+
+    def tuned(free_mib):
+        limits = Limits(cpus=2, memory_bytes=free_mib * 2**20)
+        given = {"step": steps.append, "restore": [weights], "limits": lambda: limits}
+        return tune(Healthy(), 16, num_workers=[0, 8], **given)
+
+    refused = tuned(60)
+    assert "a copy of restore needs 64 MiB" in refused.warnings[0] and not steps
+    assert tuned(81).config.num_workers == 0 and tuned(4000).config.num_workers == 8
