@@ -67,7 +67,7 @@ def _check_writable(path: Path) -> None:
 def _auto(flags: dict[str, Any], as_json: bool, quiet: bool) -> int:
     from speedtune.api import tune
     from speedtune.distributed.messaging import own_rank
-    from speedtune.machine.device import start_device
+    from speedtune.machine.device import device_started
     from speedtune.sources.options import read_options
     from speedtune.sources.targets import open_job
 
@@ -78,9 +78,8 @@ def _auto(flags: dict[str, Any], as_json: bool, quiet: bool) -> int:
     with _stdout_to_stderr(), open_job(options) as job:
         if not quiet and not own_rank():
             print(f"speedtune: tuning {job.description}", file=sys.stderr)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), device_started(job.arguments.get("device")):
             warnings.simplefilter("ignore", SpeedtuneWarning)
-            start_device(job.arguments.get("device"))
             result = tune(job.data, verbose=not quiet, **job.arguments)
     if own_rank():
         return int(result.samples_per_second is None)

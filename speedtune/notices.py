@@ -89,8 +89,8 @@ WARNINGS = {
         "Give that class a pin_memory() method."
     ),
     "unpinnable-batch": (
-        "Pinning a batch raised an error ({cause}), so pin_memory is ruled out. To try it, "
-        "return dense, contiguous CPU tensors from collate_fn."
+        "pin_memory is ruled out, since {reason}. To try it, return dense, contiguous CPU tensors "
+        "from collate_fn."
     ),
     "fixed-workers-unsafe": (
         "num_workers={fixed} is kept because you asked for it, but only {limit} is known to be "

@@ -243,6 +243,9 @@ class _Module(backend_registration._DummyBackendModule):
         for card in cards:
             card.cached_bytes = card.used_bytes
 
+    def empty_host_cache(self) -> None:
+        host.cached_bytes = 0
+
 
 def _answer_for_nvml() -> None:
     def by_uuid(uuid: str) -> Card:
@@ -266,5 +269,4 @@ _operations.impl("empty.memory_format", _empty, "PrivateUse1")
 _operations.impl("empty_strided", _empty, "PrivateUse1")
 torch.Tensor.pin_memory, torch.Tensor.is_pinned = _pinned, _is_pinned
 torch._C._accelerator_synchronizeDevice = synchronize
-torch._C._accelerator_emptyHostCache = lambda: setattr(host, "cached_bytes", 0)
 _answer_for_nvml()

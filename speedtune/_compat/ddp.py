@@ -1,10 +1,11 @@
-"""Finishes the gradient reduction that a failed step has left open in DistributedDataParallel."""
+"""Finishes the collectives that a failed step has left open."""
 
 from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from speedtune._compat.contracts import guarded
 
@@ -14,6 +15,12 @@ def gradient_stamps(model: Any) -> list[int]:
     """A number for each parameter, which changes whenever the reducer takes its gradient."""
     reducer = getattr(model, "reducer", None)  # There is none if all reduction is delayed.
     return list(reducer.get_backward_stats()) if reducer else []
+
+
+@guarded()
+def has_begun_static_graph(model: Any) -> bool:
+    """Whether a backward pass has begun to record the model's static graph."""
+    return bool(model.static_graph and model._static_graph_delay_allreduce_enqueued)
 
 
 @guarded()
@@ -40,3 +47,20 @@ def collectives_started() -> int:
         world: Any = dist.group.WORLD
         return int(world._get_sequence_number_for_group())
     return 0
+
+
+class SkipCollectives(TorchDispatchMode):
+    """In this block, the first `count` collectives of the default group do nothing."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._left = count
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._left and func.namespace == "c10d":
+            c10d: Any = torch._C._distributed_c10d
+            names = [argument.name for argument in func._schema.arguments]
+            if c10d.ProcessGroup.unbox(args[names.index("process_group")]) is dist.group.WORLD:
+                self._left, work = self._left - 1, c10d.FakeWork().boxed()
+                return (args[0], work) if len(func._schema.returns) == 2 else work
+        return func(*args, **(kwargs or {}))

@@ -34,6 +34,12 @@ def own_attributes(thing: Any) -> dict[str, Any]:
     return {k: v for k, v in getattr(thing, "__dict__", {}).items() if k not in stock}
 
 
+@guarded()
+def is_weight_view(tensor: torch.Tensor) -> bool:
+    """Whether it is a view of something trained. FSDP keeps stale ones, which raise at a touch."""
+    return tensor.requires_grad and tensor._base is not None
+
+
 def graphs_compiled() -> int:
     """By torch.compile so far. Asking doesn't import the compiler."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})

@@ -20,6 +20,9 @@ def _ceiling(pipeline: Pipeline, runs: Sequence[Run], rate: float) -> float:
     steps = [probe.ceiling_seconds(runs[0].settings)] if overlaps else []
     steps = steps or [run.consume_seconds for run in runs]
     seconds = statistics.mean(float(each.mean()) for each in steps)
+    if probe.queued_seconds and runs[0].settings.num_workers:  # These saw more of the step.
+        taken = statistics.mean(float(run.consume_seconds.mean()) for run in runs)
+        seconds = max(seconds, taken - pipeline.transfer_seconds(runs[0].settings))
     return max(rate, probe.run.samples_per_batch / max(seconds, 1e-9))
 
 

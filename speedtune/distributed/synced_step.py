@@ -8,11 +8,10 @@ queued them.
 
 import pickle
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from speedtune._compat.ddp import collectives_started
+from speedtune._compat.ddp import SkipCollectives, collectives_started
 from speedtune.distributed.messaging import RankChannel
 from speedtune.errors import WorkloadError
 from speedtune.measure.isolation.reader_process import dumps
@@ -32,6 +31,7 @@ class SyncedStep(StepRunner):
     _spare: bytes | None = None  # The smallest of the batches that a trial has begun with.
     _steps = _collectives_before = _collectives_each = 0
     _slowest = 0.0
+    _shared = 0.0, False  # What the others know of this rank's compiling.
     _stopped = _cut_off = _has_stepped = False
 
     def take(self, batch: Any) -> float:
@@ -42,21 +42,41 @@ class SyncedStep(StepRunner):
         if self.channel.highest(_STEPPING) == _FAILED:
             self._stopped = True
             raise TrialFailed("peer", "another rank failed")
-        start = time.perf_counter()
-        self._step(batch)
+        took = self._step(batch)
         self._spare = min(filter(None, (self._spare, packed)), key=len)
         self._has_stepped = True
-        return start - began
+        return time.perf_counter() - began - took
 
-    def _step(self, batch: Any) -> None:
+    def _step(self, batch: Any) -> float:
+        """Returns the seconds that it took."""
+        assert self._reducers
         start, self._collectives_before = time.perf_counter(), collectives_started()
-        super().take(batch)
-        self._steps += 1
+        try:
+            with self._reducers.without_buffer_broadcasts():
+                super().take(batch)
+        except (TrialFailed, WorkloadError):
+            self._cut_off = True
+            self._share_compiling()
+            raise
+        took, self._steps = time.perf_counter() - start, self._steps + 1
         self._collectives_each = collectives_started() - self._collectives_before
-        self._slowest = max(self._slowest, time.perf_counter() - start)
+        self._slowest = max(self._slowest, took)
+        self._share_compiling()
+        return took
+
+    def _share_compiling(self) -> None:
+        """After each step. While one rank compiles, the others wait, so all get the time back."""
+        compiling = self.compiling
+        own = compiling.seconds - self._shared[0], compiling.unsettled
+        is_news = (compiling.seconds, compiling.unsettled) != self._shared
+        if self.channel.highest(is_news, self._refuse_to_wait):
+            seconds, unsettled = map(max, zip(*self.channel.gather(own), strict=True))
+            (compiling.refund if own[0] else compiling.note)(seconds - own[0])
+            compiling.unsettled |= unsettled
+            self._shared = compiling.seconds, compiling.unsettled
 
     def _recover(self, reducers: Reducers) -> None:
-        self._cut_off, reduced = True, reducers.finish_begun()
+        reduced = reducers.finish_begun()
         started = collectives_started() - self._collectives_before
         if self._steps >= _STEADY_AFTER and started >= self._collectives_each > 0:
             return
@@ -64,14 +84,11 @@ class SyncedStep(StepRunner):
             with suppress(TrialFailed, WorkloadError), ExitStack() as stack:
                 for model in reduced:
                     stack.enter_context(model.no_sync())
+                is_rebuilding = reducers.models and self._steps == 1  # Which happens only once.
+                if started and not (reduced or is_rebuilding):
+                    stack.enter_context(SkipCollectives(started))
                 return self._attempt(self.step, pickle.loads(self._spare))
         reducers.stand_in_for_step(reducers.finish_begun())
-
-    @contextmanager
-    def trial(self) -> Iterator[None]:
-        quiet = self._reducers.without_buffer_broadcasts() if self._reducers else nullcontext()
-        with quiet, super().trial():
-            yield
 
     def _refuse_to_wait(self, waited: float) -> None:
         """Only the end of this process can free ranks whose collectives it could not pair."""
@@ -88,6 +105,8 @@ class SyncedStep(StepRunner):
                 while True:
                     if self._spare:
                         self._step(pickle.loads(self._spare))
+                    else:
+                        self._share_compiling()
                     if self.channel.highest(_DONE) != _STEPPING:
                         break
 

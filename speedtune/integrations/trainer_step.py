@@ -93,4 +93,8 @@ def training_step(
             trainer.create_optimizer()
         model = _wrapped(trainer)
         counts_items = "num_items_in_batch" in inspect.signature(trainer.training_step).parameters
+        # DistributedDataParallel will keep a second copy of the gradients.
+        trained = (each for each in model.parameters() if each.requires_grad)
+        buckets = [torch.empty_like(each) for each in trained if args.world_size > 1]
+        stack.callback(buckets.clear)
         yield step, [trainer.model, trainer.optimizer]

@@ -6,8 +6,8 @@ forked later can use it, and some launchers fork their ranks after the loaders a
 
 import collections
 import re
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,6 +30,8 @@ def _count(place: torch.device) -> int:
 
 def _built_in() -> torch.device:
     """The kind of accelerator that this torch is built for, or else the CPU."""
+    if torch.__version__ < "2.7" and torch.backends.cuda.is_built():
+        return torch.device("cuda")  # Asking those releases would load the driver.
     with suppress(RuntimeError):  # Older releases raise where there is none.
         return torch.accelerator.current_accelerator() or _CPU
     return _CPU
@@ -68,9 +70,14 @@ def find_device(device: Any, restore: Iterable[Any] = ()) -> torch.device:
     return found
 
 
-def start_device(device: Any) -> None:
+@contextmanager
+def device_started(device: Any) -> Iterator[None]:
     """For a process of speedtune's own, which forks nothing that needs the device."""
-    torch.empty(1, device=find_device(device))
+    held = torch.empty(
+        1, device=find_device(device)
+    )  # MPS is in use only while it holds something.
+    yield
+    del held
 
 
 def accelerator_is_started() -> bool:
@@ -130,9 +137,11 @@ class Device:
 
     def release_memory(self) -> None:
         """Empties torch's caches of device memory and of pinned memory."""
-        if self.active:
-            getattr(torch.get_device_module(self.place), "empty_cache", lambda: None)()
-        if self.pins:
+        if not self.active:
+            return
+        for name in ("empty_cache", "empty_host_cache"):
+            getattr(torch.get_device_module(self.place), name, lambda: None)()
+        if self.place.type in ("cuda", "xpu"):  # It crashes on a backend with no such cache.
             release_pinned_cache()
 
     def save_random_state(self) -> Callable[[], object]:

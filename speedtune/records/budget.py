@@ -11,7 +11,7 @@ class Share:
     SLOW_BATCH = 1 / 30  # A batch or a step that takes longer is not run in full.
     WHOLE_BATCH = 1 / 15  # One slow batch is still read in full, if it takes no longer than this...
     WHOLE_BATCH_OF_REST = 1 / 2  # ...or, for a step to run on, than this share of the time left.
-    WARM_UP = 1 / 5  # Two steps that agree are enough, if a third would take it past this.
+    WARM_UP = 1 / 5  # Two steps that agree are enough, if another would take it past this.
     OVERRUN = 1 / 6  # What a search trial may take beyond three times its expected length.
 
     EXPLORING_ENDS, SEARCH_ENDS, PROBING_ENDS, CONFIRMING_ENDS = 0.3, 0.55, 0.6, 0.7

@@ -71,7 +71,9 @@ def budget_for(seen: Window, depth: int, at_stake: float, memo: Memo) -> float |
     """The seconds to tune for, or why not to. `at_stake` is the waiting that is sure to come."""
     wait, seconds = seen.wait_seconds, seen.batches * seen.seconds
     # At first, workers only hand out what they banked during the first step.
-    if (seen.batches < max(4, depth) or seconds < 0.2) and seconds < 5:
+    # And with gradient accumulation, a device gets its longest step only after several others.
+    least = 8 if seen.step.queued_seconds else 4
+    if (seen.batches < max(least, depth) or seconds < 0.2) and seconds < 5:
         return "it gave too few batches to judge"
     earlier = memo.read() or EarlierRun()
     if earlier.kept and wait < 2 * earlier.wait_seconds + _WAITING * seen.step.seconds:

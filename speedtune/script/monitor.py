@@ -89,10 +89,11 @@ class LoaderMonitor:
         it hides. Steps vary, so there are a few, unless workers would load ahead during them."""
         left, recent = self._next_review - self.before.batches, self._next_review // 2
         most = 1 if self.own.num_workers or recent < 8 else _SYNCED_STEPS
-        if not self.decided and 0 < left <= most:
-            seen = self.before.window(recent)
-            if decision.is_waiting(seen) or (left == 1 and seen.step.queued_seconds):
-                self._synchronize(self.before, recent)
+        known = self._device and self._device.accelerated
+        if not known and self.device.accelerated:
+            self.before.interrupted()  # By the search for the model.
+        elif 0 < left <= most and decision.is_waiting(self.before.window(recent)):
+            self._synchronize(self.before, recent)
 
     def end_epoch(self, settings: Settings) -> None:
         """What the device has yet to do belongs in the time of the tuned batches."""
@@ -158,6 +159,7 @@ class LoaderMonitor:
         """`writes` says what changes during this epoch that rules workers out, if anything does."""
         recent, self._next_review = self._next_review // 2, 2 * self._next_review
         seen = self.before.window(recent)
+        self.before.forget_device()
         if self.cut_short_at and position > self.cut_short_at:  # That was only a peek.
             self.cut_short_at = None
         try:

@@ -34,7 +34,7 @@ class BatchTimings:
         self.batches, self.waited_seconds, self.seconds = 0, 0.0, 0.0
         self._waits, self._starts = deque[float](maxlen=_KEPT), deque[float](maxlen=_KEPT)
         self._steps = deque[tuple[float, float] | None](maxlen=_KEPT)
-        self._device_steps = deque[float](maxlen=4)  # Each from one wait for the device.
+        self._device_steps = list[float]()  # Each from one wait for the device.
 
     def fetched(self, seconds: float) -> None:
         self.batches += 1
@@ -44,13 +44,22 @@ class BatchTimings:
 
     def stepped(self, seconds: float, cpu_seconds: float, compiled: bool = False) -> None:
         """A step that `compiled` says nothing of the others."""
-        self._starts.append(self.seconds)
         self._steps.append(None if compiled else (seconds, cpu_seconds))
-        self.seconds += 0.0 if compiled else seconds
+        if compiled:
+            return self.interrupted()
+        self._starts.append(self.seconds)
+        self.seconds += seconds
+
+    def interrupted(self) -> None:
+        """The device has had time that these timings leave out."""
+        self._starts.clear()
+
+    def forget_device(self) -> None:
+        self._device_steps.clear()
 
     def synchronized(self, queued: float, batches: int) -> None:
         """The device took `queued` seconds to catch up after the latest step."""
-        if self._starts and self._steps[-1]:
+        if self._starts:
             host = self._host_step(batches).seconds
             self._device_steps.append(
                 host + hidden_seconds(self._starts, self.seconds, queued, host)

@@ -121,8 +121,8 @@ class LoaderWorkload:
 
     def _with_useful_pinning(self, space: Space) -> Space:
         bench, own, warnings = self._bench, space.baseline.pin_memory, self.findings.warnings
-        if bench.unpinnable:
-            warnings.append(warning("unpinnable-batch", cause=bench.unpinnable))
+        if bench.steps.unpinnable:
+            warnings.append(warning("unpinnable-batch", reason=bench.steps.unpinnable))
             return replace(
                 space.but(pin_memory=(False,)), baseline=space.baseline.but(pin_memory=False)
             )

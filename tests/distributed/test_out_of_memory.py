@@ -22,7 +22,9 @@ DDP = """
                     rows.register_hook(lambda gradient: self.check("backward", gradient))
             return rows
 
-    def case(place, ranks, sizes=(8, 32), after=0, logs=False, unused=False):
+    teacher = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))  # In no step.
+
+    def case(place, ranks, sizes=(8, 32), after=0, logs=False, unused=False, counts=False):
         large = itertools.count()
         def check(here, rows):
             if here == place and rank in ranks and len(rows) == 32 and next(large) >= after:
@@ -35,6 +37,8 @@ DDP = """
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         def step(rows):
             optimizer.zero_grad()
+            if counts:
+                dist.all_reduce(torch.tensor([len(rows)]))
             loss = model(rows + rank).square().mean()
             loss.backward()
             check("optimizer", rows)
@@ -58,6 +62,7 @@ DDP = """
         case("backward", {last}, sizes=(32, 8)),
         case("forward", {last}, sizes=(32, 8)),
         case("forward", {0}, after=4, logs=True),
+        case("forward", {last}, after=4, logs=True, counts=True),
         case("optimizer", {last}),
         case("optimizer", {0}, logs=True),
     ])
@@ -67,7 +72,7 @@ DDP = """
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_size_is_ruled_out_and_training_goes_on_in_step(run_ranks, ranks):
     notes, _ = run_ranks(DDP, nodes=(ranks,))
-    assert len(notes[0]["weights"]) == 8 and notes[0] == notes[-1]
+    assert len(notes[0]["weights"]) == 9 and notes[0] == notes[-1]
 
 
 def test_with_collectives_that_are_only_queued(run_ranks):
@@ -91,3 +96,25 @@ def test_with_collectives_that_are_only_queued(run_ranks):
     for note in notes:
         assert (note["size"], note["total"]) == (8, 3)
         assert "on rank 1, the device ran out of memory" in note["said"][0]
+
+
+def test_a_static_graph_that_was_cut_off_is_an_error_and_not_a_silent_change(run_ranks):
+    (note,), _ = run_ranks(
+        """
+        import gc, torch, torch.distributed as dist, helpers, pytest, speedtune
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), static_graph=True)
+        gc.freeze()
+
+        def refuse(gradient):
+            raise torch.OutOfMemoryError("out of memory")
+
+        model.module.weight.register_hook(refuse)
+        with pytest.raises(speedtune.SpeedtuneError) as raised:
+            step = lambda rows: model(rows).sum().backward()
+            helpers.tune(torch.zeros(999, 2), [32, 8], step=step, restore=[model])
+        helpers.note(error=str(raised.value))
+        """,
+        nodes=(1,),
+    )
+    assert "static_graph=True" in note["error"] and "smallest batch_size first" in note["error"]

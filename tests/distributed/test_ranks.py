@@ -141,3 +141,21 @@ def test_an_unchanged_script_under_torchrun(script, tmp_path):
     assert done.returncode == 0, done.stderr
     assert json.loads((tmp_path / "rank1.json").read_text())["in_workers"] > 400
     assert done.stderr.count("(Slow): num_workers=") == 1
+
+
+def test_one_rank_s_compiling_costs_no_rank_its_budget(run_ranks):
+    cases = """
+    late = torch.compile(lambda x: x + 1, backend=lambda graph, _: time.sleep(6) or graph)
+
+    def compiling_step(batch):
+        step(batch)
+        rank and late(torch.ones(1))
+
+    given = dict(step=compiling_step, num_workers=[0, 2], budget=6, clock=time.perf_counter)
+    result = tune(hazards.Healthy(1600), **given)
+    slow = iter([0, 0.3 * rank])  # This rank's warm-up outlasts the epoch.
+    short = tune(hazards.Healthy(64), step=lambda batch: (step(batch), time.sleep(next(slow, 0))))
+    helpers.note(workers=result.config.num_workers, rate=short.samples_per_second)
+    """
+    notes, _ = run_ranks(SETUP + cases)
+    assert all(note["workers"] == 2 and note["rate"] for note in notes)

@@ -50,6 +50,22 @@ def test_a_starved_device_waits_for_what_it_does_not_hide(emulated):
     """)
 
 
+def test_a_step_that_updates_every_fourth_time(emulated):
+    emulated("""
+        import itertools
+        calls = itertools.count(1)
+
+        def step(batch):
+            kernel(0.02)
+            if not next(calls) % 4:
+                kernel(0.12), emulator.synchronize()
+
+        result = tune(Rows(64_000, 0.01), 8, step=step, restore=[], num_workers=[0, 3], budget=20)
+        assert result.samples_per_second == approx(160, rel=0.2) and codes(result) == set()
+        assert result.diagnosis.waiting_share < 0.25
+    """)
+
+
 SCRIPT = """
 from speedtune.script.hooks import Hooks
 hooks = Hooks(budget=10)
@@ -63,7 +79,7 @@ hooks.registry.report()
 
 
 def test_run_leaves_a_device_bound_script_alone(emulated):
-    log = emulated(SCRIPT.format(rows=400, load=0.07) + "assert 0 < cards[1].waits <= 6")
+    log = emulated(SCRIPT.format(rows=400, load=0.085) + "assert 0 < cards[1].waits <= 6")
     assert "it is fast enough: 0% of the time" in log and "tuning" not in log
 
 

@@ -8,6 +8,8 @@ import torch
 from helpers import codes, tune
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+from speedtune.machine.nvml import card_names
+
 pytestmark = [pytest.mark.gpu, pytest.mark.timed]
 
 
@@ -44,7 +46,8 @@ def test_a_real_step_is_watched_and_undone(device, backend):
 
     result = tune(Images(), 16, step=step, restore=[model, optimizer], budget=12)
     assert result.config.num_workers > 0 and not optimizer.state
-    assert all(trial.gpu_memory_bytes for trial in result.trials if not trial.failure)
+    has_nvml = bool(card_names())
+    assert all(bool(t.gpu_memory_bytes) == has_nvml for t in result.trials if not t.failure)
     assert all(torch.equal(before[k].cpu(), v.cpu()) for k, v in model.state_dict().items())
     assert torch.equal(backend.get_rng_state(), rng)
 

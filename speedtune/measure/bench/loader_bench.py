@@ -1,8 +1,6 @@
 """Times settings on this machine."""
 
 import itertools
-import math
-import pickle
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,24 +8,24 @@ from functools import partial
 import numpy as np
 from torch.utils.data import default_collate
 
-from speedtune.errors import WorkloadError, first_sentence, last_line
+from speedtune.errors import WorkloadError, last_line
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
 from speedtune.machine.limits import Limits
-from speedtune.machine.nvml import AVERAGING_SECONDS, Reading
+from speedtune.machine.nvml import Reading
 from speedtune.measure.bench import no_workers
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import protect_held_samples
 from speedtune.measure.bench.merge_timings import summarise
 from speedtune.measure.bench.pacer import Pacer
-from speedtune.measure.bench.timed_steps import NO_STEP, Pinning, StepCosts, Stepped, time_steps
+from speedtune.measure.bench.step_bench import NO_STEP, StepBench
+from speedtune.measure.bench.timed_steps import Stepped
 from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.bench.with_workers import LoaderRaised, run_with_workers
 from speedtune.measure.isolation.processes import ChildProcesses
 from speedtune.measure.isolation.read_samples import raise_if_batch_fails
 from speedtune.measure.step.compiling import TimeLimit
 from speedtune.measure.step.runner import StepRunner
-from speedtune.measure.step.warm_up import warm_up
 from speedtune.measure.survey.sample_picker import Plan, draw, spread
 from speedtune.measure.survey.survey import Survey
 from speedtune.records.budget import Share
@@ -43,12 +41,11 @@ class LoaderBench:
     ) -> None:
         self.survey, self.traits, self.runner, self.limits = survey, traits, runner, limits
         self.unpinned: str | None = None  # A class in the batches that pinning skips.
-        self.unpinnable: str | None = None  # The error that pinning a batch raised.
+        self.steps = StepBench(runner, survey, lambda: self.traits.epoch_samples)
         self._may_pin = may_pin
         self._probes: dict[Settings, Probe] = {}
         self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
         self._pacer = Pacer(survey, runner.step is not None)
-        self._has_stepped = False  # From then on, a batching only compares if it is stepped on too.
         self._edits_dataset: bool | None = None  # Whether the collate function does.
 
     def _plan(self, settings: Settings, expected: float) -> Plan | None:
@@ -72,10 +69,6 @@ class LoaderBench:
         survey.picker.mark_read(plan.slots[:1])
         survey.picker.may_repeat = not edits
         return edits
-
-    def _window(self, seconds: float) -> float:
-        monitor = self.runner.card.read().utilization_percent is not None
-        return max(seconds, min(1.2 * AVERAGING_SECONDS, 3 * seconds)) if monitor else seconds
 
     def _load(
         self, settings: Settings, seconds: float, rate: float, keep: bool
@@ -105,18 +98,6 @@ class LoaderBench:
             estimated=pace.stride > 1,
         )
 
-    def _most_steps(self, run: Run) -> float:
-        samples = self.traits.epoch_samples
-        return math.ceil(samples / run.samples_per_batch) if samples else math.inf
-
-    def _in_loop(self, run: Run, kept: list[bytes], seconds: float, limit: TimeLimit) -> Stepped:
-        """What the step adds to a loop without workers, in which it may overlap with loading."""
-        runner, load = self.runner, float(run.fetch_seconds.mean())
-        wait = min(load, self._slow_seconds) if runner.step else 0.0
-        pinning: Pinning = "in the loop" if run.settings.pin_memory else "none"
-        stepped = time_steps(runner, kept, seconds, limit, self._most_steps(run), wait, pinning)
-        return stepped.less_overlap(load - wait)
-
     def _batches(self, batching: Settings, kept: list[bytes], rate: float) -> Iterator[bytes]:
         """For the warm-up. Each new shape may compile again, so it loads more where they vary."""
         yield from kept[:1]
@@ -131,52 +112,10 @@ class LoaderBench:
             return []
         pace = self._pacer.pace(batching)
         if pace.stride > 1:  # It still goes through the loader, which may be a subclass.
-            pace = replace(pace, whole=self._pacer.whole(longest, deadline, self._has_stepped))
+            pace = replace(pace, whole=self._pacer.whole(longest, deadline, self.steps.has_stepped))
         if pace.gives_filler:
             return []
         return self.survey.reader.call(no_workers.load, batching, [longest], pace, 0, True).kept
-
-    def _pins(self, batch: bytes) -> bool:
-        if not self.runner.device.pins or not self._may_pin or self.unpinned or self.unpinnable:
-            return False
-        try:
-            self.runner.device.pin(pickle.loads(batch))
-        except Exception as error:
-            self.unpinnable = first_sentence(error)
-        return not self.unpinnable
-
-    def _probe_step(
-        self, run: Run, kept: list[bytes], rate: float, seconds: float, limit: TimeLimit
-    ) -> StepCosts:
-        runner, batching, most = self.runner, run.settings, self._most_steps(run)
-        longest = self._longest(batching, limit.deadline)
-        is_first, self._has_stepped = not self._has_stepped, runner.step is not None
-        usual = Share.WARM_UP * self.survey.budget.seconds if is_first else 3 * seconds
-        batches = self._batches(batching, kept, rate)
-        last, warmed = warm_up(runner, longest, batches, usual, limit, most)
-        ceiling = Stepped(np.array([last.seconds]), last.cpu_seconds, queued_seconds=last.queued)
-        is_quick = last.seconds < min(
-            limit.left, self._slow_seconds if len(kept) == 1 else math.inf
-        )
-        ceiling = time_steps(runner, kept, seconds, limit, most) if is_quick else ceiling
-        in_loop, pinned = ceiling.less_overlap(float(run.fetch_seconds.mean())), None
-        if runner.device.active and 8 * last.seconds < limit.left:
-            if self._pins(kept[0]):
-                pinned = time_steps(runner, kept, seconds, limit, most, pinning="ahead")
-            if runner.step and last.seconds < self._slow_seconds:
-                in_loop = self._in_loop(run, kept, self._window(seconds), limit)
-        if runner.observed:  # The script's step had its own copy to the device in it.
-            own = pinned if pinned and self.survey.own.pin_memory else ceiling
-            runner.given_seconds = max(0.0, runner.observed.seconds - float(own.seconds.mean()))
-        return StepCosts(ceiling, in_loop, pinned, warmed)
-
-    def _with_given(self, stepped: Stepped, load_seconds: float = 0.0) -> Stepped:
-        """Adds a step that is known by its time alone."""
-        runner = self.runner
-        queued = min(runner.observed.queued_seconds, runner.given_seconds) if runner.observed else 0
-        seconds = stepped.seconds + runner.given_seconds - min(queued, load_seconds)
-        cpu = stepped.cpu_seconds + runner.given_cpu_seconds
-        return Stepped(seconds, cpu, stepped.gpu, stepped.queued_seconds + queued)
 
     def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         if batching in self._probes:
@@ -186,17 +125,24 @@ class LoaderBench:
             self.survey.picker.follow(self.survey.reader.call(draw, 2 * (batching.batch_size or 1)))
         if self._edits_dataset is None:
             self._edits_dataset = self._protect_samples(batching)
-        self._pacer.prepare(batching, left.deadline, self._has_stepped)
+        self._pacer.prepare(batching, left.deadline, self.steps.has_stepped)
         pace = self._pacer.pace(batching)
         left_out = pace.gives_filler and runner.step is not None
         rate = (20 if batching.batch_indexing else 1) / (self.survey.seen.typical_seconds + 1e-6)
         loaded, run = self._load(batching, seconds, rate, runner.needs_batches and not left_out)
         self.survey.refuse_if_device_started()
-        costs = self._probe_step(run, loaded.kept, rate, seconds, left) if loaded.kept else NO_STEP
-        ceiling, pinned = self._with_given(costs.ceiling), costs.pinned
-        step = float(costs.ceiling.seconds.mean()) + runner.sleep_seconds
+        steps, costs, load = self.steps, NO_STEP, float(run.fetch_seconds.mean())
+        if loaded.kept:
+            longest, more = (
+                self._longest(batching, left.deadline),
+                self._batches(batching, loaded.kept, rate),
+            )
+            may_pin = self._may_pin and not self.unpinned
+            costs = steps.probe(run, loaded.kept, longest, more, seconds, left, may_pin)
+        ceiling, pinned = steps.with_given(costs.ceiling), costs.pinned
+        step = float(costs.ceiling.seconds.mean()) + runner.sleep_seconds + 1e-9
         self._probes[batching] = Probe(
-            self._with_given(costs.in_loop, float(run.fetch_seconds.mean())).added_to(run),
+            steps.with_given(costs.in_loop, load).added_to(run),
             loaded.cpu_seconds,
             ceiling.seconds + run.consume_seconds,
             ceiling.cpu_seconds,
@@ -210,8 +156,8 @@ class LoaderBench:
             not pace.gives_filler,
             left_out,
             self.survey.picker.short_token_batch(batching) if self.survey.loader.drop_last else 0,
-            self._with_given(pinned).seconds + run.consume_seconds if pinned else None,
-            loaded.pinned_bytes * runner.device.can_pin,
+            self.steps.with_given(pinned).seconds + run.consume_seconds if pinned else None,
+            loaded.pinned_bytes if runner.device.can_pin and not self.unpinned else 0,
             ceiling.queued_seconds,
         )
         return self._probes[batching]
@@ -237,16 +183,18 @@ class LoaderBench:
             stepped = Stepped(known, probe.step_cpu_seconds, Reading(), probe.queued_seconds)
             return stepped.less_overlap(load).added_to(run)
         overlaps = runner.step and runner.device.active
-        seconds = self._window(seconds) if overlaps else seconds * max(0.3, 1 - share)
-        stepped = self._in_loop(run, loaded.kept, seconds, left) if loaded.kept else NO_STEP.in_loop
-        return self._with_given(stepped, load).added_to(run)
+        seconds = self.steps.window(seconds) if overlaps else seconds * max(0.3, 1 - share)
+        stepped = (
+            self.steps.in_loop(run, loaded.kept, seconds, left) if loaded.kept else NO_STEP.in_loop
+        )
+        return self.steps.with_given(stepped, load).added_to(run)
 
     def _with_workers(
         self, settings: Settings, step_too_slow: bool, seconds: float, rate: float, deadline: float
     ) -> Run:
         probe = self._probes[settings.batching]
         survey, runner, pace = self.survey, self.runner, self._pacer.pace(settings)
-        seconds, size = self._window(seconds), probe.run.samples_per_batch
+        seconds, size = self.steps.window(seconds), probe.run.samples_per_batch
         step = float(probe.ceiling_seconds(settings).mean())
         sped_up = max(pace.stride, step / max(probe.trial_step_seconds, 1e-3))
         plan = self._plan(settings, min(rate * sped_up, size / 2e-5) * seconds)

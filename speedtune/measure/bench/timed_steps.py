@@ -16,6 +16,7 @@ from speedtune.measure.survey.sample_picker import spread
 from speedtune.records.measurements import Run, Seconds
 
 _ROUND_BYTES, _ROUND_BATCHES = 256 * 2**20, 32  # Of the copies that are made ready for a device.
+_CYCLE_STEPS = 15
 Pinning = Literal["none", "ahead", "in the loop"]  # The pin thread works ahead of the step.
 
 
@@ -35,19 +36,6 @@ class Stepped:
         consume, cpu = run.consume_seconds + self.seconds, run.cpu_seconds + self.cpu_seconds
         run = replace(run, consume_seconds=consume, cpu_seconds=cpu, gpu=self.gpu)
         return replace(run, estimated=run.estimated or bool(self.seconds.any()))
-
-
-@dataclass(frozen=True)
-class StepCosts:
-    """What a probe finds out about the step."""
-
-    ceiling: Stepped  # With no wait between batches.
-    in_loop: Stepped  # What it adds to loading without workers.
-    pinned: Stepped | None = None  # The ceiling on pinned batches.
-    warmed: bool = True
-
-
-NO_STEP = StepCosts(Stepped(np.zeros(1), 0.0), Stepped(np.zeros(1), 0.0))
 
 
 def time_steps(
@@ -99,7 +87,7 @@ class _Timer:
             start = time.perf_counter()
             batch = pickle.loads(next(self._source))
             loaded = time.perf_counter()
-            batch = batch if pinning == "none" else self.runner.device.pin(batch)
+            batch = batch if pinning == "none" else self.runner.pinned(batch)
             pinned = time.perf_counter()
             step = lone_step(self.runner, batch)
             times.append(step.seconds + (pinned - loaded) * (pinning == "in the loop"))
@@ -115,12 +103,13 @@ class _Timer:
         its wait at the end. All copies are made first, or the device would work on unseen."""
         runner, times = self.runner, []
         batches = [pickle.loads(each) for each in packed]
-        batches = [runner.device.pin(each) for each in batches] if pinning == "ahead" else batches
+        batches = [runner.pinned(each) for each in batches] if pinning == "ahead" else batches
         cpu = time.process_time()
         for at, batch in enumerate(batches):
-            time.sleep(load_seconds if at else 0.0)
+            if at and load_seconds:
+                time.sleep(load_seconds)
             start = time.perf_counter()
-            start += runner.take(runner.device.pin(batch) if pinning == "in the loop" else batch)
+            start += runner.take(runner.pinned(batch) if pinning == "in the loop" else batch)
             times.append(time.perf_counter() - start)
         start = time.perf_counter()
         runner.device.synchronize()
@@ -139,7 +128,9 @@ class _Timer:
             (alone,), alone_cpu, tail = self._round([first], 0.0, pinning)
             queued.append(tail)
             pace = max(alone + tail, load_seconds + alone)
-            wanted = max(2, round(self.seconds / pace))
+            # Steps may differ in a cycle, as with gradient accumulation.
+            cycle = 0 if load_seconds else min(_CYCLE_STEPS, int(5 * self.seconds / pace))
+            wanted = max(2, cycle, round(self.seconds / pace))
             room = (self.deadline - time.perf_counter()) / pace - 1
             if (count := int(min(wanted, fitting, room, self.most_steps - steps - 2))) < 1:
                 if not added:
@@ -147,14 +138,16 @@ class _Timer:
                 break
             rest = itertools.islice(self._source, count)
             times, round_cpu, end = self._round([first, *rest], load_seconds, pinning)
-            lag = times[0] - alone + end - tail  # How far the device fell behind the host.
-            each = max(0.0, sum(times[1:]) + lag) / count
+            host, behind = sum(times), max(0.0, end - load_seconds)
+            # The lone step may be unlike the others, so the round itself sets limits. At most, the
+            # device's backlog would also have hidden the host's part of one more step.
+            least, most = host + max(0.0, behind - times[0]), host + behind
+            total = min(max((host + end - alone - tail) * len(times) / count, least), most)
             # Where the host ran ahead, its own times say nothing of how steps vary.
-            is_in_step = abs(lag) < 0.1 * sum(times[1:])
-            host = [seconds * each * count / sum(times[1:]) for seconds in times[1:]]
-            added += host if is_in_step else [each] * count
-            cpu += round_cpu * count / (count + 1)
-            spent, steps = spent + count * (each + load_seconds), steps + count + 2
+            shares = np.divide(times, host) if total < 1.1 * host else [1 / len(times)] * len(times)
+            added += [total * share for share in shares]
+            cpu, spent = cpu + round_cpu, spent + total + count * load_seconds
+            steps += count + 2
             paces = [seconds + load_seconds + 1e-9 for seconds in added]
             if steps >= self.most_steps or self._is_enough(paces, 1.5 * spent, 3 * pace):
                 break

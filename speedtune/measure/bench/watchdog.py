@@ -11,10 +11,11 @@ from typing import Any
 
 from speedtune._compat import workers
 from speedtune._compat.dataloader import Loader, copied, replace_start, start_epoch
-from speedtune.errors import first_sentence, last_line
+from speedtune.errors import last_line
 from speedtune.measure.bench.batch_timer import BatchLog
 from speedtune.measure.isolation.processes import ChildProcesses
 from speedtune.measure.isolation.signals import shielded
+from speedtune.measure.step.runner import unpinnable
 from speedtune.records.measurements import TrialFailed
 
 _SHARED_MEMORY = r"shared memory|No space left on device|[Bb]us error|SIGBUS|unable to mmap"
@@ -77,8 +78,7 @@ class WatchedWorkers:
     def fault(self, error: str) -> TrialFailed | None:
         """What the setting did wrong, if that is what lies behind an error from the loader."""
         if "in pin memory thread" in error:
-            cause = first_sentence(last_line(error))
-            return TrialFailed("pinning", f"a batch could not be pinned ({cause})")
+            return unpinnable(last_line(error))
         error += f" {self._death} {self._pin_thread_error}"
         if re.search(_SHARED_MEMORY, error):
             return TrialFailed("queue", "shared memory ran out")

@@ -28,7 +28,7 @@ class Compiling:
         self.count += 1
         self.unsettled |= self.count - self._count_when_calm > _MOST_IN_A_ROW
         if not self.unsettled:
-            self._refund(seconds)
+            self.refund(seconds)
         if seconds > _NOTICEABLE_SECONDS:
             self._announce()
 
@@ -46,9 +46,9 @@ class Compiling:
             except TrialFailed as failure:
                 if failure.fault != "time" or self.count == count or self.unsettled:
                     raise
-            self._refund(time.perf_counter() - start - (self.seconds - seconds))
+            self.refund(time.perf_counter() - start - (self.seconds - seconds))
 
-    def _refund(self, seconds: float) -> None:
+    def refund(self, seconds: float) -> None:
         self.seconds += seconds
         self._budget.refund(seconds)
 

@@ -6,8 +6,10 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from speedtune._compat.torch_state import graphs_compiled
-from speedtune.errors import WorkloadError, user_traceback
+from speedtune.errors import WorkloadError, first_sentence, user_traceback
 from speedtune.machine.device import Device
 from speedtune.machine.nvml import Card
 from speedtune.measure.step.compiling import Compiling
@@ -30,6 +32,10 @@ Step = Callable[[Any], object] | float | ObservedStep | None
 _LONGEST_SLEEP = 0.04  # A step given in seconds is slept this far, and the rest is added.
 
 
+def unpinnable(error: object) -> TrialFailed:
+    return TrialFailed("pinning", f"a batch could not be pinned ({first_sentence(error)})")
+
+
 class StepRunner:
     """Takes batches as training would. What it opens lasts as long as `stack`."""
 
@@ -45,7 +51,7 @@ class StepRunner:
         self.snapshot, self.device, self.compiling = snapshot, device, compiling
         self.loader_writes: LoaderWrites | None = None
         self._stack, self._card = stack, list[Card]()
-        self._reducers = Reducers() if self.step else None
+        self._reducers = Reducers(snapshot.holds(torch.nn.Module)) if self.step else None
 
     @property
     def sleep_seconds(self) -> float:
@@ -61,6 +67,12 @@ class StepRunner:
         if self.step and not self._card and (self.device.active or not self.device.accelerated):
             self._card.append(self._stack.enter_context(self.device.open_card()))
         return self._card[0] if self._card else Card()
+
+    def pinned(self, batch: Any) -> Any:
+        try:
+            return self.device.pin(batch)
+        except Exception as error:
+            raise unpinnable(error) from None
 
     def _copy(self, batch: Any) -> None:
         """A step can't begin before its batch has arrived, so this waits for that."""

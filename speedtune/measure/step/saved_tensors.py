@@ -18,6 +18,13 @@ def _nbytes(tensor: torch.Tensor) -> int:
     return 0 if tensor.layout != torch.strided else tensor.numel() * tensor.element_size()
 
 
+def _has_values(tensor: torch.Tensor) -> bool:
+    """FSDP frees the memory of some that it keeps."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    is_freed = is_plain and tensor.numel() and not tensor.untyped_storage().nbytes()
+    return not (tensor.is_meta or is_freed)
+
+
 def _write(tensor: torch.Tensor, value: torch.Tensor) -> None:
     with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
         if tensor.shape != value.shape:  # Quantisation observers resize their buffers.
@@ -32,9 +39,10 @@ def _write(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def _same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
-    if one.is_quantized or one.is_conj() or one.dtype != other.dtype:
+    if one.is_quantized or one.is_conj() or one.dtype != other.dtype or not one.numel():
         return False
-    return torch.equal(*(t.detach().contiguous().view(-1).view(torch.uint8) for t in (one, other)))
+    flat = (each.detach().contiguous().as_strided([each.numel()], [1]) for each in (one, other))
+    return torch.equal(*(each.view(torch.uint8) for each in flat))
 
 
 def _undo_for(tensor: torch.Tensor) -> Callable[[], None]:
@@ -71,7 +79,7 @@ class SavedTensors:
     def add(self, tensor: torch.Tensor) -> None:
         if torch.nn.parameter.is_lazy(tensor):
             raise UsageError("restore holds a lazy module. Run one forward pass before tuning.")
-        if id(tensor) not in self._added and not tensor.is_meta:
+        if id(tensor) not in self._added and _has_values(tensor):
             self._added[id(tensor)] = tensor
             self._memory.add(_identity(tensor))
             self.nbytes += _nbytes(tensor) * (1 + (tensor.is_leaf and tensor.grad is not None))

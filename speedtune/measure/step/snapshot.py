@@ -1,5 +1,6 @@
 """Puts back whatever a training step changes, into the same objects on the same devices."""
 
+import collections
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,12 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from speedtune._compat.torch_state import buffer_table, forget_unfinished_step, own_attributes
+from speedtune._compat.torch_state import (
+    buffer_table,
+    forget_unfinished_step,
+    is_weight_view,
+    own_attributes,
+)
 from speedtune.errors import Unmeasurable, UsageError
 from speedtune.measure.isolation.signals import shielded
 from speedtune.measure.step.saved_tensors import SavedTensors
@@ -19,19 +25,30 @@ from speedtune.notices import size
 
 Undo = Callable[[], object]
 T = TypeVar("T")
+_CONTAINERS = (list, dict, collections.OrderedDict, collections.defaultdict, collections.deque)
 
 
 def _refill(container: Any, contents: Any) -> None:
     container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+    (container.update if isinstance(container, dict) else container.extend)(contents)
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _numbers(thing: Any) -> dict[str, Any]:
+    public = {name: value for name, value in vars(thing).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if isinstance(value, int | float)}
+
+
 def _is_stateful(thing: Any) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def _can_change(part: Any) -> bool:
+    is_container = type(part) in (list, dict, tuple)
+    return is_container or isinstance(part, torch.Tensor) or _is_stateful(type(part))
 
 
 class Snapshot:
@@ -84,10 +101,10 @@ class Snapshot:
             parts += _parameters(thing) if isinstance(thing, Optimizer) else []
         elif isinstance(thing, torch.Generator):
             self._loads.append(partial(thing.set_state, thing.get_state()))
-        elif isinstance(thing, list | dict):
-            self._places.append(partial(_refill, thing, copy.copy(thing)))
-            parts = thing.values() if isinstance(thing, dict) else thing
-            parts = [p for p in parts if isinstance(p, torch.Tensor) or hasattr(p, "state_dict")]
+        elif isinstance(thing, list | dict | tuple):
+            if not isinstance(thing, tuple):
+                self._places.append(partial(_refill, thing, copy.copy(thing)))
+            parts = filter(_can_change, thing.values() if isinstance(thing, dict) else thing)
         else:
             raise UsageError(
                 f"Can't restore a {type(thing).__name__}. restore takes whole modules, "
@@ -104,10 +121,11 @@ class Snapshot:
     def _walk(self, thing: Any) -> bool:
         """Saves the tensors in `thing`, and where each is held. Returns whether there are any."""
         if isinstance(thing, torch.Tensor):
-            self._tensors.add(thing)
-            return True
-        is_container = isinstance(thing, list | tuple | dict)
-        if not is_container and not (isinstance(thing, torch.nn.Module) or _is_stateful(thing)):
+            if is_own := not is_weight_view(thing):
+                self._tensors.add(thing)
+            return is_own
+        is_container = type(thing) in _CONTAINERS or isinstance(thing, tuple)
+        if not is_container and not _is_stateful(type(thing)):
             return False
         if id(thing) not in self._walked:
             self._walked[id(thing)] = thing, False
@@ -130,7 +148,10 @@ class Snapshot:
             self._last.append(partial(_refill, thing.state, dict(thing.state)))
             for state in thing.state.values():
                 self._walk(state)
-                self._last.append(partial(_refill, state, dict(state)))
+                for each in (state, *state.values()):  # Those that hold no tensor yet too.
+                    if type(each) in _CONTAINERS:
+                        self._last.append(partial(_refill, each, copy.copy(each)))
+            self._places.append(partial(vars(thing).update, _numbers(thing)))
         if isinstance(thing, torch.nn.Module):
             self._walk_module(thing)
         held = {name: part for name, part in own_attributes(thing).items() if self._walk(part)}
@@ -139,10 +160,9 @@ class Snapshot:
         return bool(held) or isinstance(thing, torch.nn.Module)
 
     def _walk_module(self, module: torch.nn.Module) -> None:
-        self._places.append(partial(_refill, buffer_table(module), dict(buffer_table(module))))
-        public = {k: v for k, v in vars(module).items() if not k.startswith("_")}  # `training` too.
-        numbers = {name: value for name, value in public.items() if isinstance(value, int | float)}
-        self._places.append(partial(vars(module).update, numbers))
+        if isinstance(buffers := buffer_table(module), dict):  # TorchScript has its own.
+            self._places.append(partial(_refill, buffers, dict(buffers)))
+        self._places.append(partial(vars(module).update, _numbers(module)))  # `training` too.
         for part in (*module.parameters(False), *module.buffers(False), *module.children()):
             self._walk(part)
         if type(module).get_extra_state is not torch.nn.Module.get_extra_state:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from speedtune.measure.step.compiling import TimeLimit
+from speedtune.measure.step.compiling import Compiling, TimeLimit
 from speedtune.measure.step.runner import StepRunner
 
 _JITTER_SECONDS = 0.05
-_MOST_STEPS = 60
+_AGREEING = 5  # Where there is time. The first few steps may all be slow alike.
+_MOST_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,56 @@ def lone_step(runner: StepRunner, batch: object) -> LoneStep:
     return LoneStep(end - start, cpu, queued, runner.compiling.count > count)
 
 
+class _Settling:
+    """Tells one-time costs from a step's usual time, by running a batch again.
+
+    A step that disagrees with the last may only have had a larger batch, so it runs again on the
+    same one. What it saves then was a one-time cost, unless the same batch is slow again, as with
+    gradient accumulation.
+    """
+
+    def __init__(self, compiling: Compiling) -> None:
+        self._compiling, self._before = compiling, (compiling.count, compiling.seconds)
+        self._last: LoneStep | None = None
+        self.same_size: list[LoneStep] = []  # The steps on batches of the current size.
+        self.streak: list[LoneStep] = []  # The latest of them that agree.
+        self.agreed = 0  # Steps that agreed with the last, since the latest one-time cost.
+        self.recurrences = 0
+
+    @property
+    def costs(self) -> int:
+        """How many one-time costs there were, if they add up to more than jitter."""
+        count, seconds = self._before
+        is_real = self._compiling.seconds - seconds > 4 * _JITTER_SECONDS
+        return is_real * (self._compiling.count - count)
+
+    def add(self, step: LoneStep) -> bool:
+        """Whether to go on to another batch."""
+        agrees = self._last is not None and step.agrees_with(self._last)
+        if self.streak and not agrees:
+            if any(map(step.agrees_with, self.same_size)):
+                self.recurrences += 1
+            elif not (step.compiled or self.streak[-1].compiled):
+                self._compiling.note(sum(max(0.0, s.seconds - step.seconds) for s in self.streak))
+            self.streak, self.agreed = [], 0
+        self.agreed = 0 if step.compiled else self.agreed + agrees
+        self._last = step
+        self.streak.append(step)
+        self.same_size.append(step)
+        # A pattern in the step must not keep time with the change of batches.
+        return agrees and self.agreed > (self.costs > 2 and self.costs % 2)
+
+    def change_size(self) -> None:
+        self.same_size, self.streak = [], []
+
+
+@dataclass(frozen=True)
+class Warm:
+    step: LoneStep  # The last one.
+    is_typical: bool  # Otherwise steps take turns being slow and quick.
+    is_confirmed: bool  # Otherwise time ran out before two agreed.
+
+
 def warm_up(
     runner: StepRunner,
     longest: list[bytes],
@@ -46,44 +97,33 @@ def warm_up(
     seconds: float,
     limit: TimeLimit,
     most_steps: float,
-) -> tuple[LoneStep, bool]:
-    """The last step, and whether any two agreed. It should take about `seconds`, compiling aside.
+) -> Warm:
+    """Begins with the `longest` batch if there is one, and goes on with the endless `usual` ones.
 
-    It begins with the `longest` batch if there is one, and goes on with the endless `usual` ones.
-    A step that disagrees with the last may only have had a larger batch, so it runs again on the
-    same one. What it saves then was a one-time cost, and more batches have to pass without one.
+    It should take about `seconds`, compiling aside.
     """
-    compiling, soon = runner.compiling, TimeLimit(seconds, runner.compiling)
-    refunded, count, batches = compiling.seconds, compiling.count, itertools.chain(longest, usual)
-    batch, calm, last = next(batches), 0, None
-    alike: list[LoneStep] = []  # The latest steps that agree, on batches of this one's size.
+    compiling, batches = runner.compiling, itertools.chain(longest, usual)
+    seen, soon, batch = _Settling(compiling), TimeLimit(seconds, compiling), next(batches)
     with runner.trial():
         for done in range(1, _MOST_STEPS + 1):
-            with nullcontext() if last else compiling.first_step():
+            with compiling.first_step() if done == 1 else nullcontext():
                 step = lone_step(runner, pickle.loads(batch))
-            agrees = last is not None and step.agrees_with(last)
-            if alike and not agrees:
-                if not (step.compiled or alike[-1].compiled):
-                    compiling.note(sum(max(0.0, each.seconds - step.seconds) for each in alike))
-                alike, calm = [], 0
-            calm = 0 if step.compiled else calm + agrees
-            last, alike = step, [*alike, step]
-
-            was_costly = compiling.seconds - refunded > 4 * _JITTER_SECONDS
-            is_usual = not longest or batch is not longest[0]
+            goes_on = seen.add(step)
             # The more often it was slow, the more batches it takes to trust it.
-            wanted = 2 + was_costly * (compiling.count - count) - (step.seconds > soon.left)
-            if is_usual and calm >= wanted:
+            wanted = seen.costs + (1 if step.seconds > soon.left else _AGREEING)
+            is_usual = not longest or batch is not longest[0]
+            if (is_usual and seen.agreed >= wanted) or seen.recurrences >= 2:
                 compiling.settled()
                 break
             # Only a second step can tell whether one was slow or was compiling.
-            may_be_compiling = step.compiled or (len(alike) == 1 and (done == 1 or was_costly))
-            if compiling.unsettled or (step.seconds > limit.left and not may_be_compiling):
+            is_new = len(seen.streak) == 1 and (done == 1 or seen.costs)
+            if compiling.unsettled or (step.seconds > limit.left and not (step.compiled or is_new)):
                 break
             if done % most_steps == 0:  # A scheduler may end with the epoch.
                 runner.snapshot.restore_for_next_trial()
-            if agrees and len(batch) != len(batch := next(batches)):
-                alike = []
+            if goes_on and len(batch) != len(batch := next(batches)):
+                seen.change_size()
         else:
             compiling.unsettled = True
-    return step, calm > 0 or compiling.unsettled
+    is_confirmed = bool(seen.agreed or seen.recurrences or compiling.unsettled)
+    return Warm(step, not seen.recurrences, is_confirmed)

@@ -53,7 +53,7 @@ def test_a_trial_in_which_the_step_compiles_is_run_again():
     assert min(trial.samples_per_second for trial in result.trials[1:]) > 250
 
 
-@pytest.mark.parametrize("slow", [[1.0], [0.5, 0.5], [0.8, 0, 0, 0.8]])
+@pytest.mark.parametrize("slow", [[1.0], [0.45] * 3, [0.8, 0, 0, 0.8]])
 def test_one_time_costs_of_any_origin_are_not_the_step(slow):
     delays = iter(slow)
     result = tuned(lambda rows: time.sleep(0.02 + next(delays, 0)), budget=10)
@@ -69,3 +69,11 @@ def test_a_step_that_never_settles_is_named_and_not_cached(own_cache):
 
     assert "unsettled-step" in codes(tuned(step))
     assert not list(own_cache.rglob("*result*"))
+
+
+@pytest.mark.parametrize("period", [2, 3])
+def test_gradient_accumulation_is_no_one_time_cost(period):
+    calls = itertools.count()
+    result = tuned(lambda rows: time.sleep(0.02 if next(calls) % period else 0.1), num_workers=0)
+    assert codes(result) == set()
+    assert 8 / 0.1 < result.diagnosis.ceiling_samples_per_second < 8 / 0.03
