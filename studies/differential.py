@@ -88,11 +88,12 @@ class Tuner:
         self()
         self._rate = self._later_rate
 
-    def in_script(self, loader, batches, vote, options):
+    def in_script(self, loader, batches, vote, options, device):
         with self._tuning() as (environment, budget):
             step = replace(vote.step, seconds=SAMPLE_SECONDS, cpu_seconds=0.0)
             vote = replace(vote, budget=budget, step=step)
-            tuned = self._stock(loader, batches, vote, replace(options, environment=environment))
+            options = replace(options, environment=environment)
+            tuned = self._stock(loader, batches, vote, options, device)
         self.workers = self.workers or tuned[0].config.num_workers
         return tuned
 

@@ -178,6 +178,8 @@ class Session:
         trials = conclusion.outcome.trials
         confirmed = bool(probe) and any(t.phase == "confirm" and not t.failure for t in trials)
         self._study = study.finish(selection.winner, trials, confirmed)
-        if cache and confirmed and not (selection.unsettled or step.compiling.unsettled):
+        is_cramped = any(each.code == "limited" for each in conclusion.warnings)  # Just now.
+        is_sure = confirmed and not (selection.unsettled or step.compiling.unsettled)
+        if cache and is_sure and not is_cramped:
             cache.write(conclusion, runner.history.needs(selection.winner))
         return conclusion

@@ -41,7 +41,7 @@ class LoaderBench:
     ) -> None:
         self.survey, self.traits, self.runner, self.limits = survey, traits, runner, limits
         self.unpinned: str | None = None  # A class in the batches that pinning skips.
-        self.steps = StepBench(runner, survey, lambda: self.traits.epoch_samples)
+        self.steps = StepBench(runner, survey, traits.epoch_samples)
         self._may_pin = may_pin
         self._probes: dict[Settings, Probe] = {}
         self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
@@ -84,6 +84,7 @@ class LoaderBench:
         self.unpinned = self.unpinned or loaded.unpinned
         if loaded.stream_samples and not self.traits.epoch_samples:
             self.traits = replace(self.traits, epoch_samples=loaded.stream_samples)
+            self.steps.epoch_samples = loaded.stream_samples
         sampler_seconds = survey.order.seconds_per_sample * loaded.samples_per_batch
         return loaded, Run(
             settings,

@@ -2,7 +2,7 @@
 
 import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,10 +33,8 @@ NO_STEP = StepCosts(Stepped(np.zeros(1), 0.0), Stepped(np.zeros(1), 0.0))
 class StepBench:
     """In each method, `run` has loaded the `kept` batches and has no step in it yet."""
 
-    def __init__(
-        self, runner: StepRunner, survey: Survey, epoch_samples: Callable[[], int | None]
-    ) -> None:
-        self._runner, self._survey, self._epoch_samples = runner, survey, epoch_samples
+    def __init__(self, runner: StepRunner, survey: Survey, epoch_samples: int | None) -> None:
+        self._runner, self._survey, self.epoch_samples = runner, survey, epoch_samples
         self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
         self.has_stepped = False  # From then on, a batching only compares if it is stepped on too.
         self.unpinnable: str | None = None  # Why not.
@@ -47,7 +45,7 @@ class StepBench:
         return max(seconds, min(1.2 * AVERAGING_SECONDS, 3 * seconds)) if monitor else seconds
 
     def _most_steps(self, run: Run) -> float:
-        samples = self._epoch_samples()
+        samples = self.epoch_samples
         return math.ceil(samples / run.samples_per_batch) if samples else math.inf
 
     def in_loop(self, run: Run, kept: list[bytes], seconds: float, limit: TimeLimit) -> Stepped:

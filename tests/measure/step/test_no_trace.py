@@ -22,7 +22,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import speedtune
+from speedtune.common.nested import instances_of
 from speedtune.machine.limits import Limits
+from speedtune.measure.step.snapshot import Snapshot
 
 pytestmark = pytest.mark.timed
 
@@ -181,3 +183,15 @@ def test_the_copy_of_restore_counts_as_host_memory():
     refused = tuned(60)
     assert "a copy of restore needs 64 MiB" in refused.warnings[0] and not steps
     assert tuned(81).config.num_workers == 0 and tuned(4000).config.num_workers == 8
+
+
+def test_the_copy_of_restore_is_freed_without_a_collection():
+    gc.collect()
+    gc.disable()
+    try:
+        result = tune(
+            Healthy(), 16, num_workers=[0, 2], step=len, restore=[torch.ones(4)], budget=2
+        )
+        assert result.samples_per_second and not instances_of(Snapshot)
+    finally:
+        gc.enable()
