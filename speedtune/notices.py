@@ -118,6 +118,27 @@ WARNINGS = {
         "The GPU was {percent:.0f}% busy before tuning, so another job shares it and the figures "
         "include that. Tune on an idle GPU."
     ),
+    "cpu-busy": (
+        "Other jobs used {percent:.0f}% of the CPU time that this one may have. Time spent waiting "
+        "for a core was left out, so the figures are estimates for idle cores, and were not "
+        "cached. Tune on idle cores, or give this job cores of its own."
+    ),
+    "erratic-runs": (
+        "Runs of {settings} gave from {low:,.1f} to {high:,.1f} samples/s, so the intervals are "
+        "wide, and the result was not cached. Tune again when the machine and the storage are calm."
+    ),
+    "flaky-read": (
+        "Loading failed, and worked when it was tried again: {error}. In training it would end the "
+        "run, so retry inside the dataset. The result was not cached."
+    ),
+    "not-cached": (
+        "The result could not be cached in {folder} ({cause}), so the next call tunes again. Set "
+        "SPEEDTUNE_CACHE_DIR to a folder that you can write to."
+    ),
+    "study-not-stored": (
+        "Writing the study to {place} failed, so its copy there is incomplete. Result.study has "
+        "every trial. Check the storage."
+    ),
     # How far the result can be trusted.
     "not-measured": "Nothing was measured, and {outcome}: {reason}",
     "short-budget": "The budget of {budget:g} s {effect}. Raise budget.",

@@ -84,7 +84,7 @@ def model_alone(workload: Workload) -> dict[str, Any]:
     """The pipeline model's favourite after the probe, with no trial to correct it."""
     found = {}
 
-    def stop(runner: Any) -> None:
+    def stop(runner: Any, explores: bool) -> None:
         best = cheapest_of_best(runner.history, candidates(runner.history))
         found.update(pick=_pick(best), claimed=runner.history.forecast.expected(best))
         raise StopIteration

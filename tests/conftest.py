@@ -10,7 +10,7 @@ import launcher
 import psutil
 import pytest
 import torch
-from helpers import LIMITS, FakeClock, using
+from helpers import LIMITS, FakeClock, NoNeighbours, using
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
 TESTS = Path(__file__).parent
@@ -34,7 +34,7 @@ def clock(request):
     """Only a test that is marked `timed` sees time pass by itself."""
     is_timed = request.node.get_closest_marker("timed")
     clock = time.perf_counter if is_timed else FakeClock()
-    with using(clock=clock, limits=lambda **_: LIMITS):
+    with using(clock=clock, limits=lambda **_: LIMITS, neighbours=NoNeighbours):
         yield clock
 
 

@@ -12,6 +12,7 @@ from hazards import value_of
 import speedtune
 from speedtune.machine.environment import ENVIRONMENT
 from speedtune.machine.limits import Limits
+from speedtune.machine.neighbours import Neighbours
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LIMITS = Limits(cpus=2, memory_bytes=8 * 2**30)
@@ -25,6 +26,13 @@ def using(**parts):
         yield
     finally:
         ENVIRONMENT.reset(token)
+
+
+class NoNeighbours(Neighbours):
+    """Other tests run beside this one."""
+
+    def _taken(self, before, pid):
+        return 0.0
 
 
 class FakeClock:

@@ -9,6 +9,7 @@ import runpy
 import sys
 
 import servers
+from helpers import NoNeighbours, using
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["speedtune.api", "lightning", "transformers.trainer"])
@@ -23,7 +24,8 @@ def _run(path, folder, output, environment):
     if "RANK" in environment:  # As torchrun does.
         sys.modules["torch"].set_num_threads(1)
     sys.argv, sys.path = [str(path)], [str(path.parent), *sys.path]
-    runpy.run_path(str(path), run_name="__main__")
+    with using(neighbours=NoNeighbours):
+        runpy.run_path(str(path), run_name="__main__")
 
 
 def run(path, folder, environments=({},)):

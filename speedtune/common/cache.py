@@ -31,8 +31,14 @@ def read_cached(path: Path, kind: type[T]) -> T | None:
     return None
 
 
-def write_cached(path: Path, content: Any) -> None:
-    """`content` is bytes or a dataclass. Tunes that run at once can't damage each other's file."""
+def write_cached(path: Path, content: Any) -> str | None:
+    """`content` is bytes or a dataclass. Returns why it could not be written, if so.
+
+    Tunes that run at once can't damage each other's file.
+    """
     data = content if isinstance(content, bytes) else json.dumps(asdict(content)).encode()
-    with suppress(UsageError):
+    try:
         write_atomically(path, data)
+    except UsageError as error:
+        return str(getattr(error.__cause__, "strerror", error))
+    return None

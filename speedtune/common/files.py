@@ -3,6 +3,7 @@
 import os
 import re
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,7 @@ def write_atomically(path: Path, data: bytes) -> None:
             scratch.chmod(path.stat().st_mode)
         scratch.replace(path)
     except OSError as error:
-        raise UsageError(f"Can't write {path}: {error.strerror}. Choose another path.") from None
+        raise UsageError(f"Can't write {path}: {error.strerror}. Choose another path.") from error
     finally:
-        if scratch.exists():
+        with suppress(OSError):
             scratch.unlink()

@@ -5,7 +5,6 @@ import math
 from dataclasses import replace
 
 from speedtune.notices import Notice, size, warning
-from speedtune.records.budget import Share
 from speedtune.records.measurements import Probe
 from speedtune.records.results import Advice
 from speedtune.search.history import History
@@ -15,15 +14,23 @@ from speedtune.search.space import Space, worker_counts
 from speedtune.settings import TABLE, Settings
 
 _WORTH_SAYING = 0.1
+_QUEUE = ("num_workers", "prefetch_factor")
 
 
 def _best(
     history: History, space: Space, winner: Settings, fitting: bool
 ) -> tuple[Settings, float]:
     """The cheapest of the best settings in `space`, and its gain over the winner."""
+    probe, most = history.probes[winner.batching], math.inf
+    load = probe.run.fetch_seconds.mean() + history.pipeline.tail(winner).mean_seconds(
+        probe.run.samples_per_batch
+    )
+    if probe.load_cpu_seconds > 0.7 * load:  # Such readers need a core each.
+        most = max(winner.num_workers * winner.fetch_threads, math.ceil(history.pipeline.cpus))
     ladders = (
         [s for s in ladder if not history.ruled_out(s) and not (fitting and history.unmet(s))]
         for ladder in space.ladders(winner.batching)
+        if ladder[0].num_workers * ladder[0].fetch_threads <= most
     )
     rates = {s: o.expected for s, o in history.forecast.outlooks(ladders, lambda _: 1.0).items()}
     top = max(rates.values(), default=0.0)
@@ -46,7 +53,7 @@ def from_limits(
             advice.append(Advice("shared_memory", gain, f"a /dev/shm of {amounts['need']}"))
         else:
             found.append(warning("limited", resource=need.resource, gain=gain))
-    is_late = history.budget.spent > Share.UNTRIED_BLAMED
+    is_late = 3 * history.seconds_for(fitting) > history.budget.left
     if within > 2 * _WORTH_SAYING and fitting.num_workers > history.most_workers and is_late:
         effect = f"left num_workers={fitting.num_workers} untried, which may be {within:.0%} faster"
         found.append(warning("short-budget", budget=history.budget.seconds, effect=effect))
@@ -75,9 +82,10 @@ def from_opt_ins(history: History, winner: Settings, threads: tuple[int, ...]) -
         best, gain = _best(history, opened, winner, True)
         if gain > _WORTH_SAYING and getattr(best, name) != getattr(winner, name):
             shown = "'auto'" if name == "fetch_threads" else values[0]
-            count = best.num_workers
-            workers = f" with num_workers={count}" if count != winner.num_workers else ""
-            advice.append(Advice(name, gain, f"{name}={shown}{workers}, {caveat}"))
+            changed = (each for each in _QUEUE if getattr(best, each) != getattr(winner, each))
+            queue = " and ".join(f"{each}={getattr(best, each)}" for each in changed)
+            text = f"{name}={shown}{f' with {queue}' * bool(queue and best.num_workers)}, {caveat}"
+            advice.append(Advice(name, gain, text))
     return advice
 
 

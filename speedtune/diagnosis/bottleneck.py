@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from speedtune.diagnosis.profiler import Profile
 from speedtune.records.measurements import Run
 from speedtune.records.results import Advice, Diagnosis
+from speedtune.search.history import History
 from speedtune.search.model.pipeline import Pipeline
 from speedtune.search.select_winner import Selection
 
@@ -73,6 +74,17 @@ def _sample_seconds(pipeline: Pipeline, run: Run, profile: Profile) -> dict[str,
     if profile.transfer_seconds:
         parts["transfer"] = profile.transfer_seconds
     return parts
+
+
+def predicted_rates(
+    history: History, selection: Selection, ceiling: float
+) -> list[tuple[int, float]]:
+    """The winner with other numbers of workers, to some way past all that were tried."""
+    winner, most = selection.winner, max(4, 2 * history.most_workers)
+    counts = (count for count in history.space["num_workers"] if count <= most)
+    others = (winner.but(num_workers=count) for count in counts)
+    usable = (each for each in others if not history.ruled_out(each))
+    return [(each.num_workers, min(ceiling, history.forecast.expected(each))) for each in usable]
 
 
 def diagnose(

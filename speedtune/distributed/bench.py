@@ -130,7 +130,7 @@ class DistributedBench:
     def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
         rates = self._rates([settings] * len(self.ranks), seconds, rate, limit)
         runs = [rank.runs[-1] for rank in self.ranks]
-        most = _each_field(max, runs, "worker_memory_bytes")
+        most = _each_field(max, runs, "worker_memory_bytes", "crowding")
         return replace(runs[rates.index(min(rates))], **most)
 
     def workers_by_rank(

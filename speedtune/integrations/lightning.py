@@ -18,7 +18,7 @@ class TuneLoaders(Callback):  # type: ignore[misc, unused-ignore]
     def __init__(
         self, budget: float = 30, cache: bool = True, storage: Any = None, verbose: bool = True
     ) -> None:
-        budget = parsers.seconds("budget", budget)
+        budget = parsers.budget(budget)
         self._options = {"budget": budget, "cache": cache, "storage": storage, "verbose": verbose}
         self._hooks: Hooks | None = None
 

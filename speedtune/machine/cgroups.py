@@ -31,15 +31,23 @@ def _groups(root: Path, controller: str) -> Iterator[Path]:
                     yield root / "sys/fs/cgroup" / mount / part
 
 
-def cpu_quota(root: Path) -> float:
-    """The tightest quota, in CPUs."""
-    quotas = [math.inf]
+def cpu_group(root: Path) -> tuple[float, Path | None]:
+    """The tightest quota, in CPUs, and the group that has it."""
+    quotas: dict[Path | None, float] = {None: math.inf}
     for group in _groups(root, "cpu"):
         files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # Version 2, or else 1.
         words = [word for name in files for word in _words(group / name)]
         if len(words) == 2 and words[0].isdigit():
-            quotas.append(int(words[0]) / int(words[1]))
-    return min(quotas)
+            quotas[group] = int(words[0]) / int(words[1])
+    return min(quotas.values()), min(quotas, key=quotas.__getitem__)
+
+
+def cpu_seconds(group: Path) -> float:
+    """What all processes of the group have used."""
+    words = _words(group / "cpu.stat")
+    if "usage_usec" in words:
+        return int(words[words.index("usage_usec") + 1]) / 1e6
+    return sum(map(int, _words(group / "cpuacct.usage"))) / 1e9
 
 
 def memory_left(root: Path) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 from speedtune.machine.device import Device
 from speedtune.machine.fingerprint import fingerprint
 from speedtune.machine.limits import Limits, read_limits
+from speedtune.machine.neighbours import Neighbours
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Environment:
     limits: Callable[..., Limits] = read_limits
     fingerprint: Callable[[], dict[str, Any]] = fingerprint
     device: type[Device] = Device
+    neighbours: Callable[[Limits], Neighbours] = Neighbours
 
 
 # Each entry point reads this once, and passes it down.

@@ -87,7 +87,7 @@ def read_limits(
         node_cpus = min(node_cpus, for_task * slurm_tasks)
     elif node_cpus == math.inf:
         node_cpus = for_task * _setting(env, "SLURM_TASKS_PER_NODE", 1)
-    quota = cgroups.cpu_quota(root)
+    quota = cgroups.cpu_group(root)[0]
     cpus = round(min(_share_of_cores(neighbours, launched), min(quota, node_cpus) / ranks), 6)
 
     for_cpus = _setting(env, "SLURM_MEM_PER_CPU") * node_cpus

@@ -8,6 +8,7 @@ class Share:
     """Shares of the budget. The first group are lengths, and the second are points in time."""
 
     FIRST_LOOK, SLOWEST_LOOK, GROWTH_CHECK, STREAM_CHECK = 1 / 40, 1 / 8, 1 / 20, 1 / 10
+    ORDER_LOOK = 1 / 15  # At most, for how costs change along an order that is not shuffled.
     SLOW_BATCH = 1 / 30  # A batch or a step that takes longer is not run in full.
     WHOLE_BATCH = 1 / 15  # One slow batch is still read in full, if it takes no longer than this...
     WHOLE_BATCH_OF_REST = 1 / 2  # ...or, for a step to run on, than this share of the time left.
@@ -16,13 +17,13 @@ class Share:
 
     EXPLORING_ENDS, SEARCH_ENDS, PROBING_ENDS, CONFIRMING_ENDS = 0.3, 0.55, 0.6, 0.7
     ENOUGH_ALONE, ENOUGH_COMPARED = 0.11, 0.35  # From here on, a clear result need not be precise.
-    UNTRIED_BLAMED, UNCONFIRMED_BLAMED = 0.4, 0.5  # From here on, a gap is the budget's fault.
 
 
 class Budget:
     def __init__(self, seconds: float, clock: Callable[[], float]) -> None:
         self.seconds, self.clock, self.began = seconds, clock, clock()
         self.refunded = 0.0
+        self.reserved = 0.0  # For work that is known to follow the last trial.
         # What one trial times, unless its workers need longer to deliver a batch each.
         self.window = min(max(0.02, seconds / 50), 0.6 * max(1.0, seconds / 60))
 
@@ -37,7 +38,7 @@ class Budget:
     @property
     def left(self) -> float:
         """In seconds, less a reserve for cleaning up."""
-        return self.seconds - min(0.5, self.seconds / 20) - self.elapsed
+        return self.seconds - min(0.5, self.seconds / 20) - self.reserved - self.elapsed
 
     @property
     def spent(self) -> float:

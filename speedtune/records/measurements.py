@@ -1,7 +1,7 @@
 """What measurement hands to the search. A real machine and a simulated one both speak this."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,14 @@ from speedtune.machine.nvml import Reading
 from speedtune.settings import Settings
 
 Seconds = NDArray[np.float64]
-Fault = Literal["workers", "queue", "pinning", "batch", "time", "peer"]
+Fault = Literal["workers", "any workers", "error", "queue", "pinning", "batch", "time", "peer"]
 
 
 class TrialFailed(Exception):
-    """A setting could not be timed. `fault` is what there was too much of, or too little time."""
+    """A setting could not be timed. `fault` is what there was too much of, or too little time.
+
+    An `error` was raised by the dataset, and may not come again.
+    """
 
     def __init__(self, fault: Fault, reason: str) -> None:
         super().__init__(reason)
@@ -23,6 +26,14 @@ class TrialFailed(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TrialFailed, (self.fault, str(self))
+
+
+class Stretch(NamedTuple):
+    """The part of an unshuffled epoch whose samples cost about the same."""
+
+    share: float
+    fetch_factor: float  # Against the epoch's mean batch, as is the next.
+    extra_cpu_seconds: float
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,9 @@ class Run:
     load_cpu_seconds: float = 0.0  # Without workers: the part of `cpu_seconds` that loads.
     worker_memory_bytes: int = 0
     gpu: Reading = field(default_factory=Reading)
-    cold: bool = True  # Whether most samples were being read for the first time.
+    cold: bool = True  # Whether nearly all samples were being read for the first time.
+    stretches: tuple[Stretch, ...] = ()  # Where costs change along the epoch.
+    crowding: float = 0.0  # The share of the CPUs that other jobs took. The times leave that out.
     estimated: bool = False  # Whether a part was calculated rather than run.
 
 
@@ -87,6 +100,7 @@ class Traits:
     tensors_hold_descriptors: bool = True
     warms_up: bool = False  # Whether a second read of a sample is faster.
     gpu_shared: bool = False  # Whether another job keeps the GPU busy.
+    flaky_read: str = ""  # The error of a read that worked when it was tried again.
 
 
 class Bench(Protocol):

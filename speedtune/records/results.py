@@ -44,6 +44,7 @@ class Diagnosis:
     sample_seconds: dict[str, float] = field(default_factory=dict)
     hot_functions: dict[str, float] = field(default_factory=dict)
     advice: list[Advice] = field(default_factory=list)
+    predicted_rates: list[tuple[int, float]] = field(default_factory=list)  # By worker count.
     payback_epochs: float | None = None
     seconds: float = 0.0
 
@@ -63,6 +64,7 @@ class Outcome:
     estimated: bool = False
     diagnosis: Diagnosis | None = None
     dataset: str = ""
+    model: str = ""  # The step, in words.
     trials: list[Trial] = field(default_factory=list, repr=False)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list, repr=False)
@@ -77,3 +79,4 @@ class Conclusion:
     outcome: Outcome
     warnings: list[Notice]
     workers_by_rank: list[int] | None = None
+    lasting: bool = False  # Whether it was measured on a healthy, quiet machine.

@@ -1,5 +1,6 @@
 """The numbers behind the page's plots. Positions are percentages, so the plots fit any width."""
 
+import itertools
 import math
 import statistics
 from dataclasses import dataclass
@@ -49,19 +50,20 @@ def _rate_of(group: Group, result: Outcome) -> tuple[float, float, float]:
 
 
 def throughput(result: Outcome) -> dict[str, Any] | None:
-    """Each setting's rate with its interval. Worker counts are evenly spaced."""
+    """Each setting's rate with its interval, and the predicted curve. Counts are evenly spaced."""
     if not (settings := groups(result)):
         return None
     rates = [_rate_of(group, result) for group in settings]
     ceiling = (result.diagnosis and result.diagnosis.ceiling_samples_per_second) or 0.0
-    highest = max(high for _, _, high in rates)
+    predicted = dict(result.diagnosis.predicted_rates if result.diagnosis else ())
+    highest = max([*(high for _, _, high in rates), *predicted.values()])
     in_reach = 0 < ceiling < 4 * highest  # Or else it would flatten the plot.
     highest = max(highest, ceiling if in_reach else 0)
     unit = 10 ** math.floor(math.log10(highest / 4))
     step = next(unit * n for n in (1, 2, 5, 10) if highest / (unit * n) <= 5)
     top = step * math.ceil(1.04 * highest / step)
     workers = [group.trials[0].num_workers for group in settings]
-    counts = sorted(set(workers))
+    counts = sorted({*workers, *predicted})
     width, points = 100 / len(counts), []
     for at, (group, count) in enumerate(zip(settings, workers, strict=True)):
         nudge = (at - workers.index(count) + 1) / (workers.count(count) + 1) - 0.5
@@ -69,9 +71,12 @@ def throughput(result: Outcome) -> dict[str, Any] | None:
         x = width * (counts.index(count) + 0.5 + 0.7 * nudge)
         title = f"{group.label}: {number(rates[at][0])} samples/s"
         points.append(dict(x=x, y=rate, low=low, high=high, role=group.role, title=title))  # noqa: C408
+    places = {count: width * (at + 0.5) for at, count in enumerate(counts)}
+    curve = [(places[count], 100 * predicted[count] / top) for count in sorted(predicted)]
     return {
         "points": points,
-        "x_ticks": [(width * (at + 0.5), count) for at, count in enumerate(counts)],
+        "curve": list(itertools.pairwise(curve)),
+        "x_ticks": [(x, count) for count, x in places.items()][:: 1 + len(counts) // 16],
         "y_ticks": [(100 * n * step / top, number(n * step)) for n in range(round(top / step) + 1)],
         "ceiling": ceiling and (100 * ceiling / top if in_reach else 100),
         "ceiling_label": f"ceiling {number(ceiling)}" + " (off the scale)" * (not in_reach),
@@ -95,7 +100,7 @@ def breakdown(result: Outcome) -> list[dict[str, Any]]:
 
 def memory(result: Outcome) -> list[dict[str, Any]]:
     means = ((group, group.mean("memory_bytes") or 0) for group in groups(result))
-    return _bars([(group.label, group.role, mean, size(mean)) for group, mean in means])
+    return _bars([(group.label, group.role, mean, size(mean)) for group, mean in means if mean])
 
 
 def utilization(result: Outcome) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from speedtune.errors import UsageError
 from speedtune.notices import size
 from speedtune.report import charts, formatting, saved_run
 from speedtune.report.saved_run import SavedRun
+from speedtune.report.terms import TERMS
 
 
 @cache
@@ -22,6 +23,8 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(size=size, number=formatting.number, cell=formatting.cell)
+    environment.filters["heading"] = formatting.HEADINGS.get
+    environment.globals["terms"] = TERMS
     return environment.get_template("page.html")
 
 

@@ -121,8 +121,11 @@ class _First:
 
 def tune(
     loader: Loader, batches: int | None, vote: Vote, options: Options, device: torch.device
-) -> tuple[Outcome, list[Notice]]:
-    """`batches` is the length of an epoch, if the script cuts them short."""
+) -> tuple[Outcome, list[Notice], bool]:
+    """The result, its warnings, and whether it may be reused.
+
+    `batches` is the length of an epoch, if the script cuts them short.
+    """
     from speedtune.tuning.request import parse
     from speedtune.tuning.session import Session  # Only now, for Optuna's import time.
 
@@ -132,4 +135,5 @@ def tune(
     given = {"cache": options.cache, "storage": options.storage, "device": device}
     arguments = {**given, "step": vote.step, "budget": vote.budget}
     request = parse(without_subclass(loader, **cut), arguments, options.environment)
-    return Session(request, False).run()
+    session = Session(request, False)
+    return *session.run(), session.lasting

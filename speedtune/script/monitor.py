@@ -44,6 +44,7 @@ class LoaderMonitor:
     ) -> None:
         """`said` holds the lines that any loader of this script has printed once already."""
         self.callers, self._options, self._memo = callers, options, decision.Memo(kind, options)
+        self._lasting = False  # Whether what tuning found may be relied on in later runs.
         self._shared_name = hashed([callers[0].rpartition("/")[2], ordinal])
         self.own = self.settings = settings_of(loader)
         self.rank, self._name = own_rank(), type(loader.dataset).__name__
@@ -137,7 +138,7 @@ class LoaderMonitor:
         is_slower = after.seconds > 1.25 * after.batches * self._seen.seconds + 1
         if self.settings != self.own and after.batches >= 4 and is_slower:
             self.keep("the tuned ones were slower in this script")
-            self._memo.write(EarlierRun(True, 0, self._seen.wait_seconds))
+            self._memo.write(EarlierRun(self._lasting, 0, self._seen.wait_seconds))
 
     def tuned(self, loader: Loader) -> Loader:
         """A copy to start workers from. The script's own object is never changed."""
@@ -196,7 +197,7 @@ class LoaderMonitor:
         doing = "checking the earlier result for" if self._memo.read() else "tuning"
         self._say(f"{doing} the loader made at {self.callers[0]}, for at most {budget:g} s")
         with self.handles.hidden():
-            result, warnings = decision.tune(
+            result, warnings, self._lasting = decision.tune(
                 loader, self.cut_short_at, vote, self._options, self.device.place
             )
         for text in result.warnings:
@@ -213,7 +214,7 @@ class LoaderMonitor:
         self.decided, self._status = True, f"nothing beat them ({source})" if kept else source
         if kept and any(each.code == "short-budget" for each in warnings):
             kept, budget = False, min(2 * budget, self._options.budget)  # For the next run.
-        self._memo.write(EarlierRun(kept, budget, seen.wait_seconds))
+        self._memo.write(EarlierRun(kept and self._lasting, budget, seen.wait_seconds))
 
     def describe(self) -> str:
         values = ((name, getattr(self.settings, name)) for name in _TUNED if name in IN_LOADER)

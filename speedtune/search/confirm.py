@@ -9,15 +9,18 @@ from speedtune.search.runner import TrialRunner
 from speedtune.search.sampler import GAIN, candidates, cheapest_of_best
 from speedtune.settings import Settings
 
+Runs = dict[Settings, list[Run]]
 _MOST_ROUNDS = 6
+_WORTH_ANOTHER_TRY = 1.25  # An unconfirmed gain below this is within the noise of a few runs.
 
 
-def _finalists(history: History) -> list[Settings]:
+def _finalists(history: History, shortcut: Settings | None) -> list[Settings]:
     """From the least change to the most: each has to beat the one before it."""
     baseline, forecast = history.space.baseline, history.forecast
     chain = [baseline] if history.is_viable(baseline) else []
+    proven = max(history.most_workers, shortcut.num_workers if shortcut else 0)
     for unchanged in (True, False):
-        if found := candidates(history, unchanged, history.most_workers, timed=bool(chain)):
+        if found := candidates(history, unchanged, proven, timed=bool(chain)):
             best = cheapest_of_best(history, found)
             to_beat = GAIN * forecast.expected(chain[-1]) if chain else 0.0
             if found[best].expected > to_beat and best not in chain:
@@ -27,7 +30,7 @@ def _finalists(history: History) -> list[Settings]:
     return chain
 
 
-def _judge(pipeline: Pipeline, runs: dict[Settings, list[Run]]) -> tuple[Settings, bool]:
+def _judge(pipeline: Pipeline, runs: Runs) -> tuple[Settings, bool]:
     """The winner, and whether more runs are unlikely to change that."""
     winner, *challengers = runs
     clear = True
@@ -42,32 +45,61 @@ def _judge(pipeline: Pipeline, runs: dict[Settings, list[Run]]) -> tuple[Setting
     return winner, clear
 
 
-def _is_far_behind(pipeline: Pipeline, runs: dict[Settings, list[Run]], one: Settings) -> bool:
+def _is_far_behind(pipeline: Pipeline, runs: Runs, one: Settings) -> bool:
     gains = (speedup_of(pipeline, other, runs[one]) for other in runs.values() if other)
     return len(runs[one]) >= 2 and any(gain.interval[0] > 1.5 for gain in gains)
 
 
-def confirm(runner: TrialRunner) -> tuple[Settings, dict[Settings, list[Run]]]:
-    """The winner, and the fresh runs of each finalist that is left."""
+def unproven(history: History, runs: Runs, winner: Settings) -> tuple[Settings, float] | None:
+    """A finalist that looks far faster than the winner but has not proved it, and its gain."""
+    for settings, own in runs.items() if runs.get(winner) else ():
+        seen = own or history.runs_of(settings)
+        if seen and (seen[-1].cold == runs[winner][-1].cold or not history.traits.warms_up):
+            gain = speedup_of(history.pipeline, seen, runs[winner]).value
+            if gain > _WORTH_ANOTHER_TRY:
+                return settings, gain - 1
+    return None
+
+
+def _equally_warm(history: History, runs: Runs) -> Runs:
+    """Unread samples may run out between two runs. Only those on one side of that compare."""
+    sides = [
+        {settings: [run for run in own if run.cold == cold] for settings, own in runs.items()}
+        for cold in (False, True)
+    ]
+    if not history.traits.warms_up:
+        return runs
+    return max(sides, key=lambda side: sorted(map(len, side.values())))
+
+
+def confirm(runner: TrialRunner, shortcut: Settings | None) -> tuple[Settings, Runs]:
+    """The winner, and the fresh runs of each finalist that is left.
+
+    `shortcut` is a favourite that the search had no time to run.
+    """
     history, budget = runner.history, runner.history.budget
-    runs: dict[Settings, list[Run]] = {settings: [] for settings in _finalists(history)}
-    if not runs:
-        return history.space.baseline, runs
+    runs: Runs = {settings: [] for settings in _finalists(history, shortcut)}
+    alike = runs
     for done in range(1, _MOST_ROUNDS + 1):
-        racing = [each for each in runs if not _is_far_behind(history.pipeline, runs, each)]
-        if sum(map(history.seconds_for, racing)) > budget.left:
+        racing = [each for each in runs if not _is_far_behind(history.pipeline, alike, each)]
+        if not racing or sum(map(history.seconds_for, racing)) > budget.left:
             break
         for settings in racing[:: 1 if done % 2 else -1]:
             if run := runner.run("confirm", settings):
                 runs[settings].append(run)
-            elif runner.history.failures[settings].fault != "time" and len(runs) > 1:
-                del runs[settings]
         history = runner.history
-        winner, clear = _judge(history.pipeline, runs)
-        if not runs[winner] or winner in history.failures:
+        if not all(map(history.is_viable, runs)):  # The next best takes a failed one's place.
+            runs = {settings: runs.get(settings, []) for settings in _finalists(history, None)}
+        if not (alike := _equally_warm(history, runs)):
             break
-        is_late = budget.spent > (Share.ENOUGH_COMPARED if len(runs) > 1 else Share.ENOUGH_ALONE)
-        enough = is_late or rate_of(history.pipeline, runs[winner]).scatter < 0.04
-        if done >= 2 and ((clear and enough) or budget.spent > Share.CONFIRMING_ENDS):
+        winner, clear = _judge(history.pipeline, alike)
+        if winner in history.failures:
             break
-    return _judge(history.pipeline, runs)[0], runs
+        if all(len(own) >= 2 or each in history.failures for each, own in alike.items()):
+            enough = Share.ENOUGH_COMPARED if len(runs) > 1 else Share.ENOUGH_ALONE
+            is_precise = rate_of(history.pipeline, alike[winner]).scatter < 0.04
+            is_sure = clear and (is_precise or budget.spent > enough)
+            is_late = budget.spent > Share.CONFIRMING_ENDS
+            if is_sure or (is_late and not unproven(history, alike, winner)):
+                break
+    return _judge(history.pipeline, alike)[0] if alike else history.space.baseline, alike

@@ -14,6 +14,27 @@ from speedtune.search.model.resources import DESCRIPTORS, Need, needs
 from speedtune.search.space import Space
 from speedtune.settings import Settings
 
+_FEWEST_SLOW_SAMPLES = 3
+
+
+def speaks_for(failed: Settings, failure: TrialFailed, settings: Settings) -> bool:
+    """Whether `settings` would fail as `failed` did."""
+    larger = (settings.batch_size or 1) >= (failed.batch_size or 1)
+    if failure.fault == "batch":
+        as_much = larger and settings.sampling == failed.sampling
+    elif failure.fault == "pinning":
+        as_much = settings.pin_memory
+    elif failure.fault == "queue":
+        as_much = larger and settings.queue_depth >= failed.queue_depth
+    elif failure.fault == "any workers":
+        as_much = settings.num_workers > 0
+    else:
+        is_parallel = failed.num_workers > 0 or failed.fetch_threads > 1
+        more_threads = settings.fetch_threads >= failed.fetch_threads
+        more_workers = settings.num_workers >= failed.num_workers
+        as_much = is_parallel and larger and more_threads and more_workers
+    return as_much or settings == failed
+
 
 @dataclass(frozen=True)
 class History:
@@ -26,6 +47,7 @@ class History:
     probes: Mapping[Settings, Probe] = field(default_factory=dict)
     runs: tuple[Run, ...] = ()
     failures: Mapping[Settings, TrialFailed] = field(default_factory=dict)
+    retried: Mapping[Settings, str] = field(default_factory=dict)  # With the first try's error.
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -65,19 +87,7 @@ class History:
 
     def ruled_out(self, settings: Settings) -> bool:
         """Whether `settings` ask for as much as a trial that failed."""
-        for failed, failure in self.failures.items():
-            larger = (settings.batch_size or 1) >= (failed.batch_size or 1)
-            if failure.fault == "batch":
-                as_much = larger and settings.sampling == failed.sampling
-            elif failure.fault == "pinning":
-                as_much = settings.pin_memory
-            elif failure.fault == "queue":
-                as_much = larger and settings.queue_depth >= failed.queue_depth
-            else:
-                as_much = settings.num_workers >= failed.num_workers > 0
-            if as_much or settings == failed:
-                return True
-        return False
+        return any(speaks_for(*each, settings) for each in self.failures.items())
 
     def is_viable(self, settings: Settings) -> bool:
         """Whether nothing but a lack of time speaks against `settings`."""
@@ -86,13 +96,26 @@ class History:
         return settings not in self.failures or self.failures[settings].fault == "time"
 
     def ladders(self) -> Iterator[list[Settings]]:
-        """The probed part of the space, less the workers that would get no batch."""
-        samples, fewest = self.traits.epoch_samples or math.inf, min(self.space["num_workers"])
+        """The probed part of the space, up to the first count with a worker for each batch."""
+        samples, counts = self.traits.epoch_samples or math.inf, self.space["num_workers"]
         for batching in filter(self.probes.__contains__, self.space.batchings):
-            most = max(fewest, 1, samples / self.probes[batching].run.samples_per_batch)
+            batches = samples / self.probes[batching].run.samples_per_batch
+            most = min((count for count in counts if count >= batches), default=math.inf)
             yield from (
                 each for each in self.space.ladders(batching) if each[0].num_workers <= most
             )
+
+    def without_lone_stalls(self) -> "History":
+        """One or two slow samples in a whole study may be pauses of the machine."""
+        runs = [*self.runs, *(probe.run for probe in self.probes.values())]
+        if not 0 < sum(len(run.slow_seconds) for run in runs) < _FEWEST_SLOW_SAMPLES:
+            return self
+
+        def calm(run: Run) -> Run:
+            return replace(run, slow_seconds=run.slow_seconds[:0])
+
+        probes = {key: replace(probe, run=calm(probe.run)) for key, probe in self.probes.items()}
+        return replace(self, probes=probes, runs=tuple(map(calm, self.runs)))
 
     def with_refined_probe(self, batching: Settings) -> "History":
         """With the median of the later runs without workers in place of the one short probe."""

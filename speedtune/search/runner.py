@@ -37,7 +37,22 @@ class TrialRunner:
         return run
 
     def run(self, phase: str, settings: Settings | None = None) -> Run | None:
-        """One trial of `settings`, or else of those that the sampler picks. None if it fails."""
+        """One trial of `settings`, or else of those that the sampler picks. None if it fails.
+
+        An error from the dataset may be passing, so each setting has a second try after its first.
+        """
+        settings, run = self._trial(phase, settings)
+        history = self.history
+        if run or history.failures[settings].fault != "error" or settings in history.retried:
+            return run
+        if history.seconds_for(settings) > history.budget.left:
+            return None
+        failures = dict(history.failures)
+        retried = {**history.retried, settings: str(failures.pop(settings))}
+        self.history = replace(history, failures=failures, retried=retried)
+        return self._trial(phase, settings)[1]
+
+    def _trial(self, phase: str, settings: Settings | None) -> tuple[Settings, Run | None]:
         with self.study.ask(settings) as (settings, tell):
             self.on_start(f"{phase}: {settings.describe()}")
             trial = Trial(**settings.values(), number=len(self._trials), phase=phase)
@@ -54,8 +69,9 @@ class TrialRunner:
             seconds = probe.seconds if probe else history.budget.elapsed - start
             self._trials.append((replace(trial, seconds=seconds), run))
             tell(trial := self._with_figures(*self._trials[-1]))
+        history.budget.reserved = 1.5 * self.study.storing_seconds
         self.on_end(trial)
-        return run
+        return settings, run
 
     def trials(self) -> list[Trial]:
         """Every trial, with slow samples pooled over all of them."""

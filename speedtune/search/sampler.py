@@ -9,7 +9,7 @@ import optuna
 from optuna.distributions import BaseDistribution
 
 from speedtune.records.budget import Share
-from speedtune.search.history import History
+from speedtune.search.history import History, speaks_for
 from speedtune.search.model.correction import Outlook
 from speedtune.settings import Settings
 
@@ -71,7 +71,12 @@ def _utilization(history: History) -> dict[Settings, float]:
 def _toward(history: History, target: Settings) -> Settings:
     """Goes up by at most four times what has run, and halves the way to a count that failed."""
     good = history.most_workers
-    bad = [s.num_workers for s, failure in history.failures.items() if failure.fault == "workers"]
+    bad = [
+        failed.num_workers
+        for failed, failure in history.failures.items()
+        if failure.fault in ("workers", "error")
+        and speaks_for(failed, failure, target.but(num_workers=failed.num_workers))
+    ]
     most: float = max(16, 4 * good, history.limits.cpus / 2)
     if bad:
         most = max(good + 1, math.sqrt(max(1, good) * min(bad)))
@@ -82,7 +87,21 @@ def _toward(history: History, target: Settings) -> Settings:
     return target.but(num_workers=below[-1]) if good < target.num_workers else target
 
 
-def _next(history: History) -> Settings | None:
+def shortcut(history: History) -> Settings | None:
+    """The favourite, if it is far ahead of all that there is time to both search and confirm."""
+    if not (once := candidates(history, proven=max(history.space["num_workers"]))):
+        return None
+    favourite, baseline = cheapest_of_best(history, once), history.space.baseline
+    step = _toward(history, favourite)
+    trials = (baseline, favourite, favourite, *[step] * (step != favourite))
+    if favourite == baseline or 1.1 * sum(map(history.seconds_for, trials)) < history.budget.left:
+        return None
+    searchable = candidates(history)
+    within = (o.expected for s, o in searchable.items() if s.num_workers <= step.num_workers)
+    return favourite if once[favourite].expected > 1.25 * max(within, default=0.0) else None
+
+
+def _next(history: History, explores: bool) -> Settings | None:
     baseline = history.space.baseline
     has_run = any(run.settings != baseline for run in history.runs)
     is_over = has_run and history.budget.spent > Share.SEARCH_ENDS
@@ -103,7 +122,7 @@ def _next(history: History) -> Settings | None:
     known = {each.but(prefetch_factor=2) for each in tried}
     untried = (each for each in outlooks if each.but(prefetch_factor=2) not in known)
     contenders = [each for each in untried if outlooks[each].hopeful > max(to_beat, GAIN * rate)]
-    if saturated or not contenders or history.budget.spent > Share.EXPLORING_ENDS:
+    if saturated or not (contenders and explores) or history.budget.spent > Share.EXPLORING_ENDS:
         return None
     promise = {each: outlooks[each].expected + outlooks[each].hopeful for each in contenders}
     return _toward(history, max(promise, key=promise.__getitem__))
@@ -116,9 +135,12 @@ class PipelineSampler(optuna.samplers.BaseSampler):
         self._distributions = dict(distributions)
         self._next: Settings | None = None
 
-    def observe(self, history: History) -> bool:
-        """Works out the next trial. Returns False when none is worth its time."""
-        self._next = _next(history)
+    def observe(self, history: History, explores: bool = True) -> bool:
+        """Works out the next trial. Returns False when none is worth its time.
+
+        Unless it `explores`, only the favourite is.
+        """
+        self._next = _next(history, explores)
         return self._next is not None and self._next not in history.failures
 
     def infer_relative_search_space(self, study: Any, trial: Any) -> dict[str, BaseDistribution]:

@@ -1,6 +1,7 @@
 """Runs a whole study on a bench: probe, search, confirm."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,15 +9,16 @@ from speedtune.errors import Unmeasurable, WorkloadError
 from speedtune.notices import Notice, size, warning
 from speedtune.records.budget import Share
 from speedtune.records.measurements import Run
-from speedtune.search.confirm import confirm
+from speedtune.search.confirm import confirm, unproven
 from speedtune.search.history import History
-from speedtune.search.model.intervals import Estimate, rate_of, speedup_of
+from speedtune.search.model.intervals import Estimate, disagreement, rate_of, speedup_of
 from speedtune.search.probing import probe_batchings
 from speedtune.search.runner import TrialRunner
+from speedtune.search.sampler import shortcut
 from speedtune.settings import Settings
 
 _MOST_TRIALS = 10  # That the sampler picks.
-_WORTH_ANOTHER_TRY = 1.25  # An unconfirmed gain below this is within the noise of a few runs.
+_OFTEN = 0.15  # Of the runs. Fewer crowded ones are corrected without a word.
 
 
 @dataclass(frozen=True)
@@ -33,23 +35,56 @@ class Selection:
     warnings: list[Notice]
 
 
-def _search(runner: TrialRunner) -> None:
-    """The settings that are known to matter first, and then the sampler's."""
+def _run_known(runner: TrialRunner) -> None:
+    """The settings that are known to matter: the user's own, and an earlier study's winner."""
     history, baseline = runner.history, runner.history.space.baseline
     unseen = baseline != baseline.batching and history.is_viable(baseline)
-    if unseen and 3 * history.seconds_for(baseline) < history.budget.left:
+    if unseen and not history.runs and 3 * history.seconds_for(baseline) < history.budget.left:
         runner.run("search", baseline)
-    earlier = runner.study.earlier_winner
-    is_open = earlier not in (None, baseline) and any(earlier in each for each in history.ladders())
-    if earlier and is_open and not runner.history.unmet(earlier):
+    history, earlier = runner.history, runner.study.earlier_winner
+    if not earlier or earlier == baseline or history.runs_of(earlier) or history.ruled_out(earlier):
+        return
+    if any(earlier in each for each in history.ladders()) and not history.unmet(earlier):
         runner.run("search", earlier)
+
+
+def _search(runner: TrialRunner, explores: bool) -> None:
+    _run_known(runner)
     for _ in range(_MOST_TRIALS):
-        if runner.study.sampler.observe(runner.history):
+        if runner.study.sampler.observe(runner.history, explores):
             runner.run("search")
         elif beyond := _beyond_share(runner.history):
             runner.run("search", beyond)
         else:
             break
+
+
+def _explore(runner: TrialRunner) -> tuple[list[Settings], Settings | None]:
+    """First the settings that leave training alone, and with the time left the other batchings.
+
+    Returns the batchings that there was no time for, and a favourite that there was none for.
+    """
+    space, budget = runner.history.space, runner.history.budget
+    home = space.baseline.batching
+    others = [each for each in space.batchings if each != home]
+    if runner.run("probe", home):
+        if favourite := shortcut(runner.history):
+            return others, favourite
+        _search(runner, explores=not others)
+    elif runner.history.failures[home].fault != "batch":
+        raise Unmeasurable(
+            f"no batch came within the budget of {budget.seconds:g} s. Loading is that slow, or it "
+            "hangs in a child process, as on a lock held at fork. If it is slow, raise budget."
+        )
+    skipped = probe_batchings(runner)
+    if not runner.history.probes:
+        raise WorkloadError(
+            "The step ran out of device memory at every batch size that it may use. "
+            "Pass a smaller batch_size, or several to search."
+        )
+    if others:
+        _search(runner, explores=True)
+    return skipped, None
 
 
 def _beyond_share(history: History) -> Settings | None:
@@ -68,17 +103,23 @@ def _beyond_share(history: History) -> Settings | None:
     return more if is_open and pipeline.cpu_share(best) > 0.85 else None
 
 
-def _unconfirmed(history: History, runs: dict[Settings, list[Run]], winner: Settings) -> str | None:
-    """Names a finalist that looks far faster than the winner, but lacked the runs to prove it."""
-    is_early = history.budget.spent < Share.UNCONFIRMED_BLAMED
-    if not runs.get(winner) or is_early or history.traits.warms_up:
-        return None
-    for settings, own in runs.items():
-        seen = own or history.runs_of(settings)
-        gain = speedup_of(history.pipeline, seen, runs[winner]).value if seen else 0.0
-        if gain > _WORTH_ANOTHER_TRY:
-            return f"left {settings.describe()} unconfirmed, which may be {gain - 1:.0%} faster"
-    return None
+def _named(history: History, batchings: list[Settings]) -> str:
+    """The values that no probe had, or else the combinations."""
+    parts = []
+    for name in ("batch_size", "sampling"):
+        tried = {getattr(each, name) for each in history.probes}
+        if values := {getattr(each, name) for each in batchings} - tried:
+            parts.append(f"{name}={' or '.join(map(repr, sorted(values)))}")
+    return ", or ".join(parts) or "every batch size with every sampling"
+
+
+def _passing_warnings(history: History) -> Iterator[Notice]:
+    runs = [*history.runs, *(probe.run for probe in history.probes.values())]
+    if len(crowded := [run.crowding for run in runs if run.crowding]) >= _OFTEN * len(runs):
+        yield warning("cpu-busy", percent=100 * statistics.mean(crowded))
+    passed = (error for each, error in history.retried.items() if not history.ruled_out(each))
+    if error := history.traits.flaky_read or next(passed, None):
+        yield warning("flaky-read", error=error)
 
 
 def _failure_warnings(history: History) -> Iterator[Notice]:
@@ -92,16 +133,9 @@ def _failure_warnings(history: History) -> Iterator[Notice]:
 
 
 def select_winner(runner: TrialRunner) -> Selection:
-    skipped, budget = probe_batchings(runner), runner.history.budget.seconds
-    if not runner.history.probes:
-        if next(iter(runner.history.failures.values())).fault == "batch":
-            raise WorkloadError(
-                "The step ran out of device memory at every batch size that it may use. "
-                "Pass a smaller batch_size, or several to search."
-            )
-        raise Unmeasurable(f"no batch came within the budget of {budget:g} s. Raise budget.")
-    _search(runner)
-    winner, runs = confirm(runner)
+    skipped, favourite = _explore(runner)
+    winner, runs = confirm(runner, favourite)
+    budget = runner.history.budget.seconds
     history, pipeline = runner.history, runner.history.pipeline
 
     gaps = []
@@ -110,15 +144,26 @@ def select_winner(runner: TrialRunner) -> Selection:
     if any(probe.step_left_out for probe in history.probes.values()):
         gaps.append("had no room to read a whole batch, so the step was not timed")
     if skipped:
-        gaps.append("left some of the batch sizes and samplings untried")
-    if unconfirmed := _unconfirmed(history, runs, winner):
-        gaps.append(unconfirmed)
+        gaps.append(f"had no room to try {_named(history, skipped)}")
+    unconfirmed = unproven(history, runs, winner)
+    if unconfirmed and sum(map(history.seconds_for, runs)) > history.budget.left:
+        rival, gain = unconfirmed
+        gaps.append(f"left {rival.describe()} unconfirmed, which may be {gain:.0%} faster")
     if not (own := runs.get(winner, [])):
         probed = [probe.run for batching, probe in history.probes.items() if batching == winner]
         own = history.runs_of(winner) or probed
-        gaps.append("left no time to confirm a winner, so the rate rests on one short run at most")
+        gap = "left no time to confirm a winner, so the rate rests on one short run at most"
+        gaps += [gap] * history.is_viable(winner)
     short = [warning("short-budget", budget=budget, effect=gap) for gap in gaps]
     kept = winner == history.space.baseline
+    # Running out of device memory, or of room for a queue, comes again. The rest may not.
+    faults = {failure.fault for failure in history.failures.values()}
+    is_limited = bool(faults & {"workers", "any workers", "error", "peer"})
+    erratic = [
+        warning("erratic-runs", settings=each.describe(), low=ends[0], high=ends[1])
+        for each, seen in runs.items()
+        if (ends := disagreement(pipeline, seen))
+    ]
     old = own if kept else runs.get(history.space.baseline, [])
     return Selection(
         winner=winner,
@@ -127,6 +172,6 @@ def select_winner(runner: TrialRunner) -> Selection:
         baseline_runs=old,
         baseline_rate=rate_of(pipeline, old).value if own and old else None,
         speedup=speedup_of(pipeline, own, old) if own and old and not kept else None,
-        unsettled=bool(unconfirmed),
-        warnings=[*short, *_failure_warnings(history)],
+        unsettled=bool(unconfirmed or erratic or is_limited),
+        warnings=[*short, *erratic[:1], *_passing_warnings(history), *_failure_warnings(history)],
     )

@@ -7,20 +7,17 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.distributions import CategoricalDistribution, IntDistribution
-from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
 from speedtune.common.identity import hashed
-from speedtune.errors import UsageError
-from speedtune.notices import redacted
 from speedtune.records.results import Trial
 from speedtune.search.sampler import PipelineSampler
 from speedtune.search.space import Space
+from speedtune.search.storage import Storage
 from speedtune.settings import TABLE, Settings
 
 
@@ -46,7 +43,7 @@ def _distribution(space: Space, name: str) -> IntDistribution | CategoricalDistr
 
 
 class SearchStudy:
-    """Writes only between trials, since a write to shared storage can take milliseconds."""
+    """Runs in memory. Each trial is copied to the user's storage once it has ended."""
 
     @_quiet()
     def __init__(self, space: Space, storage: Any = None, kind: Any = None, **about: Any) -> None:
@@ -55,28 +52,24 @@ class SearchStudy:
         self._distributions = {name: _distribution(space, name) for name in space.searched()}
         self.sampler = PipelineSampler(self._distributions)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-        self._name, backend = f"speedtune-{platform.node()}-{stamp}", storage
-        try:
-            if storage and "://" not in storage:
-                Path(storage).parent.mkdir(parents=True, exist_ok=True)
-                backend = JournalStorage(JournalFileBackend(storage))
-            self._storage = optuna.storages.get_storage(backend)
-            self.study = self._create(f"{self._name}-unfinished")
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise UsageError(
-                f"Can't open the storage {redacted(f'{storage} ({cause})')}. "
-                "Give a database URL or the path of a journal file."
-            ) from None
+        self._name, self.storage = f"speedtune-{platform.node()}-{stamp}", Storage(storage)
+        self.study = self._stored = self._create(f"{self._name}-unfinished", None)
         self.earlier_winner: Settings | None = None
-        for study in self._storage.get_all_studies() if kind else ():
-            if study.user_attrs.get("kind") == self._about["kind"]:
-                with suppress(KeyError, TypeError):
-                    self.earlier_winner = Settings(**study.user_attrs["winner"])
+        self.storing_seconds = 0.0  # So far. Writing the study again at the end takes as long.
+        if backend := self.storage.backend:
+            with self.storage.opening():
+                began = time.perf_counter()
+                self._stored = self._create(self.study.study_name, backend)
+                self.storing_seconds = time.perf_counter() - began
+                studies = backend.get_all_studies() if kind else []
+            for study in studies:
+                if study.user_attrs.get("kind") == self._about["kind"]:
+                    with suppress(KeyError, TypeError):
+                        self.earlier_winner = Settings(**study.user_attrs["winner"])
 
-    def _create(self, name: str) -> optuna.Study:
+    def _create(self, name: str, backend: optuna.storages.BaseStorage | None) -> optuna.Study:
         study = optuna.create_study(
-            study_name=name, storage=self._storage, sampler=self.sampler, direction="maximize"
+            study_name=name, storage=backend, sampler=self.sampler, direction="maximize"
         )
         study.set_metric_names(["samples_per_second"])
         for attribute, value in self._about.items():
@@ -119,6 +112,16 @@ class SearchStudy:
             with _quiet():
                 self.study.tell(asked, state=TrialState.FAIL, skip_if_finished=True)
             raise
+        finally:
+            self._store_last()
+
+    @_quiet()
+    def _store_last(self) -> None:
+        if self.storage.backend:
+            began = time.perf_counter()
+            with self.storage.writing():
+                self._stored.add_trial(self.study.get_trials(deepcopy=False)[-1])
+            self.storing_seconds += time.perf_counter() - began
 
     @_quiet()
     def finish(self, winner: Settings, trials: Sequence[Trial], confirmed: bool) -> optuna.Study:
@@ -130,14 +133,17 @@ class SearchStudy:
         own = [trial for trial in trials if trial.values() == winner.values()]
         top = max((trial.samples_per_second or 0 for trial in own), default=0) or math.inf
         self._about |= {"winner": winner.values()} if confirmed else {}
-        with suppress(Exception):  # A storage that fails now must not cost the result.
-            first, final = self.study, self._create(self._name)
-            for stored, trial in zip(first.trials, trials, strict=True):
-                stored.user_attrs = {**vars(trial), "winner": trial in own}
-                stored.value = trial.samples_per_second
-                if (trial.samples_per_second or 0) > top:
-                    stored.state = TrialState.PRUNED
-                final.add_trial(stored)
-            self.study = final
-            optuna.delete_study(study_name=first.study_name, storage=self._storage)
+        marked = self.study.trials
+        for stored, trial in zip(marked, trials, strict=True):
+            stored.user_attrs = {**vars(trial), "winner": trial in own}
+            stored.value = trial.samples_per_second
+            if (trial.samples_per_second or 0) > top:
+                stored.state = TrialState.PRUNED
+        for backend in dict.fromkeys([None, self.storage.backend]):
+            with self.storage.writing():
+                final = self._create(self._name, backend)
+                final.add_trials(marked)
+                self.study = final
+                if backend:
+                    optuna.delete_study(study_name=self._stored.study_name, storage=backend)
         return self.study

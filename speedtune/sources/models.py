@@ -10,7 +10,7 @@ from speedtune.common.parsers import suggestion
 from speedtune.errors import UsageError
 
 
-def _training(model: nn.Module, loss: Callable[[Any], torch.Tensor]) -> dict[str, Any]:
+def _training(name: str, model: nn.Module, loss: Callable[[Any], torch.Tensor]) -> dict[str, Any]:
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
     def step(batch: Any) -> None:
@@ -18,6 +18,7 @@ def _training(model: nn.Module, loss: Callable[[Any], torch.Tensor]) -> dict[str
         loss(batch).backward()
         optimizer.step()
 
+    step.__name__ = name  # The report shows it.
     return {"step": step, "restore": [model, optimizer]}
 
 
@@ -39,7 +40,7 @@ def image_training(name: str, classes: int, size: int, device: torch.device) -> 
             loss([torch.zeros(2, 3, size, size), torch.zeros(2, dtype=torch.long)])
     except (RuntimeError, AssertionError, ValueError) as error:
         raise UsageError(f"{name} can't take {size} pixels ({error}). Pass --image-size.") from None
-    return _training(model, loss)
+    return _training(name, model, loss)
 
 
 def text_training(name: str, vocabulary: int, device: torch.device) -> dict[str, Any]:
@@ -48,4 +49,6 @@ def text_training(name: str, vocabulary: int, device: torch.device) -> dict[str,
         raise UsageError(f"The model for text is 'transformer', not {name!r}. Or pass --step.")
     layer = nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
     model = nn.Sequential(nn.Embedding(vocabulary, 64), layer).to(device)
-    return _training(model, lambda ids: model(ids.to(device, non_blocking=True)).square().mean())
+    return _training(
+        "transformer", model, lambda ids: model(ids.to(device, non_blocking=True)).square().mean()
+    )

@@ -36,7 +36,7 @@ OPTIONS: dict[str, parsers.Parser] = {
     **dict.fromkeys(("shuffle", "drop_last", "cache"), parsers.boolean),
     **dict.fromkeys(("image_size", "max_length"), parsers.whole(1)),
     "step": _step,
-    "budget": parsers.seconds,
+    "budget": lambda name, value: parsers.budget(value),
 }
 
 

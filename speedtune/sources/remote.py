@@ -15,6 +15,8 @@ from speedtune.notices import redacted
 
 T = TypeVar("T")
 ATTEMPTS = 4
+PATIENCE_SECONDS = 20  # For a busy server. This is the longest back-off of the AWS SDKs.
+_LONGEST_PAUSE = 4
 _SECRET_WORDS = ("key", "secret", "token", "password")
 _S3_CONFIG = {
     "connect_timeout": 2,
@@ -23,18 +25,26 @@ _S3_CONFIG = {
     "max_pool_connections": 64,
 }
 _NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError")
+_BUSY = r"Slow ?Down|Throttl|Too ?Many|Unavailable|InternalError|RequestLimit|\b(429|50[0234])\b"
 
 
-class _Unreachable(UsageError):
-    """Another attempt may succeed."""
+class _Unreachable(Exception):
+    """Another attempt may succeed. With `is_passing`, a much later one may too."""
+
+    def __init__(self, cause: str, is_passing: bool) -> None:
+        super().__init__(cause)
+        self.is_passing = is_passing
 
 
-_retried = tenacity.Retrying(  # Its own jitter would draw from the user's seeded `random`.
-    wait=lambda state: random.SystemRandom().uniform(0, 0.1 * 2**state.attempt_number),
-    stop=tenacity.stop_after_attempt(ATTEMPTS),
-    retry=tenacity.retry_if_exception_type(_Unreachable),
-    reraise=True,
-)
+def _gives_up(state: tenacity.RetryCallState) -> bool:
+    error: Any = state.outcome and state.outcome.exception()
+    is_patient = error.is_passing and state.idle_for < PATIENCE_SECONDS
+    return state.attempt_number >= ATTEMPTS and not is_patient
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    """tenacity's own jitter would draw from the user's seeded `random`."""
+    return random.SystemRandom().uniform(0, min(_LONGEST_PAUSE, 0.1 * 2**state.attempt_number))
 
 
 class Store:
@@ -94,7 +104,7 @@ class Store:
                 text = text.replace(value, "***")
         return text.rstrip(".")
 
-    def _attempt(self, what: str, action: Callable[[], T]) -> T:
+    def _attempt(self, what: str, action: Callable[[], T], has_answered: bool) -> T:
         try:
             return action()
         except SpeedtuneError:
@@ -108,9 +118,22 @@ class Store:
                     f"No access to {what} ({cause}). Set or check the credentials; for S3 "
                     "these are AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
                 ) from None
-        raise _Unreachable(
-            f"Can't reach {what} after {ATTEMPTS} attempts ({cause}). "
-            "Check the endpoint, the URL and the network."
+            is_busy = re.search(_BUSY, f"{error} {error.__cause__}")
+            # A server that has answered before is likely to come back.
+            is_cut_off = has_answered and re.search("Connect|Timeout", type(error).__name__)
+        raise _Unreachable(cause, bool(is_busy or is_cut_off))
+
+    def _retried(self, what: str, action: Callable[[], T], has_answered: bool) -> T:
+        retry = tenacity.retry_if_exception_type(_Unreachable)
+        try:
+            retrying = tenacity.Retrying(stop=_gives_up, wait=_pause, retry=retry)
+            result: T = retrying(self._attempt, what, action, has_answered)
+            return result
+        except tenacity.RetryError as error:
+            last = error.last_attempt
+        raise UsageError(
+            f"Can't reach {what} after {last.attempt_number} attempts ({last.exception()}). "
+            "Check the endpoint, the URL and the network, or read with fewer workers."
         )
 
     def paths(self) -> list[str]:
@@ -125,11 +148,11 @@ class Store:
                 client.dircache.clear()
             return found
 
-        return _retried(self._attempt, self.name, find)
+        return self._retried(self.name, find, False)
 
     def read(self, path: str) -> bytes:
         def fetch() -> Any:
             client, root = self._client()
             return client.cat_file(f"{root}/{path}")
 
-        return bytes(_retried(self._attempt, f"{self.name}/{path}", fetch))
+        return bytes(self._retried(f"{self.name}/{path}", fetch, True))

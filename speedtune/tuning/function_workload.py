@@ -43,7 +43,8 @@ class FunctionWorkload:
         if request.lengths is not None:
             raise UsageError("A loader function forms its own batches. Leave lengths out.")
         counts = space["num_workers"]
-        bench = FunctionBench((request.source, request.others), min(counts), runner, limits)
+        call, neighbours = (request.source, request.others), request.environment.neighbours(limits)
+        bench = FunctionBench(call, min(counts), runner, limits, neighbours)
         doing("looking at the loader")
         several = space.baseline.but(num_workers=min(2, max(counts)))
         self._made = bench.look_inside(several, request.budget)

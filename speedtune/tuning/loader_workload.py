@@ -95,7 +95,8 @@ class LoaderWorkload:
             # No setting fits, and fewer workers would only move the growth into the caller.
             space = space.but(num_workers=(space.baseline.num_workers,))
             traits = replace(traits, leak_bytes_per_sample=0.0)
-        self._bench = LoaderBench(survey, traits, runner, limits, True in space["pin_memory"])
+        neighbours, may_pin = request.environment.neighbours(limits), True in space["pin_memory"]
+        self._bench = LoaderBench(survey, traits, runner, limits, neighbours, may_pin)
         self._random_states = survey.reader.call(random_states)
         return self._bench, space
 

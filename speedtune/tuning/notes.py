@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from speedtune.loading.build import is_stream
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.checkpoints import checkpointed_part, has_state
@@ -58,6 +60,17 @@ def on_differences(request: Request, winner: Settings, draws: bool, found: Findi
     ends = "Each worker of a stream ends on its own short batch, so an epoch may have more batches."
     more_ends = splits_anew and new.num_workers > max(1, old.num_workers) and new.batch_size != 1
     return [DRAWS_DIFFER] * redraws + [ORDER_DIFFERS] * reorders + [ends] * more_ends
+
+
+def name_of_step(request: Request) -> str:
+    if isinstance(request.step, float):
+        return f"a step of {duration(request.step)}"
+    if not callable(request.step):
+        return ""
+    step = getattr(request.step, "func", request.step)
+    name = getattr(step, "__name__", type(step).__name__)
+    models = (type(each).__name__ for each in request.restore if isinstance(each, torch.nn.Module))
+    return f"{name} ({model})" if (model := next(models, None)) else name
 
 
 def on_the_step(runner: StepRunner) -> list[Notice]:

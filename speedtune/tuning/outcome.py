@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from speedtune.diagnosis import advice
-from speedtune.diagnosis.bottleneck import bound, diagnose, headroom
+from speedtune.diagnosis.bottleneck import bound, diagnose, headroom, predicted_rates
 from speedtune.distributed.bench import DistributedBench
 from speedtune.loading.build import is_stream
 from speedtune.loading.functions import is_function
@@ -43,7 +43,7 @@ def _diagnosis(
     start, winner = history.budget.elapsed, selection.winner
     has_step = bool(workload.request.step) and not history.probes[winner.batching].step_left_out
     seconds = min(_LONGEST_LOOK_SECONDS, _LOOK_SHARE * start)
-    history = history.with_refined_probe(winner.batching)
+    history = history.without_lone_stalls().with_refined_probe(winner.batching)
     most = headroom(history.pipeline, selection) if has_step else math.inf
     warnings, tips = advice.from_limits(history, winner, workload.findings.shards, most)
     profile, more = workload.look_closer(history, winner, seconds)
@@ -51,6 +51,8 @@ def _diagnosis(
         more += advice.from_cores(history, winner, has_step)
     tips += advice.under_ceiling(more, most)
     found = diagnose(history.pipeline, selection, has_step, profile, tips)
+    curve = predicted_rates(history, selection, found.ceiling_samples_per_second or math.inf)
+    found = replace(found, predicted_rates=curve)
 
     now, payback = history.budget.elapsed, None
     samples, old = _epoch_samples(workload.request, history, winner), selection.baseline_rate
@@ -84,14 +86,16 @@ def conclude(workload: Workload, runner: TrialRunner, selection: Selection) -> C
         said += [f"The ranks' worker counts differ: {counts}."] if counts else []
     rate, gain, kept = selection.rate, selection.speedup, winner == history.space.baseline
     diagnosis, limited = _diagnosis(workload, history, selection) if rate else (None, [])
+    ceiling = (diagnosis and diagnosis.ceiling_samples_per_second) or math.inf
+    most_gain = ceiling / (selection.baseline_rate or 1)
     outcome = Outcome(
         config=winner,
         baseline=history.space.baseline,
         samples_per_second=rate.value if rate else None,
-        samples_per_second_interval=rate.interval if rate else None,
+        samples_per_second_interval=rate.interval_below(ceiling) if rate else None,
         baseline_samples_per_second=selection.baseline_rate,
         speedup=1.0 if kept else gain.value if gain else None,
-        speedup_interval=(1.0, 1.0) if kept else gain.interval if gain else None,
+        speedup_interval=(1.0, 1.0) if kept else gain.interval_below(most_gain) if gain else None,
         epoch_samples=_epoch_samples(request, history, winner),
         estimated=any(run.estimated for run in selection.runs[-1:]),
         diagnosis=diagnosis,

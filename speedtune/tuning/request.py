@@ -51,6 +51,16 @@ class Request:
     def is_fixed(self, name: str) -> bool:
         return self.choices[name] != AUTO and len(self.choices[name]) == 1
 
+    @property
+    def untuned(self) -> Settings:
+        """The user's own settings with the fixed values, and with none from a list to search."""
+        searched = (name for name in SEARCHABLE if not self.is_fixed(name))
+        own = self.baseline.but(**{name: getattr(self.own, name) for name in searched})
+        needs_worker = self.baseline.persistent_workers and self.is_fixed("persistent_workers")
+        if needs_worker and not own.num_workers:
+            return own.but(num_workers=self.baseline.num_workers, persistent_workers=True)
+        return own
+
 
 def _choice(name: str, value: Any) -> tuple[Any, ...] | str:
     if isinstance(value, str) and value.strip().lower() == AUTO:

@@ -8,11 +8,14 @@ import numpy as np
 
 from speedtune.common.cache import cache_path, read_cached, write_cached
 from speedtune.machine.limits import Limits
+from speedtune.notices import Notice, warning
 from speedtune.records.measurements import Probe
 from speedtune.records.results import Conclusion
 from speedtune.search.model.resources import Need
 
-_VERSION = 3
+_VERSION = 4
+# With these warnings, a result says more about the moment than about the machine.
+PASSING = frozenset({"cpu-busy", "gpu-busy", "flaky-read", "limited", "unsettled-step"})
 _WAKE_SECONDS = 5e-4  # How much later a busy host may end each wait.
 
 
@@ -61,6 +64,7 @@ class ResultCache:
         fits = entry and all(need.met(self._limits) for need in entry.needs)
         return entry.conclusion if entry and fits and _agree(entry.costs, self._probe) else None
 
-    def write(self, conclusion: Conclusion, needs: list[Need]) -> None:
+    def write(self, conclusion: Conclusion, needs: list[Need]) -> list[Notice]:
         met = [need for need in needs if need.met(self._limits)]
-        write_cached(self._path, _Entry(_costs(self._probe), met, conclusion))
+        cause = write_cached(self._path, _Entry(_costs(self._probe), met, conclusion))
+        return [warning("not-cached", folder=self._path.parent, cause=cause)] if cause else []

@@ -19,7 +19,7 @@ from speedtune.machine.nvml import IDLE_PERCENT
 from speedtune.measure.isolation.signals import Terminated, sigterm_unwinds
 from speedtune.measure.step.compiling import Compiling
 from speedtune.measure.step.process_state import process_state_kept
-from speedtune.measure.step.runner import StepRunner
+from speedtune.measure.step.runner import ObservedStep, StepRunner
 from speedtune.measure.step.snapshot import Snapshot
 from speedtune.notices import Notice, size, warning
 from speedtune.records.measurements import Bench, Probe, TrialFailed
@@ -37,7 +37,7 @@ from speedtune.tuning.loader_workload import LoaderWorkload
 from speedtune.tuning.outcome import conclude
 from speedtune.tuning.request import Request
 from speedtune.tuning.result import Result
-from speedtune.tuning.result_cache import ResultCache
+from speedtune.tuning.result_cache import PASSING, ResultCache
 from speedtune.tuning.space_builder import safe_workers
 
 
@@ -60,6 +60,7 @@ class Session:
         self.limits, self.machine = request.environment.limits(), request.environment.fingerprint()
         self._progress, self._stack = Progress(verbose and not own_rank()), ExitStack()
         self._study: optuna.Study | None = None
+        self.lasting = False  # Once it has run: whether its result may be reused.
         kind = FunctionWorkload if is_function(request.source) else LoaderWorkload
         self.workload = kind(request, self._stack)
 
@@ -75,21 +76,26 @@ class Session:
         except Terminated:
             signal.raise_signal(signal.SIGTERM)
             conclusion = self._unmeasured(Unmeasurable("SIGTERM ended the tuning."))
+        self.lasting = conclusion.lasting
         workload, winner = self.workload, conclusion.outcome.config
         warnings = list(dict.fromkeys(conclusion.warnings))
         outcome = replace(
             conclusion.outcome,
             config=workload.config(winner, self.machine),
             dataset=workload.name,
+            model=notes.name_of_step(self.request),
             warnings=[each.text for each in warnings],
             seconds=self.budget.elapsed + self.budget.refunded,
         )
         return Result(**vars(outcome), study=self._study, _build=workload.builder(winner)), warnings
 
     def _unmeasured(self, reason: Unmeasurable) -> Conclusion:
-        baseline, findings = self.request.baseline, self.workload.findings
-        workers = safe_workers(self.request, findings, self.limits.cpus)[1]
-        settings = baseline.but(num_workers=0 if reason.workers_fail else workers)
+        findings, baseline = self.workload.findings, self.request.untuned
+        workers = min(baseline.num_workers, findings.most_workers)
+        if self.request.is_fixed("num_workers"):
+            workers = safe_workers(self.request, findings, self.limits.cpus)[1]
+        have_worked = isinstance(self.request.step, ObservedStep)  # The script has run with them.
+        settings = baseline.but(num_workers=int(workers) * (have_worked or not reason.workers_fail))
         effect = "your settings stay" if settings == baseline else "workers were reduced"
         notice = warning("not-measured", outcome=effect, reason=reason)
         return Conclusion(Outcome(config=settings, baseline=baseline), [*findings.warnings, notice])
@@ -121,7 +127,9 @@ class Session:
             winner = self._baseline  # Its worker count may be this rank's own.
         elif agreed.workers_by_rank:
             winner = winner.but(num_workers=agreed.workers_by_rank[channel.rank])
-        return Conclusion(replace(agreed.outcome, config=winner), agreed.warnings)
+        return Conclusion(
+            replace(agreed.outcome, config=winner), agreed.warnings, None, agreed.lasting
+        )
 
     def _tune(self, channel: RankChannel | None) -> Conclusion:
         request, warnings = self.request, self.workload.findings.warnings
@@ -178,8 +186,11 @@ class Session:
         trials = conclusion.outcome.trials
         confirmed = bool(probe) and any(t.phase == "confirm" and not t.failure for t in trials)
         self._study = study.finish(selection.winner, trials, confirmed)
-        is_cramped = any(each.code == "limited" for each in conclusion.warnings)  # Just now.
-        is_sure = confirmed and not (selection.unsettled or step.compiling.unsettled)
-        if cache and is_sure and not is_cramped:
-            cache.write(conclusion, runner.history.needs(selection.winner))
+        conclusion.warnings.extend(study.storage.warnings)
+        is_passing = any(each.code in PASSING for each in conclusion.warnings)
+        conclusion = replace(conclusion, lasting=not (selection.unsettled or is_passing))
+        if cache and confirmed and conclusion.lasting:
+            kept = [each for each in conclusion.warnings if each not in study.storage.warnings]
+            needed = runner.history.needs(selection.winner)
+            conclusion.warnings.extend(cache.write(replace(conclusion, warnings=kept), needed))
         return conclusion

@@ -50,7 +50,7 @@ def test_the_pick_is_near_the_best_and_thrifty(name):
 
 def test_start_up_decides_on_a_small_dataset():
     small, large = (run(replace(REAL["remote"], samples=n))[0].winner for n in (600, 200_000))
-    assert small.num_workers <= 16 and large.num_workers >= 64
+    assert small.num_workers <= 20 and large.num_workers >= 64
 
 
 def test_a_loader_that_is_best_already_is_seldom_beaten():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing.queues import Queue
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
@@ -16,13 +17,16 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from speedtune._compat.dataloader import Fetch, wrap_next_fetcher
+from speedtune.errors import first_sentence
 from speedtune.loading.fetching import Threaded, fetches_singly
+from speedtune.machine.neighbours import run_queue_seconds
 from speedtune.measure.bench.slow_batches import SampleStride, filler
 from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.records.measurements import Seconds
 
-_WORKER = np.dtype([(name, "f8") for name in ("batches", "busy", "ended", "stop")])
-_TIMES = ("start", "finish", "cpu_clock")
+_STATES = [(name, "f8") for name in ("batches", "busy", "ended", "stop", "queue_start")]
+_WORKER = np.dtype([*_STATES, ("unsent", "S200")])  # The error that kept a batch from being sent.
+_TIMES = ("start", "finish", "cpu_clock", "queue_clock")
 _PARTS = ("reads", "slow_count", "slow_seconds", "skipped_seconds", "skipped_cpu_seconds")
 _BATCH = np.dtype([(name, "f8") for name in (*_TIMES, "samples", *_PARTS)])
 
@@ -44,6 +48,14 @@ class BatchLog:
     def counts(self) -> Any:
         return self.workers["batches"].astype(int)
 
+    def queued_seconds(self) -> Seconds:
+        """How long each batch waited for a core, with the samples that a stride left out."""
+        rows, clock = self.batches, self.batches["queue_clock"]
+        # The clock of a reading process that lives on doesn't start at 0.
+        queued = np.diff(clock, prepend=self.workers["queue_start"][:, None])
+        took = np.maximum(1e-9, rows["finish"] - rows["start"])
+        return np.asarray(queued * (1 + np.maximum(0.0, rows["skipped_seconds"]) / took))
+
     def slow_samples(self) -> tuple[int, Seconds]:
         """How many samples were read, and the delay of each slow one."""
         rows = self.batches[self.batches["slow_count"] > 0]
@@ -55,13 +67,16 @@ class _Stopped(Exception):
     """The trial is over. Raised between samples, so that no read is cut off."""
 
 
-def _run_queue_seconds() -> float:
-    """How long this process has waited for a core, where the system tells."""
-    try:
-        with open("/proc/self/schedstat", "rb", buffering=0) as file:
-            return int(file.read(100).split()[1]) / 1e9
-    except (OSError, IndexError):
-        return 0.0
+class _QueueClock:
+    """The time spent waiting for a core. Reading it for every quick batch would slow them down."""
+
+    def __init__(self) -> None:
+        self.seconds, self._due = run_queue_seconds(), 0.0
+
+    def read(self, now: float) -> float:
+        if now > self._due:
+            self.seconds, self._due = run_queue_seconds(), now + 2e-3
+        return self.seconds
 
 
 class _Samples:
@@ -109,6 +124,15 @@ class BatchTimer:
         self._owner = os.getpid()
         return wrap_next_fetcher(self._wrap)
 
+    def install_in_worker(self) -> None:
+        """A batch that can't be pickled is dropped by a thread, and the caller would wait on."""
+
+        def unsent(error: Exception, batch: Any) -> None:
+            self.log.workers["unsent"] = first_sentence(error).encode()[:200] or b"?"
+
+        Queue._on_queue_feeder_error = staticmethod(unsent)  # type: ignore[attr-defined]
+        self.install()
+
     def _wrap(self, dataset: Any, source: Any, fetch: Fetch) -> tuple[Any, Fetch]:
         if os.getpid() != self._owner:  # A worker of a loader inside the dataset.
             return source, fetch
@@ -119,6 +143,8 @@ class BatchTimer:
         stream = isinstance(dataset, IterableDataset)
         samples = _Samples(source, self.pace.stride > 1, stop)
         slow_enough = self.pace.sample_seconds > FAST_SAMPLE_SECONDS
+        queue = _QueueClock()
+        state["queue_start"] = queue.seconds
         if samples.strided:
             fetch = partial(self._strided_fetch, samples, stream)
         elif stream:
@@ -133,7 +159,7 @@ class BatchTimer:
             if stop[0]:
                 return None
             busy[0], samples.given, samples.times, samples.collating = 1, 0, [], (0.0, 0.0)
-            start, queued = time.perf_counter(), _run_queue_seconds() if slow_enough else 0.0
+            start, queued = time.perf_counter(), queue.seconds
             k, batch, whole = int(count[0]), None, False
             try:
                 batch, whole = fetch(index), True
@@ -146,7 +172,8 @@ class BatchTimer:
                 if k < len(rows):
                     size = samples.given if stream else len(index) if type(index) is list else 1
                     parts = self._parts(samples, k == 0, queued, size if whole else 0)
-                    rows[k] = (start, time.perf_counter(), time.process_time(), size, *parts)
+                    now, cpu = time.perf_counter(), time.process_time()
+                    rows[k] = (start, now, cpu, queue.read(now), size, *parts)
                     count[0] += whole
                 busy[0] = 0
             return batch
@@ -184,7 +211,7 @@ class BatchTimer:
         if max(times, default=0) > (threshold := max(0.02, 8 * typical)):
             # Neither congestion, which slows every sample, nor waiting for a core is a slow sample.
             typical = statistics.median_low(times) if len(times) > 2 else typical
-            waited = _run_queue_seconds() - queued if queued else 0.0
+            waited = run_queue_seconds() - queued
             threshold = max(threshold, 8 * typical) + waited
             slow = [seconds for seconds in times if seconds > threshold]
         quick = len(times) - len(slow)

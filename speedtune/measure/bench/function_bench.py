@@ -23,7 +23,9 @@ from speedtune.loading import functions
 from speedtune.loading.build import is_stream
 from speedtune.loading.functions import Function
 from speedtune.machine.limits import Limits
+from speedtune.machine.neighbours import Neighbours, run_queue_seconds
 from speedtune.machine.nvml import Reading
+from speedtune.measure.bench.idle_cores import without_queueing
 from speedtune.measure.bench.no_workers import Loaded
 from speedtune.measure.bench.timed_steps import Stepped, time_steps
 from speedtune.measure.isolation import descriptors
@@ -48,9 +50,11 @@ _SKIPPED_ROUNDS = 2  # They hold start-up, and what the early workers banked dur
 class _Seen:
     loaded: Loaded = field(default_factory=Loaded)
     rows: list[Any] = field(default_factory=list)  # A fingerprint of each early sample.
-    pace_seconds: float = 0.0  # For one batch, as are the next two.
+    pace_seconds: float = 0.0  # For one batch, as are the next three.
     cpu_seconds: float = 0.0
     own_cpu_seconds: float = 0.0
+    queued_seconds: float = 0.0  # What all its processes waited for a core.
+    crowding: float = 0.0
     start_seconds: float = 0.0
     first_seconds: float = 0.0  # Until the first batch.
     worker_bytes: int = 0
@@ -82,12 +86,15 @@ def _rows(batch: Any) -> list[Any]:
 
 
 def _clocks() -> np.ndarray:
-    """The time, the CPU time of this process and those under it, and that of this thread."""
+    """The time, the CPU time of this process and those under it, that of this thread, and the time
+    that they all waited for a core."""
     cpu = time.process_time() + sum(os.times()[2:4])  # With the children that have ended.
+    queued = run_queue_seconds()
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             cpu += sum(child.cpu_times()[:2])
-    return np.array([time.perf_counter(), cpu, time.thread_time()])
+            queued += run_queue_seconds(child.pid)
+    return np.array([time.perf_counter(), cpu, time.thread_time(), queued])
 
 
 def _watch(batches: Any, workers: int, seconds: float, keep: bool) -> _Seen:
@@ -115,7 +122,8 @@ def _watch(batches: Any, workers: int, seconds: float, keep: bool) -> _Seen:
         opened, skip = began, 0  # A whole epoch needs no projection.
     if not count:
         raise UsageError("The loader function's iterable is empty. Check its source.")
-    seen.pace_seconds, seen.cpu_seconds, seen.own_cpu_seconds = (closed - opened) / (count - skip)
+    each = (closed - opened) / (count - skip)
+    seen.pace_seconds, seen.cpu_seconds, seen.own_cpu_seconds, seen.queued_seconds = each
     seen.start_seconds = max(0.0, opened[0] - began[0] - skip * seen.pace_seconds)
     seen.loaded.samples_per_batch = samples / count
     with suppress(TypeError, NotImplementedError):
@@ -180,12 +188,17 @@ class FunctionBench:
     """Each trial builds the loader in a new child. The step is timed in the probe, and added."""
 
     def __init__(
-        self, call: tuple[Function, Any], fewest_workers: int, runner: StepRunner, limits: Limits
+        self,
+        call: tuple[Function, Any],
+        fewest_workers: int,
+        runner: StepRunner,
+        limits: Limits,
+        neighbours: Neighbours,
     ) -> None:
         """`call` is the function, and the arguments for it that are no settings."""
         self._carrier = copied(DataLoader([]), _function=call)  # type: ignore
         self._fewest, self._runner, self.limits = fewest_workers, runner, limits
-        self.traits = Traits(None, 0.02)
+        self.traits, self._neighbours = Traits(None, 0.02), neighbours
         self._probes: dict[Settings, tuple[Probe, _Seen]] = {}
 
     def _reader(self, deadline: Callable[[], float]) -> Reader:
@@ -196,18 +209,18 @@ class FunctionBench:
             return reader.call(_look_inside, settings, Share.STREAM_CHECK * budget.seconds)
 
     def _see(self, settings: Settings, seconds: float, deadline: float, keep: bool) -> _Seen:
-        with self._reader(lambda: deadline) as reader:
+        with self._neighbours.watch() as crowding, self._reader(lambda: deadline) as reader:
             seen = reader.call(_time, settings, seconds, keep)
             reader.deadline = lambda: deadline + 1
             reader.call(_end_workers)
         samples, start = self.traits.epoch_samples or seen.epoch_samples, reader.start_seconds
         self.traits = replace(self.traits, epoch_samples=samples, worker_start_seconds=start)
-        return seen
+        return replace(seen, crowding=crowding.taken)
 
     def _run(self, settings: Settings, seen: _Seen, step: Stepped, workers: int) -> Run:
         fetch = np.array([max(1, workers) * seen.pace_seconds])
         step = step if settings.num_workers else step.less_overlap(seen.pace_seconds)
-        return Run(
+        run = Run(
             settings,
             seen.loaded.samples_per_batch,
             fetch,
@@ -218,7 +231,12 @@ class FunctionBench:
             worker_memory_bytes=seen.worker_bytes,
             cold=not self._probes,
             estimated=bool(step.seconds.any()),
+            crowding=seen.crowding,
         )
+        if not seen.crowding:
+            return run
+        queued, cpu = np.array([[seen.queued_seconds], [seen.cpu_seconds]])
+        return without_queueing(run, queued, cpu, self.limits.cpus)
 
     def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         if batching not in self._probes:
@@ -245,7 +263,7 @@ class FunctionBench:
             if settings.num_workers <= self._fewest:
                 raise
             reason = f"it raised where fewer do not ({last_line(error)})"
-            raise TrialFailed("workers", reason) from None
+            raise TrialFailed("error", reason) from None
         if settings.num_workers > 1 and seen.repeated_share > first.repeated_share + 0.45:
             raise TrialFailed("workers", "its workers repeat each other's samples")
         step = Stepped(

@@ -1,6 +1,7 @@
 """Times settings on this machine."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,13 +13,16 @@ from speedtune.errors import WorkloadError, last_line
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
 from speedtune.machine.limits import Limits
+from speedtune.machine.neighbours import Neighbours
 from speedtune.machine.nvml import Reading
 from speedtune.measure.bench import no_workers
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import protect_held_samples
-from speedtune.measure.bench.merge_timings import summarise
+from speedtune.measure.bench.idle_cores import without_queueing
+from speedtune.measure.bench.merge_timings import SteadyBatches, summarise
 from speedtune.measure.bench.pacer import Pacer
 from speedtune.measure.bench.step_bench import NO_STEP, StepBench
+from speedtune.measure.bench.stretches import weighed
 from speedtune.measure.bench.timed_steps import Stepped
 from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.bench.with_workers import LoaderRaised, run_with_workers
@@ -33,15 +37,26 @@ from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
 from speedtune.settings import Settings
 
 
+def _raised(error: Exception) -> TrialFailed:
+    return TrialFailed("error", f"it raised where one reader does not ({last_line(error)})")
+
+
 class LoaderBench:
     """The real `Bench`. A batching is probed before any other run of it."""
 
     def __init__(
-        self, survey: Survey, traits: Traits, runner: StepRunner, limits: Limits, may_pin: bool
+        self,
+        survey: Survey,
+        traits: Traits,
+        runner: StepRunner,
+        limits: Limits,
+        neighbours: Neighbours,
+        may_pin: bool,
     ) -> None:
+        self._neighbours = neighbours
         self.survey, self.traits, self.runner, self.limits = survey, traits, runner, limits
         self.unpinned: str | None = None  # A class in the batches that pinning skips.
-        self.steps = StepBench(runner, survey, traits.epoch_samples)
+        self.steps = StepBench(runner, survey, traits.epoch_samples, neighbours)
         self._may_pin = may_pin
         self._probes: dict[Settings, Probe] = {}
         self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
@@ -63,12 +78,26 @@ class LoaderBench:
         if not is_custom or not fetches_singly(loader.dataset):
             return False
         plan = survey.picker.plan(batching, 1, 1)
-        if survey.seen.typical_seconds * len(plan.batches[0]) > self._slow_seconds:
+        if survey.sample_seconds * len(plan.batches[0]) > self._slow_seconds:
             return False
         edits = survey.reader.call(protect_held_samples, plan.batches[0])
         survey.picker.mark_read(plan.slots[:1])
         survey.picker.may_repeat = not edits
         return edits
+
+    def _for_an_epoch(
+        self, run: Run, steady: SteadyBatches, plan: Plan | None, crowding: float
+    ) -> Run:
+        """`run` as it would go on idle cores, and over all of the order."""
+        if crowding:
+            run = without_queueing(run, steady.queued_seconds, steady.cpu_seconds, self.limits.cpus)
+        costs = self.survey.picker.costs_for(run.settings)
+        if plan and costs and len(costs.seconds) > 1:
+            groups = (plan.slots[min(at, len(plan.slots) - 1)] for at in steady.numbers)
+            kinds = costs.kind_at([group[len(group) // 2] for group in groups])
+            run = weighed(run, costs, kinds, steady.cpu_seconds)
+        self.traits = replace(self.traits, flaky_read=self.survey.reader.flaky_read)
+        return replace(run, crowding=crowding)
 
     def _load(
         self, settings: Settings, seconds: float, rate: float, keep: bool
@@ -76,9 +105,10 @@ class LoaderBench:
         """Loads in the child. The run that this returns has no step in it yet."""
         survey, pace = self.survey, self._pacer.pace(settings)
         plan = self._plan(settings, rate * pace.stride * seconds)
-        loaded = survey.reader.call(
-            no_workers.load, settings, plan.batches if plan else None, pace, seconds, keep
-        )
+        with self._neighbours.watch(survey.reader.pid) as crowding:
+            loaded = survey.reader.call(
+                no_workers.load, settings, plan.batches if plan else None, pace, seconds, keep
+            )
         if loaded.on_device:
             raise survey.on_device("a batch")
         self.unpinned = self.unpinned or loaded.unpinned
@@ -86,18 +116,37 @@ class LoaderBench:
             self.traits = replace(self.traits, epoch_samples=loaded.stream_samples)
             self.steps.epoch_samples = loaded.stream_samples
         sampler_seconds = survey.order.seconds_per_sample * loaded.samples_per_batch
-        return loaded, Run(
+        cpu = float(loaded.cpu_seconds.mean())
+        run = Run(
             settings,
             loaded.samples_per_batch,
             loaded.fetch_seconds,
             np.array([sampler_seconds]),
-            loaded.cpu_seconds + sampler_seconds,
+            cpu + sampler_seconds,
             samples_read=loaded.samples_read,
             slow_seconds=loaded.slow_seconds,
-            load_cpu_seconds=loaded.cpu_seconds,
+            load_cpu_seconds=cpu,
             cold=survey.picker.mark_read(plan.slots[: loaded.batches_read] if plan else []),
             estimated=pace.stride > 1,
         )
+        numbers = np.arange(loaded.batches_read)[-len(loaded.fetch_seconds) :]
+        steady = SteadyBatches(numbers, loaded.cpu_seconds, loaded.queued_seconds)
+        return loaded, self._for_an_epoch(run, steady, plan, crowding.taken)
+
+    def _load_in_threads(
+        self, settings: Settings, seconds: float, rate: float, keep: bool
+    ) -> tuple[no_workers.Loaded, Run]:
+        """The threads may be what raises an error, so it counts against them."""
+        reader, retries = self.survey.reader, self.survey.reader.retries
+        try:
+            reader.retries = False
+            return self._load(settings, seconds, rate, keep)
+        except WorkloadError as error:
+            if re.search("raised an error at index|^Collating", str(error)):  # Read alone, too.
+                raise
+            raise _raised(error) from None
+        finally:
+            reader.retries = retries
 
     def _batches(self, batching: Settings, kept: list[bytes], rate: float) -> Iterator[bytes]:
         """For the warm-up. Each new shape may compile again, so it loads more where they vary."""
@@ -144,7 +193,7 @@ class LoaderBench:
         step = float(costs.ceiling.seconds.mean()) + runner.sleep_seconds + 1e-9
         self._probes[batching] = Probe(
             steps.with_given(costs.in_loop, load).added_to(run),
-            loaded.cpu_seconds,
+            run.load_cpu_seconds,
             ceiling.seconds + run.consume_seconds,
             ceiling.cpu_seconds,
             loaded.batch_bytes,
@@ -177,7 +226,11 @@ class LoaderBench:
         share = float(probe.run.fetch_seconds.mean())
         share = max(0.3, share / (share + probe.trial_step_seconds)) if keep else 1.0
         alone = probe.run.samples_per_batch / probe.run.fetch_seconds.mean()
-        loaded, run = self._load(settings, seconds * share, alone * settings.fetch_threads, keep)
+        rate = alone * settings.fetch_threads
+        if settings.fetch_threads > 1:
+            loaded, run = self._load_in_threads(settings, seconds * share, rate, keep)
+        else:
+            loaded, run = self._load(settings, seconds * share, rate, keep)
         load = float(run.fetch_seconds.mean())
         if step_too_slow:
             known = probe.step_seconds - run.consume_seconds
@@ -202,8 +255,9 @@ class LoaderBench:
         log = BatchLog(settings.num_workers)
         start = self.traits.worker_start_seconds + self.traits.first_read_seconds
         batch = float(probe.run.fetch_seconds.mean()) / pace.stride
-        crowding = max(1.0, settings.num_workers / self.limits.cpus)
-        patience = max(survey.budget.seconds / 8, 2.0, 3 * crowding * (start + batch))
+        batch *= max((each.fetch_factor for each in probe.run.stretches), default=1.0)
+        sharing = max(1.0, settings.num_workers / self.limits.cpus)
+        patience = max(survey.budget.seconds / 8, 2.0, 3 * sharing * (start + batch))
         patience += 3 * max([*survey.seen.seconds, *probe.run.slow_seconds])
         if settings.num_workers <= survey.own.num_workers:  # These have worked for the user.
             patience = max(patience, survey.budget.seconds / 2)
@@ -211,9 +265,10 @@ class LoaderBench:
         batches = plan.batches if plan else None
         tried = settings.but(pin_memory=settings.pin_memory and runner.device.pins)
         loader = no_workers.trial_loader(survey.loader, tried, batches, pace.gives_filler)
-        prepare = BatchTimer(log, pace).install
+        prepare = BatchTimer(log, pace).install_in_worker
         try:
             with (
+                self._neighbours.watch() as crowding,
                 ChildProcesses(survey.method, survey.inherited, prepare, deadline) as processes,
                 runner.trial(),
             ):
@@ -226,10 +281,14 @@ class LoaderBench:
             reach = 0 if settings.in_order else settings.num_workers
             near = slice(max(0, error.batch - reach), error.batch + reach + 1)
             survey.reader.call(raise_if_batch_fails, plan.batches[near] if plan else [])
-            reason = f"it raised where one reader does not ({last_line(error)})"
-            raise TrialFailed("workers", reason) from None
+            raise _raised(error) from None
 
-        run = summarise(settings, trace, log)
+        run, steady = summarise(settings, trace, log)
+        run = self._for_an_epoch(run, steady, plan, crowding.taken)
+        if crowding.taken:
+            least = np.minimum(run.consume_seconds, step if real else runner.sleep_seconds)
+            consume = np.maximum(run.consume_seconds - trace.core_wait_seconds, least + 1e-6)
+            run = replace(run, consume_seconds=consume)
         added = np.array([survey.order.seconds_per_sample * size])
         if step_too_slow:
             added = np.array([step])
@@ -240,5 +299,5 @@ class LoaderBench:
         read = [s for at, s in enumerate(slots) if at // workers < trace.counts[at % workers]]
         cpu = probe.step_cpu_seconds if step_too_slow else runner.given_cpu_seconds
         run = Stepped(added, cpu, Reading() if step_too_slow else run.gpu).added_to(run)
-        estimated = pace.stride > 1 or step_too_slow or runner.given_seconds > 0
+        estimated = run.estimated or pace.stride > 1 or step_too_slow or runner.given_seconds > 0
         return replace(run, cold=survey.picker.mark_read(read), estimated=estimated)

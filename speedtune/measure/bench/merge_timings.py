@@ -1,7 +1,10 @@
 """Joins the caller's trace and the workers' log into per-batch times."""
 
+from typing import NamedTuple
+
 import numpy as np
 
+from speedtune.loading.samplers import Indices
 from speedtune.measure.bench.batch_timer import BatchLog
 from speedtune.measure.bench.with_workers import Trace
 from speedtune.measure.step.device_time import hidden_seconds
@@ -52,7 +55,15 @@ def _caller_side(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Secon
     return consume, float(cpu + (cpu_done - cpu_got)[1:].mean()), extra
 
 
-def summarise(settings: Settings, trace: Trace, log: BatchLog) -> Run:
+class SteadyBatches(NamedTuple):
+    """More about the batches that a run's `fetch_seconds` are of."""
+
+    numbers: Indices  # In the trial's plan.
+    cpu_seconds: Seconds
+    queued_seconds: Seconds
+
+
+def summarise(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Run, SteadyBatches]:
     rows, counts, rounds = log.batches, trace.counts, np.arange(log.capacity)
     fetch = _fetch_seconds(settings, trace, log)
 
@@ -72,7 +83,8 @@ def summarise(settings: Settings, trace: Trace, log: BatchLog) -> Run:
     # Workers go on through their queues while the caller is late.
     late = late_step + max(0.0, late_receive - usual * ((settings.prefetch_factor or 2) - 1))
     samples_read, slow_seconds = log.slow_samples()
-    return Run(
+    numbers = rounds * len(counts) + np.arange(len(counts))[:, None]
+    run = Run(
         settings=settings,
         samples_per_batch=float(rows["samples"][steady].mean()),
         fetch_seconds=fetch[steady],
@@ -85,3 +97,4 @@ def summarise(settings: Settings, trace: Trace, log: BatchLog) -> Run:
         worker_memory_bytes=trace.worker_memory_bytes,
         gpu=trace.gpu,
     )
+    return run, SteadyBatches(numbers[steady], worker_cpu[steady], log.queued_seconds()[steady])

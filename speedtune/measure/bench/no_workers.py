@@ -80,7 +80,8 @@ class Loaded:
     batches_read: int = 0
     samples_per_batch: float = 0.0
     fetch_seconds: Seconds = field(default_factory=lambda: np.zeros(0))
-    cpu_seconds: float = 0.0
+    cpu_seconds: Seconds = field(default_factory=lambda: np.zeros(0))  # For the same batches.
+    queued_seconds: Seconds = field(default_factory=lambda: np.zeros(0))
     samples_read: int = 0
     slow_seconds: Seconds = field(default_factory=lambda: np.zeros(0))
     stream_samples: int | None = None  # Where a stream was read to its end.
@@ -180,6 +181,7 @@ def _load(
     steady = slice(1 if count > 2 or (count == 2 and is_stream(base)) else 0, count)
     loaded.samples_per_batch = float(rows["samples"][steady].mean())
     loaded.fetch_seconds = (wall[:count] - rows["slow_seconds"] + rows["skipped_seconds"])[steady]
-    loaded.cpu_seconds = float((cpu[:count] + rows["skipped_cpu_seconds"])[steady].mean())
+    loaded.cpu_seconds = (cpu[:count] + rows["skipped_cpu_seconds"])[steady]
+    loaded.queued_seconds = log.queued_seconds()[0, steady]
     loaded.samples_read, loaded.slow_seconds = log.slow_samples()
     return loaded

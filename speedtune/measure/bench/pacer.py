@@ -28,7 +28,7 @@ class Pacer:
 
     def pace(self, settings: Settings) -> SampleStride:
         survey, size = self._survey, settings.batch_size or 1
-        each, slow = survey.seen.typical_seconds, Share.SLOW_BATCH * survey.budget.seconds
+        each, slow = survey.sample_seconds, Share.SLOW_BATCH * survey.budget.seconds
         stride = stride_for(survey.loader, each, size, slow) if settings.fetch_threads == 1 else 1
         if stride == 1:
             return SampleStride(each)
@@ -54,7 +54,7 @@ class Pacer:
         allowed = Share.WHOLE_BATCH_OF_REST * (deadline - time.perf_counter())
         if not self._has_step:
             allowed = min(allowed, Share.WHOLE_BATCH * survey.budget.seconds)
-        if survey.seen.typical_seconds * len(keys) <= allowed:
+        if survey.sample_seconds * len(keys) <= allowed:
             whole = survey.reader.call(read_whole, keys, _OVERRUN * allowed)
         if needed and not whole:
             raise TrialFailed("time", "there was no time to read a whole batch for the step")

@@ -3,10 +3,12 @@
 import math
 import pickle
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from speedtune.machine.neighbours import Neighbours
 from speedtune.machine.nvml import AVERAGING_SECONDS
 from speedtune.measure.bench.timed_steps import Pinning, Stepped, time_steps
 from speedtune.measure.step.compiling import TimeLimit
@@ -33,7 +35,10 @@ NO_STEP = StepCosts(Stepped(np.zeros(1), 0.0), Stepped(np.zeros(1), 0.0))
 class StepBench:
     """In each method, `run` has loaded the `kept` batches and has no step in it yet."""
 
-    def __init__(self, runner: StepRunner, survey: Survey, epoch_samples: int | None) -> None:
+    def __init__(
+        self, runner: StepRunner, survey: Survey, epoch_samples: int | None, neighbours: Neighbours
+    ) -> None:
+        self._neighbours = neighbours
         self._runner, self._survey, self.epoch_samples = runner, survey, epoch_samples
         self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
         self.has_stepped = False  # From then on, a batching only compares if it is stepped on too.
@@ -48,12 +53,20 @@ class StepBench:
         samples = self.epoch_samples
         return math.ceil(samples / run.samples_per_batch) if samples else math.inf
 
+    def _timed(self, *arguments: Any, **named: Any) -> Stepped:
+        """Without the waits for a core that other jobs caused. A device may have hidden them."""
+        with self._neighbours.watch() as crowding:
+            stepped = time_steps(self._runner, *arguments, **named)
+        if not crowding.taken or self._runner.device.active:
+            return stepped
+        return replace(stepped, seconds=stepped.seconds * (1 - crowding.waiting))
+
     def in_loop(self, run: Run, kept: list[bytes], seconds: float, limit: TimeLimit) -> Stepped:
         """What the step adds to a loop without workers, in which it may overlap with loading."""
         runner, load = self._runner, float(run.fetch_seconds.mean())
         wait = min(load, self._slow_seconds) if runner.step else 0.0
         pinning: Pinning = "in the loop" if run.settings.pin_memory else "none"
-        stepped = time_steps(runner, kept, seconds, limit, self._most_steps(run), wait, pinning)
+        stepped = self._timed(kept, seconds, limit, self._most_steps(run), wait, pinning)
         return stepped.less_overlap(load - wait)
 
     def _pinned(
@@ -62,7 +75,7 @@ class StepBench:
         try:
             self._runner.pinned(pickle.loads(kept[0]))  # Its first use of pinned memory is slow.
             most = self._most_steps(run)
-            return time_steps(self._runner, kept, seconds, limit, most, pinning="ahead")
+            return self._timed(kept, seconds, limit, most, pinning="ahead")
         except TrialFailed as failure:
             if failure.fault != "pinning":
                 raise
@@ -87,7 +100,7 @@ class StepBench:
         ceiling = Stepped(np.array([last.seconds]), last.cpu_seconds, queued_seconds=last.queued)
         is_known = is_slow and warm.is_typical and len(set(map(len, kept))) == 1
         if last.seconds < limit.left and not is_known:
-            ceiling = time_steps(runner, kept, seconds, limit, most)
+            ceiling = self._timed(kept, seconds, limit, most)
         in_loop, pinned = ceiling.less_overlap(float(run.fetch_seconds.mean())), None
         if runner.device.active and 8 * last.seconds < limit.left:
             if may_pin and runner.device.pins and not self.unpinnable:

@@ -6,20 +6,24 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from speedtune._compat import workers
 from speedtune._compat.dataloader import Loader, copied, replace_start, start_epoch
 from speedtune.errors import last_line
 from speedtune.measure.bench.batch_timer import BatchLog
+from speedtune.measure.isolation.deadlocks import AFTER_FORK, DeadlockWatch
 from speedtune.measure.isolation.processes import ChildProcesses
 from speedtune.measure.isolation.signals import shielded
 from speedtune.measure.step.runner import unpinnable
-from speedtune.records.measurements import TrialFailed
+from speedtune.records.measurements import Fault, TrialFailed
 
 _SHARED_MEMORY = r"shared memory|No space left on device|[Bb]us error|SIGBUS|unable to mmap"
 _DESCRIPTORS = r"Too many open files|received 0 items of ancdata"
+_GRADIENTS = r"non-leaf tensor which requires_grad|support automatic differentiation"
 _MEMORY = r"Cannot allocate memory|Resource temporarily unavailable|MemoryError"
 
 
@@ -41,6 +45,7 @@ class WatchedWorkers:
     _hung_at: float = math.inf
     _stuck_at: float = math.inf  # When the watchdog steps in.
     _cut_off: bool = False  # Whether it did. The deaths after that are its own work.
+    _deadlocks: dict[int, DeadlockWatch] = field(default_factory=dict)  # Since the last batch.
 
     @contextmanager
     def running(self) -> Iterator[Iterator[Any]]:
@@ -51,6 +56,9 @@ class WatchedWorkers:
         self._stock_hook, threading.excepthook = threading.excepthook, self._thread_raised
         try:
             yield self._watched(iter(self.loader))
+            self._death = self.processes.death()  # The queue may have hidden it until now.
+            if self._death and (failure := self.fault("")):
+                raise failure
             clean = True
         except Exception:
             time.sleep(0.05)  # A broken pipe is often noticed before the death that broke it.
@@ -79,7 +87,7 @@ class WatchedWorkers:
         """What the setting did wrong, if that is what lies behind an error from the loader."""
         if "in pin memory thread" in error:
             return unpinnable(last_line(error))
-        error += f" {self._death} {self._pin_thread_error}"
+        error += f" {self._death} {self._pin_thread_error} {self._unsent}"
         if re.search(_SHARED_MEMORY, error):
             return TrialFailed("queue", "shared memory ran out")
         if re.search(_DESCRIPTORS, error):
@@ -88,11 +96,36 @@ class WatchedWorkers:
             return TrialFailed("workers", f"a worker {self._death}")
         if re.search(_MEMORY, error):
             return TrialFailed("workers", "the system refused more memory or processes")
+        if re.search(_GRADIENTS, error):
+            reason = "samples carry gradients, which can't leave a worker. Call detach() on them"
+            return TrialFailed("any workers", reason)
+        if self._unsent:
+            reason = f"workers hang, since a batch can't be sent to the caller ({self._unsent})"
+            return TrialFailed("any workers", reason)
         return self._overdue() if self._cut_off else None
 
+    @property
+    def _unsent(self) -> str:
+        return bytes(self.log.workers["unsent"][0]).decode(errors="replace")
+
+    def _is_deadlocked(self) -> bool:
+        """Whether the busy worker that is furthest behind can never finish its batch."""
+        if not len(busy := np.flatnonzero(self.log.workers["busy"])):
+            return False
+        pid = self.processes.children[busy[self.log.counts[busy].argmin()]].pid
+        return self._deadlocks.setdefault(pid, DeadlockWatch(pid)).found()
+
     def _overdue(self) -> TrialFailed | None:
+        if self._unsent and not self._cut_off:
+            return self.fault("")
+        if self._is_deadlocked():
+            is_from_fork = self.processes.get_start_method() == "fork"
+            cause = AFTER_FORK if is_from_fork else "all its threads wait for each other"
+            fault: Fault = "workers" if self.arrived else "any workers"
+            return TrialFailed(fault, f"a worker hangs: {cause}")
         if time.perf_counter() > self._hung_at:
-            return TrialFailed("workers", f"a worker hung for {self.patience:.0f} s")
+            hint = "" if self.arrived else ", perhaps on a lock that was held when it was forked"
+            return TrialFailed("workers", f"a worker hung for {self.patience:.0f} s{hint}")
         if time.perf_counter() > self.deadline:
             return TrialFailed("time", "it was too slow to finish in its time")
         return None

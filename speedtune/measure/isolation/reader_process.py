@@ -16,12 +16,14 @@ import torch
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.errors import SpeedtuneError, Unmeasurable, WorkloadError, last_line, user_traceback
 from speedtune.machine.device import is_accelerator_error
+from speedtune.measure.isolation.deadlocks import AFTER_FORK, DeadlockWatch
 from speedtune.measure.isolation.descriptors import Inherited
 from speedtune.measure.isolation.processes import UNGUARDED_EXIT, ChildProcesses
 from speedtune.records.measurements import TrialFailed
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_RETRY_PAUSE_SECONDS = 0.1
 
 
 class _Pickler(pickle.Pickler):
@@ -110,6 +112,12 @@ class Reader:
         self._forks = method == "fork"
         self.deadline = deadline
         self.on_device: Unmeasurable | None = None  # What an accelerator's error would mean.
+        self.retries = False  # Whether a call that the dataset fails is made once more.
+        self.flaky_read = ""  # The last error that this got past.
+
+    @property
+    def pid(self) -> int:
+        return int(self._processes.children[0].pid)
 
     def __enter__(self) -> "Reader":
         with ExitStack() as stack:
@@ -134,11 +142,15 @@ class Reader:
 
     def _wait(self) -> bytes:
         child, deadline = self._processes.children[0], self.deadline()
+        deadlock = DeadlockWatch(child.pid)
         try:
             while not self._pipe.poll(0.05) and child.is_alive():
                 if time.perf_counter() > deadline:
                     self._processes.kill()
                     raise TrialFailed("time", "a child process gave no answer within the budget")
+                if self._forks and deadlock.found():
+                    self._processes.kill()
+                    raise Unmeasurable(f"loading hangs in a child process: {AFTER_FORK}.", True)
             if self._pipe.poll():
                 return bytes(self._pipe.recv_bytes())
         except (EOFError, OSError):
@@ -175,5 +187,16 @@ class Reader:
         self, function: Callable[Concatenate[Loader, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         self.submit(function, *args, **kwargs)
-        result: T = self.collect()
+        try:
+            result: T = self.collect()
+        except WorkloadError as error:
+            if not self.retries:
+                raise
+            time.sleep(_RETRY_PAUSE_SECONDS)
+            self.submit(function, *args, **kwargs)
+            try:
+                result = self.collect()
+            except (WorkloadError, TrialFailed):
+                raise error from None
+            self.flaky_read = last_line(error)
         return result

@@ -12,16 +12,17 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 from speedtune._compat.dataloader import Loader
 from speedtune.loading import build
 from speedtune.loading.samplers import SAMPLERS, Indices, mix_blocks
+from speedtune.measure.survey.order_costs import GOLDEN, OrderCosts
 from speedtune.settings import BY_LENGTH, Settings
 
 _MOST_SAMPLES = 400_000  # In one plan, so that the tuner's cost doesn't grow with the dataset.
-_GOLDEN = 0.6180339887
+_COLD = 0.9  # The share of a cold run's samples that nothing has read before.
 _REGROUPING = ("random", *BY_LENGTH)  # These put samples together wherever they lie in the order.
 
 
 def spread(sizes: Any) -> Indices:
     """An order in which every prefix holds a fair mix of small and large."""
-    steps = (0.5 + _GOLDEN * np.arange(len(sizes))) % 1
+    steps = (0.5 + GOLDEN * np.arange(len(sizes))) % 1
     return np.asarray(np.argsort(sizes, kind="stable")[steps.argsort().argsort()])
 
 
@@ -103,6 +104,16 @@ class SamplePicker:
         self.count = len(order.items) if order.items is not None else order.epoch_samples or 0
         self.typical_item_size = max(1, item_size(order.items[0])) if order.items else 1
         self._read = np.zeros(min(self.count, 2**22), bool)  # Slots share these, by remainder.
+        self.costs: OrderCosts | None = None
+
+    def costs_for(self, settings: Settings) -> OrderCosts | None:
+        """What is known of the order that `settings` read in."""
+        return self.costs if settings.sampling in ("sequential", None) else None
+
+    def _tour(self, settings: Settings, size: int, pool: int) -> Indices | None:
+        """Batches from all over a fixed order, so that a trial stands for the whole epoch."""
+        costs, readers = self.costs_for(settings), max(1, settings.num_workers)
+        return costs.tour(size, readers, pool, self._rng.random()) if costs else None
 
     def needs_longer_order(self, settings: Settings) -> bool:
         """Whether too little of the sampler's order was drawn to fill one batch."""
@@ -124,6 +135,8 @@ class SamplePicker:
         self._only_warm |= self.warms_up and (~read).sum() < min(count, expected or count)
         if self._only_warm and read.any():
             return np.concatenate([rows[read], rows[~read]])[: min(count, max(least, read.sum()))]
+        if self.warms_up:  # A cold trial that runs long must not go on into warm samples.
+            count = min(count, max(least, (~read).sum()))
         return np.concatenate([rows[~read], rows[read]])[:count]
 
     def take(
@@ -144,7 +157,10 @@ class SamplePicker:
         if size is None:
             each, shuffled = self.typical_item_size, settings.sampling == "random"
             count = min(samples // each + 1, 8000, self.count)
-            groups = list(self.take(count, shuffled, expected // each)[:, None])
+            if (tour := self._tour(settings, 1, 2 * count)) is not None:
+                groups = list(self._choose(tour[:, None], count, expected // each))
+            else:
+                groups = list(self.take(count, shuffled, expected // each)[:, None])
             groups = self._filled(groups, count)
             return Plan(self.keys(np.concatenate(groups)), groups)
         samples = min(samples, 8000 * size, _MOST_SAMPLES)  # A trial's log holds fewer batches.
@@ -180,7 +196,9 @@ class SamplePicker:
         """The very batches of a fixed order, or blocks that are mixed as BlockSampler does it."""
         size, blocks = settings.batch_size or 1, settings.sampling == "block"
         # Blocks come from all over the dataset: one stretch would stay in the reader's cache.
-        numbers = self._candidates(self.count // size, max(2 * count, 50_000 // size), blocks)
+        pool = max(2 * count, 50_000 // size)
+        if (numbers := self._tour(settings, size, pool)) is None:
+            numbers = self._candidates(self.count // size, pool, blocks)
         rows = self._stretches(settings, numbers, int(self._rng.integers(size)) if blocks else 0)
         rows = self._choose(rows, count, expected)
         return list(mix_blocks(rows, self._rng) if blocks else rows)
@@ -242,10 +260,10 @@ class SamplePicker:
         return 1 - real / max(1, sum(map(self._padded, groups)))
 
     def mark_read(self, groups: list[Indices]) -> bool:
-        """Returns whether most of these were read for the first time."""
+        """Returns whether nearly all of these were read for the first time."""
         if not groups:
             return True
         slots = np.concatenate(groups)
-        cold = bool(self._read[slots % len(self._read)].mean() < 0.5)
+        cold = bool(self._read[slots % len(self._read)].mean() <= 1 - _COLD)
         self._read[slots % len(self._read)] = True
         return cold

@@ -1,5 +1,6 @@
 """Everything that is learnt about a dataset before the first trial."""
 
+import itertools
 import multiprocessing
 import statistics
 import time
@@ -21,6 +22,14 @@ from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.isolation.read_samples import become_worker
 from speedtune.measure.isolation.reader_process import Reader
 from speedtune.measure.survey.batch_counts import why_count_matters
+from speedtune.measure.survey.order_costs import (
+    FEWEST_READS,
+    READS,
+    Look,
+    OrderCosts,
+    find_costs,
+    look_at,
+)
 from speedtune.measure.survey.sample_costs import (
     SampleCosts,
     heap_bytes,
@@ -98,6 +107,8 @@ class Survey:
             if not (use.in_script or is_stream(self.loader)):
                 checks.sampler()
         self.picker.warms_up = checks.repeats(samples, limits.memory_bytes, may_persist)
+        if self.own.sampling in ("sequential", None) and not is_stream(self.loader):
+            self.picker.costs = self._order_costs()
 
         grown = seen
         steep = seen.leak_bytes > 1024 or seen.copy_bytes > 2**15
@@ -133,6 +144,7 @@ class Survey:
         forks = self.method == "fork"
         self.inherited = descriptors.inherited(self.shared.connections) if forks else {}
         self.reader = self._stack.enter_context(self.new_reader())
+        self.reader.retries = not self.shared.connections  # Those fail once, and connect anew.
         self._device_was_started = self.reader.call(_device_is_started)
         if self.loader.worker_init_fn and self.own.num_workers:
             began = time.perf_counter()
@@ -190,6 +202,32 @@ class Survey:
         if not seen.seconds:
             raise severed if connection else UsageError("The stream is empty. Check its source.")
         return seen, keys
+
+    def _order_costs(self) -> OrderCosts | None:
+        picker, seconds = self.picker, Share.ORDER_LOOK * self.budget.seconds
+        if self.seen.typical_seconds * FEWEST_READS > seconds or picker.count < FEWEST_READS:
+            return None
+        has_batches = self.own.batch_size is None and self.loader.batch_sampler is not None
+
+        def look(slot: int) -> Look:
+            slots = np.arange(slot, slot + READS)
+            keys = picker.keys(slots)
+            if has_batches:
+                keys = [key for batch in keys for key in batch][:READS]
+            else:
+                picker.mark_read([slots])
+            return self.reader.call(look_at, keys)
+
+        ends = [0, *getattr(self.loader.dataset, "__dict__", {}).get("cumulative_sizes", ())]
+        joined = [(a + b) // 2 for a, b in itertools.pairwise(ends[:: 1 + len(ends) // 32])]
+        return find_costs(look, picker.count, [] if picker.items else joined, seconds)
+
+    @property
+    def sample_seconds(self) -> float:
+        """What a typical sample takes, in the costliest stretch of the order."""
+        costs = self.picker.costs
+        is_uneven = costs and len(costs.seconds) > 1
+        return float(costs.seconds[-1]) if costs and is_uneven else self.seen.typical_seconds
 
     def lengths_vary(self) -> bool:
         return statistics.pstdev(self.seen.lengths) > 0.1 * statistics.mean(self.seen.lengths)

@@ -7,7 +7,7 @@ of a DataLoader's queue for a whole epoch, with slow samples at the rate pooled 
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -77,6 +77,20 @@ def _queue_seconds(run: Run, tail: Tail, first: Seconds, batches: int) -> float:
     return float(done[-1] + (batches - len(done)) * pace)
 
 
+def _over_stretches(run: Run, tail: Tail, samples: int | None, cpus: float, stalls: bool) -> float:
+    """Each kind of stretch is replayed as an epoch of its own, with workers that are running."""
+    running, seconds = run.settings.but(persistent_workers=True), 0.0
+    for share, factor, extra_cpu in run.stretches:
+        fetch, cpu = run.fetch_seconds * factor, max(0.0, run.cpu_seconds + extra_cpu)
+        part = replace(run, settings=running, fetch_seconds=fetch, cpu_seconds=cpu, stretches=())
+        count = samples and math.ceil(share * samples)
+        seconds += share / samples_per_second(part, tail, count, cpus, stalls)
+    if samples and run.settings != running:
+        lead = max(0.0, run.first_fetch_seconds.mean() - run.fetch_seconds.mean())
+        seconds += (run.overhead_seconds + lead) / samples
+    return 1 / seconds
+
+
 def samples_per_second(
     run: Run, tail: Tail, epoch_samples: int | None, cpus: float, stalls: bool = True
 ) -> float:
@@ -84,6 +98,8 @@ def samples_per_second(
 
     Without `stalls` the queue is taken to hide all unevenness, which is quick and an upper bound.
     """
+    if run.stretches:
+        return _over_stretches(run, tail, epoch_samples, cpus, stalls)
     settings, size = run.settings, run.samples_per_batch
     samples = epoch_samples or _ENDLESS_BATCHES * size
     fetch = float(run.fetch_seconds.mean()) + tail.mean_seconds(size)

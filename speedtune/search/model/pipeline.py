@@ -60,7 +60,7 @@ class Pipeline:
     ) -> None:
         self.probes, self.traits = probes, traits
         everything = [*(probe.run for probe in probes.values()), *runs]
-        self.cpus = _cpus(limits, everything)
+        self.cpus, self._all_runs = _cpus(limits, everything), runs
         self._tails = {
             ordered: Tail.pooled(r for r in everything if _is_ordered(r.settings) == ordered)
             for ordered in (False, True)
@@ -142,7 +142,8 @@ class Pipeline:
         if workers and self._counts:
             start *= float(np.interp(math.log(workers), self._counts, self._start_factors))
         spread = probe.run.fetch_seconds / alone
-        return Run(settings, size, spread * fetch, consume, cpu, np.array([fetch]), start)
+        run = Run(settings, size, spread * fetch, consume, cpu, np.array([fetch]), start)
+        return replace(run, stretches=probe.run.stretches) if probe.run.stretches else run
 
     def transfer_seconds(self, settings: Settings) -> float:
         """The CPU time that it takes to pass one batch between processes, on both sides."""
@@ -152,6 +153,14 @@ class Pipeline:
     def running(self, run: Run) -> Run:
         """`run`, had its workers been running already."""
         return replace(run, settings=run.settings.but(persistent_workers=True))
+
+    def repeats(self, run: Run) -> list[Run]:
+        """Every run that should agree with `run`. A probe may be slow, since it is the first."""
+        found = [each for each in self._all_runs if each.settings == run.settings]
+        probe = self.probes.get(run.settings)
+        if probe and self.rate(probe.run, False) > 2 * self.rate(run, False):
+            found.append(probe.run)
+        return [each for each in found if each.cold == run.cold or not self.traits.warms_up]
 
     def tail(self, settings: Settings) -> Tail:
         return self._tails[_is_ordered(settings)]

@@ -1,0 +1,147 @@
+"""How the cost of a sample changes along an order that is not shuffled.
+
+An epoch over two joined datasets, or over sorted ones, has cheap stretches and costly ones. No
+queue evens those out, so each kind of stretch is timed, and counts for its share of the epoch.
+"""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from speedtune._compat.dataloader import Loader
+from speedtune.loading.samplers import Indices
+from speedtune.measure.isolation.read_samples import read_one
+from speedtune.records.measurements import Seconds
+
+GOLDEN = 0.6180339887
+READS = 4  # At each place. The first may have to seek.
+_FEWEST_PLACES, _ENOUGH_PLACES, _MOST_PLACES = 6, 16, 256
+FEWEST_READS = 2 * READS * _FEWEST_PLACES
+_ALIKE = 1.6  # Costs within this factor are of one kind.
+_NEGLIGIBLE_SECONDS = 5e-5
+_SEEK_SHARE = 0.03  # Of a trial's time, what jumping from stretch to stretch may add.
+
+
+class Look(NamedTuple):
+    """At one place in the order."""
+
+    seconds: float  # For a sample, as is the next.
+    cpu_seconds: float
+    seek_seconds: float
+
+    @property
+    def level(self) -> float:
+        return math.log(self.seconds + _NEGLIGIBLE_SECONDS, _ALIKE)
+
+
+def look_at(loader: Loader, keys: Sequence[Any]) -> Look:
+    """Runs in the child."""
+    clocks = [(time.perf_counter(), time.thread_time())]
+    for key in keys:
+        read_one(loader, key)
+        clocks.append((time.perf_counter(), time.thread_time()))
+    took = np.diff(clocks, axis=0)
+    seconds, cpu = np.median(took[1:] if len(took) > 1 else took, axis=0).tolist()
+    return Look(seconds, min(cpu, seconds), max(0.0, float(took[0, 0]) - seconds))
+
+
+@dataclass(frozen=True)
+class OrderCosts:
+    """The order, cut into stretches. Kinds are numbered from the cheapest up."""
+
+    ends: Indices
+    kinds: Indices  # Of each stretch.
+    seconds: Seconds  # Of a sample of each kind, as is the next.
+    cpu_seconds: Seconds
+    seek_seconds: float
+
+    @property
+    def shares(self) -> Seconds:
+        return np.asarray(np.bincount(self.kinds, np.diff(self.ends, prepend=0)) / self.ends[-1])
+
+    def kind_at(self, slots: Any) -> Indices:
+        return np.asarray(self.kinds[np.searchsorted(self.ends, slots, side="right")])
+
+    def tour(self, size: int, readers: int, most: int, start: float) -> Indices:
+        """The numbers of up to `most` batches of `size` slots, in rounds from all over the order.
+
+        The first round is of the kind that an epoch starts with. Then each kind has a round, the
+        one that takes most of the epoch first, and the rest are spread evenly from `start` on.
+        """
+        total, lengths = int(self.ends[-1]) // size, np.diff(self.ends, prepend=0)
+        between_seeks = self.seek_seconds / _SEEK_SHARE / float(self.shares @ self.seconds)
+        length = readers * max(1, math.ceil(between_seeks / size))
+        kinds = [self.kinds[0], *np.argsort(-self.shares * self.seconds)]
+        rounds = []
+        for turn, kind in enumerate(kinds if len(self.seconds) > 1 else []):
+            at = np.argmax(lengths * (self.kinds == kind))
+            first, end = math.ceil((self.ends[at] - lengths[at]) / size), self.ends[at] // size
+            offset = int((start + GOLDEN * turn) % 1 * max(1, end - first))
+            rounds.append(first + (offset + np.arange(length)) % max(1, end - first))
+        count = math.ceil(total / length)
+        places = (start + GOLDEN * np.arange(min(count, math.ceil(most / length)))) % 1
+        firsts = places.argsort().argsort() if len(places) == count else (places * count // 1)
+        rounds.append((firsts.astype(int)[:, None] * length + np.arange(length)).ravel())
+        numbers = np.concatenate(rounds)
+        numbers = numbers[np.sort(np.unique(numbers, return_index=True)[1])]
+        return np.asarray(numbers[numbers < total][:most])
+
+
+def _kinds(looks: dict[int, Look]) -> dict[int, int]:
+    """Each place's kind, counted in steps from the usual cost."""
+    usual = statistics.median_low(each.level for each in looks.values())
+    return {slot: math.trunc(looks[slot].level - usual) for slot in sorted(looks)}
+
+
+def _stretches(looks: dict[int, Look], count: int) -> OrderCosts:
+    slots, levels = map(np.array, zip(*_kinds(looks).items(), strict=True))
+    kinds = np.unique(levels, return_inverse=True)[1]
+    changes = np.flatnonzero(np.diff(kinds))
+    ends = np.append((slots[changes] + slots[changes + 1] + READS) // 2, count).clip(0, count)
+    seen = np.array([looks[slot] for slot in slots])
+    costs = np.array([seen[kinds == kind].mean(axis=0) for kind in range(kinds.max() + 1)])
+    seek = float(np.median(seen[:, 2]))
+    return OrderCosts(ends, kinds[np.append(changes, -1)], costs[:, 0], costs[:, 1], seek)
+
+
+def find_costs(
+    look: Callable[[int], Look], count: int, hints: Sequence[int], seconds: float
+) -> OrderCosts | None:
+    """Looks at places among `count` slots, and at the `hints`. None if `seconds` are too few."""
+    looks, began, last = dict[int, Look](), time.perf_counter(), max(0, count - READS)
+
+    def spent() -> float:
+        return (time.perf_counter() - began) / seconds
+
+    most = min(_MOST_PLACES, max(_FEWEST_PLACES, count // (16 * READS)))
+    places = [0, last, *hints, *(int(GOLDEN * n % 1 * last) for n in range(1, most - 1))]
+    for slot in dict.fromkeys(min(each, last) for each in places):
+        if spent() > (0.6 if len(looks) < _ENOUGH_PLACES else 0.1):
+            break
+        looks[slot] = look(slot)
+    if len(looks) < _FEWEST_PLACES:
+        return None
+    # A few odd samples, or a pause of the machine, make no stretch.
+    usual = statistics.median_low(each.level for each in looks.values())
+    for slot in [slot for slot, kind in _kinds(looks).items() if kind]:
+        if spent() < 0.8:
+            again = look(slot + READS if slot + READS <= last else max(0, slot - READS))
+            looks[slot] = min(looks[slot], again, key=lambda each: abs(each.level - usual))
+    while spent() < 1:
+        epoch = count * statistics.mean(each.seconds for each in looks.values())
+        doubts = {
+            (low + high) // 2: (high - low) * abs(looks[high].seconds - looks[low].seconds)
+            for (low, one), (high, other) in itertools.pairwise(_kinds(looks).items())
+            if abs(looks[high].level - looks[low].level) > 1 and one != other and high > low + READS
+        }
+        if max(doubts.values(), default=0) < 0.02 * epoch:
+            break
+        middle = max(doubts, key=doubts.__getitem__)
+        looks[middle] = look(middle)
+    return _stretches(looks, count)
