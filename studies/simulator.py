@@ -90,7 +90,7 @@ class Epoch:
         )
         self.storage = Shared(lambda n: min(1, world.readers / n) ** (1 + world.collapse))
         self.timers = Shared(lambda n: 1.0)
-        self.bytes, self.cpu_used = world.sample_bytes * self.size, 0.0
+        self.bytes, self.fetch_cpu = world.sample_bytes * self.size, 0.0  # Of finished batches.
         self.fetches = [[] for _ in range(max(1, self.settings.num_workers))]
         self.runnable, self.parked, self.ready = deque([self.train()]), {}, set()
         self.run()
@@ -106,7 +106,6 @@ class Epoch:
                 if resource == "until":
                     self.parked[work] = process
                 elif resource is not None:
-                    self.cpu_used += work * (resource is self.cores)
                     heapq.heappush(resource.jobs, (resource.served + work, next(order), process))
             waits = [resource.until_next() for resource in resources]
             self.now += (wait := min(waits))
@@ -134,6 +133,7 @@ class Epoch:
                 yield self.storage, world.wait * size * (high - low)
             yield self.cores, (world.cpu * size + extra_cpu) * (high - low)
         self.fetches[worker].append(self.now - start)
+        self.fetch_cpu += world.cpu * size + extra_cpu
         at = self.rng.expovariate(world.slow_share) if world.slow_share else math.inf
         delay = 0.0
         while at < self.size:
@@ -234,17 +234,15 @@ class SimulatedBench:
         fetches = [each for each in epoch.fetches if each]
         rounds = min(map(len, fetches))
         steady = [seconds for each in fetches for seconds in each[1:rounds] or each[-1:]]
-        fetched, consumed = sum(map(len, fetches)), len(epoch.consumes)
-        world = self.world
-        once = settings.num_workers * (world.fork_seconds + world.first_read_cpu)
-        stepping = world.step_overhead + world.message_cpu * bool(settings.num_workers)
+        fetched, world = sum(map(len, fetches)), self.world
+        receiving = world.message_cpu + epoch.bytes / 8e9 * settings.pin_memory
+        stepping = world.step_overhead + receiving * bool(settings.num_workers)
         return Run(
             settings,
             settings.batch_size,
             np.array(steady),
             np.array(epoch.consumes) + 1e-9,
-            ((epoch.cpu_used - once - stepping * consumed) / fetched + stepping)
-            / epoch.cores.speed(1),
+            (epoch.fetch_cpu / fetched + stepping) / epoch.cores.speed(1),
             np.array([each[0] for each in fetches]),
             epoch.launched + epoch.now - epoch.closed,
             fetched * settings.batch_size,

@@ -13,9 +13,10 @@ class Share:
     WHOLE_BATCH = 1 / 15  # One slow batch is still read in full, if it takes no longer than this...
     WHOLE_BATCH_OF_REST = 1 / 2  # ...or, for a step to run on, than this share of the time left.
     WARM_UP = 1 / 5  # Two steps that agree are enough, if another would take it past this.
+    LONG_RUN = 1 / 6  # At most, for one that looks for rare slow samples.
     OVERRUN = 1 / 6  # What a search trial may take beyond three times its expected length.
 
-    EXPLORING_ENDS, SEARCH_ENDS, PROBING_ENDS, CONFIRMING_ENDS = 0.3, 0.55, 0.6, 0.7
+    EXPLORING_ENDS, SEARCH_ENDS, CONFIRMING_ENDS = 0.35, 0.55, 0.85
     ENOUGH_ALONE, ENOUGH_COMPARED = 0.11, 0.35  # From here on, a clear result need not be precise.
 
 

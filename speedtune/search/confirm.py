@@ -1,5 +1,7 @@
 """Measures the finalists again, interleaved. Only these runs decide and are reported."""
 
+import math
+
 from speedtune.records.budget import Share
 from speedtune.records.measurements import Run
 from speedtune.search.history import History
@@ -20,13 +22,15 @@ def _finalists(history: History, shortcut: Settings | None) -> list[Settings]:
     chain = [baseline] if history.is_viable(baseline) else []
     proven = max(history.most_workers, shortcut.num_workers if shortcut else 0)
     for unchanged in (True, False):
-        if found := candidates(history, unchanged, proven, timed=bool(chain)):
+        if found := candidates(history, unchanged, proven, 0.0 if chain else -math.inf):
             best = cheapest_of_best(history, found)
             to_beat = GAIN * forecast.expected(chain[-1]) if chain else 0.0
             if found[best].expected > to_beat and best not in chain:
                 chain.append(best)
     if len(chain) == 3 and sum(map(history.seconds_for, chain)) > history.budget.left:
-        chain.pop()  # A gain that can be confirmed is better than a larger one that can't.
+        # A gain that can be confirmed is better than a larger one that can't.
+        is_far_ahead = forecast.expected(chain[2]) > 1.15 * forecast.expected(chain[1])
+        chain.pop(1 if is_far_ahead and history.runs_of(chain[2]) else 2)
     return chain
 
 
@@ -45,9 +49,18 @@ def _judge(pipeline: Pipeline, runs: Runs) -> tuple[Settings, bool]:
     return winner, clear
 
 
-def _is_far_behind(pipeline: Pipeline, runs: Runs, one: Settings) -> bool:
-    gains = (speedup_of(pipeline, other, runs[one]) for other in runs.values() if other)
-    return len(runs[one]) >= 2 and any(gain.interval[0] > 1.5 for gain in gains)
+def _racing(history: History, runs: Runs) -> list[Settings]:
+    """Those that are far behind get a second run if there is time, and no third."""
+
+    def is_far_behind(one: Settings) -> bool:
+        gains = (speedup_of(history.pipeline, other, runs[one]) for other in runs.values() if other)
+        return bool(runs[one]) and any(gain.interval[0] > 1.5 for gain in gains)
+
+    close = [each for each in runs if not is_far_behind(each)]
+    for racing in ([each for each in runs if each in close or len(runs[each]) < 2], close):
+        if sum(map(history.seconds_for, racing)) <= history.budget.left:
+            return racing
+    return []
 
 
 def unproven(history: History, runs: Runs, winner: Settings) -> tuple[Settings, float] | None:
@@ -81,8 +94,7 @@ def confirm(runner: TrialRunner, shortcut: Settings | None) -> tuple[Settings, R
     runs: Runs = {settings: [] for settings in _finalists(history, shortcut)}
     alike = runs
     for done in range(1, _MOST_ROUNDS + 1):
-        racing = [each for each in runs if not _is_far_behind(history.pipeline, alike, each)]
-        if not racing or sum(map(history.seconds_for, racing)) > budget.left:
+        if not (racing := _racing(history, alike)):
             break
         for settings in racing[:: 1 if done % 2 else -1]:
             if run := runner.run("confirm", settings):
@@ -95,7 +107,9 @@ def confirm(runner: TrialRunner, shortcut: Settings | None) -> tuple[Settings, R
         winner, clear = _judge(history.pipeline, alike)
         if winner in history.failures:
             break
-        if all(len(own) >= 2 or each in history.failures for each, own in alike.items()):
+        if alike[winner] and all(
+            len(alike.get(each, ())) >= 2 or each in history.failures for each in racing
+        ):
             enough = Share.ENOUGH_COMPARED if len(runs) > 1 else Share.ENOUGH_ALONE
             is_precise = rate_of(history.pipeline, alike[winner]).scatter < 0.04
             is_sure = clear and (is_precise or budget.spent > enough)

@@ -1,6 +1,7 @@
 """What the trials so far have shown, and what follows from it."""
 
 import math
+import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -48,6 +49,8 @@ class History:
     runs: tuple[Run, ...] = ()
     failures: Mapping[Settings, TrialFailed] = field(default_factory=dict)
     retried: Mapping[Settings, str] = field(default_factory=dict)  # With the first try's error.
+    # How much longer than predicted each setting's last trial took.
+    overruns: Mapping[Settings, float] = field(default_factory=dict)
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -62,7 +65,21 @@ class History:
         return self.budget.window * (1.5 if settings.num_workers else 1)
 
     def seconds_for(self, settings: Settings) -> float:
-        return self.pipeline.trial_seconds(settings, self.window_for(settings))
+        """How long a trial should take."""
+        alike = [
+            by
+            for each, by in self.overruns.items()
+            if bool(each.num_workers) == bool(settings.num_workers)
+        ]
+        overrun = self.overruns.get(settings) or statistics.median(alike or [1.0])
+        return overrun * self.pipeline.trial_seconds(settings, self.window_for(settings))
+
+    def with_run(self, run: Run, seconds: float) -> "History":
+        """`seconds` is what its trial took."""
+        after, settings = replace(self, runs=(*self.runs, run)), run.settings
+        predicted = after.pipeline.trial_seconds(settings, self.window_for(settings))
+        overruns = {**self.overruns, settings: min(max(1.0, seconds / predicted), 2.0)}
+        return replace(after, overruns=overruns)
 
     @property
     def most_workers(self) -> int:

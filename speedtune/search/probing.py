@@ -1,62 +1,120 @@
-"""Probes the ways of batching: one short run without workers each, for the model to start from."""
+"""Probes the other batchings: one short run without workers each, for the model to start from."""
 
 import math
+import statistics
+from dataclasses import replace
 
-from speedtune.records.budget import Share
+from speedtune.records.measurements import Probe
 from speedtune.search.history import History
 from speedtune.search.runner import TrialRunner
-from speedtune.search.sampler import candidates, cheapest_of_best
+from speedtune.search.sampler import GAIN, candidates, seconds_for_fallback
 from speedtune.settings import Settings
 
+_CHEAP_WINDOWS = 2  # A probe that takes no longer needs no prospect of a gain.
 
-def _seconds_to_confirm(history: History) -> float:
-    """For two rounds, if the search so far has a gain to confirm."""
-    baseline, found = (
-        history.space.baseline,
-        history.runs and candidates(history, True, history.most_workers),
+
+def _size(batching: Settings) -> int:
+    return batching.batch_size or 1
+
+
+def _nearest(history: History, batching: Settings) -> Probe:
+    """The probe that says most about `batching`."""
+
+    def distance(other: Settings) -> tuple[bool, float]:
+        return other.sampling != batching.sampling, abs(math.log(_size(other) / _size(batching)))
+
+    return history.probes[min(history.probes, key=distance)]
+
+
+def _probe_seconds(history: History, batching: Settings) -> float:
+    near, window = _nearest(history, batching), history.budget.window
+    pace = near.run.samples_per_batch / history.pipeline.rate(near.run)
+    each = min(max(0.0, near.seconds - window / 2), 3 * pace)  # A first step may also compile.
+    return window / 2 + each * _size(batching) / _size(near.run.settings)
+
+
+def _step_factor(history: History, near: Probe, batching: Settings) -> float:
+    """The least that the step could take on `batching`, against what it takes in `near`."""
+    size = _size(near.run.settings)
+    if near.run.settings.sampling != batching.sampling:
+        return 0.3 * min(1.0, _size(batching) / size)
+    for kind in (batching.sampling, *history.space["sampling"]):  # Any kind shows how it grows.
+        own = [each for each in history.probes if each.sampling == kind]
+        if len({_size(each) for each in own}) > 1:
+            steps = [float(history.probes[each].step_seconds.mean()) for each in own]
+            slope, fixed = statistics.linear_regression([*map(_size, own)], steps)
+            return max(0.1, (fixed + slope * _size(batching)) / max(1e-9, fixed + slope * size))
+    return min(1.0, 0.9 * _size(batching) / size)
+
+
+def _imagined(history: History, batching: Settings) -> History:
+    """With the best probe of `batching` that there is reason to hope for."""
+    near = _nearest(history, batching)
+    run, rows = near.run, _size(batching) / _size(near.run.settings)
+    step, pinned = _step_factor(history, near, batching), near.pinned_step_seconds
+    step_cpu, load_cpu = near.step_cpu_seconds * step, near.load_cpu_seconds * rows
+    run = replace(
+        run,
+        settings=batching,
+        samples_per_batch=run.samples_per_batch * rows,
+        fetch_seconds=run.fetch_seconds * rows,
+        consume_seconds=run.consume_seconds * step,
+        cpu_seconds=load_cpu + step_cpu,
+        samples_read=0,
+        slow_seconds=run.slow_seconds[:0],
     )
-    best = cheapest_of_best(history, found) if found else baseline
-    return (
-        2 * (history.seconds_for(best) + history.seconds_for(baseline)) if best != baseline else 0.0
+    probe = replace(
+        near,
+        run=run,
+        load_cpu_seconds=load_cpu,
+        step_seconds=near.step_seconds * step,
+        step_cpu_seconds=step_cpu,
+        pinned_step_seconds=None if pinned is None else pinned * step,
+        trial_step_seconds=near.trial_step_seconds * rows,
+        batch_bytes=int(near.batch_bytes * rows),
+        shared_bytes=int(near.shared_bytes * rows),
     )
+    return replace(history, probes={**history.probes, batching: probe})
 
 
-def probe_batchings(runner: TrialRunner) -> list[Settings]:
-    """Probes each other kind of batch at one size, then the best kind's other sizes.
+def _hope(history: History, batching: Settings, reserved: float) -> float:
+    """The gain over the best so far, were `batching` to turn out well in the time left."""
+    imagined = _imagined(history, batching)
+    found = candidates(imagined, proven=max(history.space["num_workers"]), reserved=reserved)
+    own = (o.expected for settings, o in found.items() if settings.batching == batching)
+    others = (o.expected for settings, o in found.items() if settings.batching != batching)
+    return max(own, default=0.0) / max(others, default=1e-9)
 
-    Returns those that there was no time for.
+
+def probe_batchings(runner: TrialRunner) -> dict[Settings, float]:
+    """Probes each kind of batch at one size, then the other sizes that are cheap or promising.
+
+    Returns the promising ones that there was no time for, with the seconds that each would need.
     """
     space, budget = runner.history.space, runner.history.budget
-    home, size = runner.history.probes.get(space.baseline.batching), space.baseline.batch_size or 1
-    by_nearness = sorted(
-        space.batchings, key=lambda b: abs(math.log((b.batch_size or 1) / size) - 0.01)
-    )
-    skipped, seconds_per_row = [], 0.0
-    if home:
-        took, pace = max(0.0, home.seconds - budget.window), runner.history.pipeline.rate(home.run)
-        seconds_per_row = min(took / size, 3 / pace)  # A first step may also compile.
-    reserved = _seconds_to_confirm(runner.history)
+    size = _size(space.baseline)
+    by_nearness = sorted(space.batchings, key=lambda b: abs(math.log(_size(b) / size) - 0.01))
 
-    def probe(batching: Settings) -> None:
-        if batching in runner.history.probes or runner.history.ruled_out(batching):
-            return
-        seconds = budget.window + seconds_per_row * (batching.batch_size or 1)
-        is_late = budget.spent + seconds / budget.seconds > Share.PROBING_ENDS
-        is_late = is_late or seconds + reserved > budget.left
-        # Without the step, nothing shows that another batching is faster, or that it fits.
-        if is_late or any(each.step_left_out for each in runner.history.probes.values()):
-            skipped.append(batching)
-        elif not runner.run("probe", batching):
-            skipped.extend([batching] * (runner.history.failures[batching].fault == "time"))
+    def untried() -> list[Settings]:
+        history = runner.history
+        return [b for b in by_nearness if b not in history.probes and not history.ruled_out(b)]
 
-    for kind in dict.fromkeys(batching.sampling for batching in by_nearness):
-        for batching in (each for each in by_nearness if each.sampling == kind):
-            probe(batching)
-            if batching in runner.history.probes or batching in skipped:
+    while not runner.history.probes and untried() and budget.left > 0:  # The first did not fit.
+        runner.run("probe", untried()[0])
+    # Without the step, nothing shows that another batching is faster, or that it fits.
+    if not runner.history.probes or any(p.step_left_out for p in runner.history.probes.values()):
+        return {}
+    reserved = seconds_for_fallback(runner.history) if untried() else 0.0
+    while costs := {each: _probe_seconds(runner.history, each) for each in untried()}:
+        history, kinds = runner.history, {each.sampling for each in runner.history.probes}
+        cheap = (b for b in costs if costs[b] <= _CHEAP_WINDOWS * budget.window)
+        first = next((b for b in costs if b.sampling not in kinds), None) or next(cheap, None)
+        if not (first and 3 * costs[first] + reserved < budget.left):
+            hopes = {each: _hope(history, each, reserved + costs[each]) for each in costs}
+            if hopes[first := max(hopes, key=hopes.__getitem__)] < GAIN:
                 break
-    if outlooks := runner.history.probes and candidates(runner.history):
-        best = cheapest_of_best(runner.history, outlooks)
-        for batching in by_nearness:
-            if batching.sampling == best.sampling and batching not in skipped:
-                probe(batching)
-    return skipped
+        runner.run("probe", first)
+    history = runner.history
+    late = [b for b in by_nearness if b in history.failures and history.failures[b].fault == "time"]
+    missed = (each for each in untried() if _hope(history, each, -math.inf) > GAIN)
+    return {each: 3 * _probe_seconds(history, each) + reserved for each in (*late, *missed)}

@@ -23,7 +23,7 @@ class TrialRunner:
     on_end: Callable[[Trial], None] = lambda trial: None
     _trials: list[tuple[Trial, Run | None]] = field(default_factory=list)
 
-    def _measure(self, settings: Settings, phase: str) -> Run:
+    def _measure(self, settings: Settings, phase: str, extra: float) -> Run:
         history, budget, limit = self.history, self.history.budget, self.history.budget.left
         if phase == "probe":
             probe = self.bench.probe(settings, budget.window / 2, limit)
@@ -31,17 +31,21 @@ class TrialRunner:
             return probe.run
         rate = history.pipeline.rate(history.pipeline.predict_run(settings, math.inf), False)
         if phase == "search":  # One that takes far longer than it should is hopeless.
-            limit = min(limit, 3 * history.seconds_for(settings) + Share.OVERRUN * budget.seconds)
-        run = self.bench.run(settings, history.window_for(settings), rate, limit)
-        self.history = replace(history, runs=(*history.runs, run))
+            limit = min(
+                limit, 3 * history.seconds_for(settings) + extra + Share.OVERRUN * budget.seconds
+            )
+        start = budget.elapsed
+        run = self.bench.run(settings, history.window_for(settings) + extra, rate, limit)
+        self.history = history.with_run(run, budget.elapsed - start - extra)
         return run
 
-    def run(self, phase: str, settings: Settings | None = None) -> Run | None:
+    def run(self, phase: str, settings: Settings | None = None, extra: float = 0.0) -> Run | None:
         """One trial of `settings`, or else of those that the sampler picks. None if it fails.
 
+        It runs `extra` seconds longer than usual.
         An error from the dataset may be passing, so each setting has a second try after its first.
         """
-        settings, run = self._trial(phase, settings)
+        settings, run = self._trial(phase, settings, extra)
         history = self.history
         if run or history.failures[settings].fault != "error" or settings in history.retried:
             return run
@@ -50,15 +54,17 @@ class TrialRunner:
         failures = dict(history.failures)
         retried = {**history.retried, settings: str(failures.pop(settings))}
         self.history = replace(history, failures=failures, retried=retried)
-        return self._trial(phase, settings)[1]
+        return self._trial(phase, settings, 0.0)[1]
 
-    def _trial(self, phase: str, settings: Settings | None) -> tuple[Settings, Run | None]:
+    def _trial(
+        self, phase: str, settings: Settings | None, extra: float
+    ) -> tuple[Settings, Run | None]:
         with self.study.ask(settings) as (settings, tell):
             self.on_start(f"{phase}: {settings.describe()}")
             trial = Trial(**settings.values(), number=len(self._trials), phase=phase)
             start, run = self.history.budget.elapsed, None
             try:
-                run = self._measure(settings, phase)
+                run = self._measure(settings, phase, extra)
             except TrialFailed as failure:
                 bare = TrialFailed(failure.fault, str(failure))  # Without the traceback's frames.
                 failures = {**self.history.failures, settings: bare}

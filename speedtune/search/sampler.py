@@ -15,7 +15,7 @@ from speedtune.settings import Settings
 
 GAIN = 1.03  # Less than this is not worth a trial, or a change.
 _TIE = 0.988  # The cheapest setting within this share of the best wins.
-_CHANGE = 0.95  # What each change to the training must make up for.
+_CHANGE = 0.98  # What each change to the training must make up for, on top of that.
 _DEEPER = 0.997  # And each doubling of the queue, for its memory.
 _SATURATED_PERCENT = 97
 
@@ -26,15 +26,16 @@ def _worth(history: History, settings: Settings) -> float:
 
 
 def candidates(
-    history: History, unchanged: bool = False, proven: float = math.inf, timed: bool = True
+    history: History, unchanged: bool = False, proven: float = math.inf, reserved: float = 0.0
 ) -> dict[Settings, Outlook]:
     """The settings that fit the machine and the time left, with their rates discounted by worth.
 
     With `proven`, the most workers that have run, the search is over and one more run is enough.
+    `reserved` seconds of the time left are for something else.
     """
     tried = {run.settings for run in history.runs}
     baseline, worth = history.space.baseline, partial(_worth, history)
-    reserved = history.seconds_for(baseline) if history.is_viable(baseline) else 0
+    reserved += history.seconds_for(baseline) if history.is_viable(baseline) else 0
     left = history.budget.left - reserved
 
     def usable(ladder: list[Settings]) -> list[Settings]:
@@ -42,7 +43,8 @@ def candidates(
         if first.num_workers > proven or (unchanged and history.space.changes(first)):
             return []
         runs_needed = 1 if proven < math.inf or tried.intersection(ladder) else 2
-        if timed and runs_needed * 1.1 * history.seconds_for(first) > left:
+        margin = 1.05 if tried.intersection(ladder) else 1.15
+        if runs_needed * margin * history.seconds_for(first) > left:
             return []
         return [each for each in ladder if not history.ruled_out(each) and not history.unmet(each)]
 
@@ -87,9 +89,17 @@ def _toward(history: History, target: Settings) -> Settings:
     return target.but(num_workers=below[-1]) if good < target.num_workers else target
 
 
+def seconds_for_fallback(history: History) -> float:
+    """For one more run of the best setting so far that leaves training alone, if it is a gain."""
+    found = history.runs and candidates(history, True, history.most_workers)
+    best = cheapest_of_best(history, found) if found else history.space.baseline
+    return history.seconds_for(best) * (best != history.space.baseline)
+
+
 def shortcut(history: History) -> Settings | None:
     """The favourite, if it is far ahead of all that there is time to both search and confirm."""
-    if not (once := candidates(history, proven=max(history.space["num_workers"]))):
+    most, reserved = max(history.space["num_workers"]), seconds_for_fallback(history)
+    if not (once := candidates(history, proven=most, reserved=reserved)):
         return None
     favourite, baseline = cheapest_of_best(history, once), history.space.baseline
     step = _toward(history, favourite)
@@ -103,9 +113,7 @@ def shortcut(history: History) -> Settings | None:
 
 def _next(history: History, explores: bool) -> Settings | None:
     baseline = history.space.baseline
-    has_run = any(run.settings != baseline for run in history.runs)
-    is_over = has_run and history.budget.spent > Share.SEARCH_ENDS
-    if is_over or not (outlooks := candidates(history)):
+    if not (outlooks := candidates(history)):
         return None
     tried = {run.settings for run in history.runs} | {s for s in history.probes if s in outlooks}
     target = cheapest_of_best(history, outlooks)
@@ -115,6 +123,11 @@ def _next(history: History, explores: bool) -> Settings | None:
         outlooks[each].expected >= _TIE * rate and each.num_workers <= 1.25 * target.num_workers
         for each in tried & outlooks.keys()
     )
+    has_run = any(run.settings != baseline for run in history.runs)
+    if has_run and history.budget.spent > Share.SEARCH_ENDS:  # Only a large gain is worth it now.
+        to_beat = max(
+            [to_beat, *(1.1 * outlooks[each].expected for each in tried & outlooks.keys())]
+        )
     if rate > to_beat and not near_enough:
         return _toward(history, target)
     saturated = max(_utilization(history).values(), default=0) >= _SATURATED_PERCENT
@@ -122,7 +135,8 @@ def _next(history: History, explores: bool) -> Settings | None:
     known = {each.but(prefetch_factor=2) for each in tried}
     untried = (each for each in outlooks if each.but(prefetch_factor=2) not in known)
     contenders = [each for each in untried if outlooks[each].hopeful > max(to_beat, GAIN * rate)]
-    if saturated or not (contenders and explores) or history.budget.spent > Share.EXPLORING_ENDS:
+    end = Share.SEARCH_ENDS if len(history.probes) > 1 else Share.EXPLORING_ENDS
+    if saturated or not (contenders and explores) or history.budget.spent > end:
         return None
     promise = {each: outlooks[each].expected + outlooks[each].hopeful for each in contenders}
     return _toward(history, max(promise, key=promise.__getitem__))

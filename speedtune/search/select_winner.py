@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from speedtune.errors import Unmeasurable, WorkloadError
@@ -18,6 +18,7 @@ from speedtune.search.sampler import shortcut
 from speedtune.settings import Settings
 
 _MOST_TRIALS = 10  # That the sampler picks.
+_ENOUGH_SAMPLES = 5000
 _OFTEN = 0.15  # Of the runs. Fewer crowded ones are corrected without a word.
 
 
@@ -59,18 +60,36 @@ def _search(runner: TrialRunner, explores: bool) -> None:
             break
 
 
-def _explore(runner: TrialRunner) -> tuple[list[Settings], Settings | None]:
+def _look_for_slow_samples(runner: TrialRunner) -> bool:
+    """One longer run, where the trials were quick and read too few samples to meet a rare one."""
+    history, budget = runner.history, runner.history.budget
+    runs = [
+        run for run in history.runs if run.settings.num_workers and history.is_viable(run.settings)
+    ]
+    if not runs or history.traits.warms_up:
+        return False
+    best, read = max(runs, key=history.pipeline.rate), sum(run.samples_read for run in history.runs)
+    rate, wanted = (
+        history.pipeline.rate(best),
+        min(_ENOUGH_SAMPLES, (history.traits.epoch_samples or math.inf) / 4),
+    )
+    spare = (Share.SEARCH_ENDS - budget.spent) * budget.seconds - history.seconds_for(best.settings)
+    seconds = min((wanted - read) / rate, Share.LONG_RUN * budget.seconds, spare)
+    return seconds * rate > read and bool(runner.run("search", best.settings, seconds))
+
+
+def _explore(runner: TrialRunner) -> tuple[dict[Settings, float], Settings | None]:
     """First the settings that leave training alone, and with the time left the other batchings.
 
     Returns the batchings that there was no time for, and a favourite that there was none for.
     """
     space, budget = runner.history.space, runner.history.budget
     home = space.baseline.batching
-    others = [each for each in space.batchings if each != home]
+    has_others = any(each != home for each in space.batchings)
     if runner.run("probe", home):
         if favourite := shortcut(runner.history):
-            return others, favourite
-        _search(runner, explores=not others)
+            return {}, favourite
+        _search(runner, explores=not has_others)
     elif runner.history.failures[home].fault != "batch":
         raise Unmeasurable(
             f"no batch came within the budget of {budget.seconds:g} s. Loading is that slow, or it "
@@ -82,8 +101,12 @@ def _explore(runner: TrialRunner) -> tuple[list[Settings], Settings | None]:
             "The step ran out of device memory at every batch size that it may use. "
             "Pass a smaller batch_size, or several to search."
         )
-    if others:
+    if has_others:
+        if favourite := shortcut(runner.history):
+            return skipped, favourite
         _search(runner, explores=True)
+    if _look_for_slow_samples(runner):
+        _search(runner, explores=False)
     return skipped, None
 
 
@@ -103,7 +126,7 @@ def _beyond_share(history: History) -> Settings | None:
     return more if is_open and pipeline.cpu_share(best) > 0.85 else None
 
 
-def _named(history: History, batchings: list[Settings]) -> str:
+def _named(history: History, batchings: Collection[Settings]) -> str:
     """The values that no probe had, or else the combinations."""
     parts = []
     for name in ("batch_size", "sampling"):
@@ -144,7 +167,10 @@ def select_winner(runner: TrialRunner) -> Selection:
     if any(probe.step_left_out for probe in history.probes.values()):
         gaps.append("had no room to read a whole batch, so the step was not timed")
     if skipped:
-        gaps.append(f"had no room to try {_named(history, skipped)}")
+        need = math.ceil(sum(skipped.values()))
+        gaps.append(
+            f"had no room to try {_named(history, skipped)}, which needs about {need} s more"
+        )
     unconfirmed = unproven(history, runs, winner)
     if unconfirmed and sum(map(history.seconds_for, runs)) > history.budget.left:
         rival, gain = unconfirmed

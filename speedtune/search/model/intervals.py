@@ -73,6 +73,6 @@ def speedup_of(pipeline: Pipeline, new: Sequence[Run], old: Sequence[Run]) -> Es
     if pipeline.traits.warms_up and new[-1].cold != old[-1].cold:
         return Estimate(_rate(pipeline, new) / _rate(pipeline, old), 1.0, 0.0)
     tails = _tail_error(pipeline, new) - _tail_error(pipeline, old)
-    drift = 0.01 + 0.02 * pipeline.cpu_share(new[-1]) + 0.015 * new[-1].estimated
+    drift = 0.01 + 0.02 * pipeline.cpu_dependence(new[-1]) + 0.015 * new[-1].estimated
     scatter = math.hypot(_scatter(pipeline, new), _scatter(pipeline, old))
     return Estimate(_rate(pipeline, new) / _rate(pipeline, old), scatter, math.hypot(drift, tails))

@@ -54,6 +54,21 @@ def _cpus(limits: Limits, runs: Sequence[Run]) -> float:
     return max(limits.cpus, min(limits.reachable_cpus, used * (1 + is_open)))
 
 
+def _pooling(probe: Probe, probes: Mapping[Settings, Probe]) -> float:
+    """A factor for the probe's load time. A sample costs much the same in any batch, so a small
+    difference from the other probes is mostly the noise of a short run."""
+    own = probe.run
+    runs = [
+        each.run
+        for each in probes.values()
+        if _is_ordered(each.run.settings) == _is_ordered(own.settings)
+    ]
+    seconds = sum(float(run.fetch_seconds.sum()) for run in runs)
+    samples = sum(len(run.fetch_seconds) * run.samples_per_batch for run in runs)
+    ratio = seconds / samples * own.samples_per_batch / float(own.fetch_seconds.mean())
+    return float(ratio**0.8) if 1 / 1.4 < ratio < 1.4 else 1.0
+
+
 class Pipeline:
     def __init__(
         self, probes: Mapping[Settings, Probe], runs: Sequence[Run], traits: Traits, limits: Limits
@@ -73,8 +88,10 @@ class Pipeline:
         parallel.sort(key=lambda run: run.settings.num_workers)
         self._counts = [math.log(run.settings.num_workers) for run in parallel]
         self._start_factors = [_startup(r) / self._start_guess(r.settings) for r in parallel]
-        self._cpu_factor, self._receive_factor, self._fetch_ceiling = 1.0, 1.0, dict[bool, float]()
-        self.congested_at = math.inf
+        self._cpu_factor, self._fetch_ceiling = 1.0, dict[bool, float]()
+        self._receive_factors = {False: 1.0, True: 1.0}  # By whether batches are pinned.
+        self.congested_at, self._wait_factor = math.inf, 1.0
+        self._pooling = {each: _pooling(probe, probes) for each, probe in probes.items()}
         if parallel:
             self._fit(parallel)
 
@@ -83,7 +100,18 @@ class Pipeline:
         self._cpu_factor = statistics.median(ratios)
         waits = [r.consume_seconds.mean() - self._step_seconds(r.settings).mean() for r in runs]
         receives = np.divide(waits, [self._caller_guess(run.settings) for run in runs])
-        self._receive_factor = min(max(0.05, float(min(receives))), 5.0)
+        for pinned in {run.settings.pin_memory for run in runs}:
+            least = receives[[run.settings.pin_memory == pinned for run in runs]].min()
+            self._receive_factors[pinned] = min(max(0.05, float(least)), 5.0)
+        factors = self._receive_factors  # Pinned batches take no longer to receive than others.
+        factors[True] = min(factors[True], 4 * factors[False])
+        # Workers time far more batches than a probe. The quickest run is the least congested.
+        waiting = [run for run in runs if 2 * run.cpu_seconds < run.fetch_seconds.mean()]
+        ratios = [
+            float(run.fetch_seconds.mean() / self.predict_run(run.settings).fetch_seconds.mean())
+            for run in waiting
+        ]
+        self._wait_factor = min(max(0.7, min(ratios, default=1.0)), 1.15)
         # Batches that take longer than the cores explain mean that something else is shared.
         expected = [self.predict_run(run.settings).fetch_seconds.mean() for run in runs]
         for run, fetch in zip(runs, expected, strict=True):
@@ -119,16 +147,17 @@ class Pipeline:
         probe = self.probes[settings.batching]
         size = probe.run.samples_per_batch
         workers, threads = settings.num_workers, settings.fetch_threads
-        alone = float(probe.run.fetch_seconds.mean())
-        cpu = probe.load_cpu_seconds
+        pooling = self._pooling[settings.batching]
+        alone = pooling * float(probe.run.fetch_seconds.mean())
+        cpu = pooling * probe.load_cpu_seconds
         wait = max(0.0, alone - cpu) * math.ceil(size / threads) / math.ceil(size)
         extra = _THREAD_SECONDS * size * (threads > 1)
         if workers:
             receive = self._receive_guess(settings)
             sharing = (1 + settings.pin_memory) * probe.batch_bytes / _SHARE_BYTES_PER_SECOND
             cpu = (cpu + extra + receive + sharing) * self._cpu_factor
-            fetch = _fetch_seconds(workers, cpu, wait, self.cpus)
-            in_caller = self._caller_guess(settings) * self._receive_factor
+            fetch = _fetch_seconds(workers, cpu, wait * self._wait_factor, self.cpus)
+            in_caller = self._caller_guess(settings) * self._receive_factors[settings.pin_memory]
             consume = self._step_seconds(settings) + max(0.0, in_caller - probe.queued_seconds)
             cpu += (receive + probe.step_cpu_seconds) * self._cpu_factor
         else:
@@ -141,7 +170,7 @@ class Pipeline:
         start = self._start_guess(settings) if workers else 0.0
         if workers and self._counts:
             start *= float(np.interp(math.log(workers), self._counts, self._start_factors))
-        spread = probe.run.fetch_seconds / alone
+        spread = pooling * probe.run.fetch_seconds / alone
         run = Run(settings, size, spread * fetch, consume, cpu, np.array([fetch]), start)
         return replace(run, stretches=probe.run.stretches) if probe.run.stretches else run
 
@@ -171,9 +200,21 @@ class Pipeline:
         return samples_per_second(run, tail, self.traits.epoch_samples, self.cpus, stalls)
 
     def cpu_share(self, run: Run) -> float:
-        """How much a run's pace hangs on the CPU, from 0 to 1. Such runs are the noisy ones."""
+        """How full the cores are that a run's processes can use, from 0 to 1."""
         cores = min(self.cpus, max(1, run.settings.num_workers))
         return min(1.0, run.cpu_seconds * self.rate(run, False) / run.samples_per_batch / cores)
+
+    def cpu_dependence(self, run: Run) -> float:
+        """How much a run's pace hangs on the CPU's speed, from 0 to 1. Such runs are noisy."""
+        share, workers = self.cpu_share(run), run.settings.num_workers
+        consume = float(run.consume_seconds.mean())
+        has_slack = run.fetch_seconds.mean() < 0.9 * workers * consume
+        if not has_slack or run.cpu_seconds > 0.7 * self.cpus * consume:
+            return share
+        in_step = self.probes[run.settings.batching].step_cpu_seconds + self._caller_guess(
+            run.settings
+        )
+        return min(share, 0.1 + in_step / consume)
 
     def noise(self, run: Run) -> float:
         """The expected scatter of the logarithm of this run's rate."""
@@ -184,7 +225,7 @@ class Pipeline:
             for part, share in ((run.fetch_seconds, workers), (run.consume_seconds, 1))
             if part.mean() > 0.7 * share * pace or not run.settings.num_workers
         )
-        return math.sqrt((0.01 + 0.06 * self.cpu_share(run)) ** 2 + min(sampling, 0.04))
+        return math.sqrt((0.01 + 0.06 * self.cpu_dependence(run)) ** 2 + min(sampling, 0.04))
 
     def trial_seconds(self, settings: Settings, window: float) -> float:
         """How long a trial of `settings` should take."""
