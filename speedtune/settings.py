@@ -24,7 +24,7 @@ class Setting:
     derived: bool = False  # speedtune works it out, so it is no argument.
     in_loader: bool = False  # DataLoader has an argument of this name.
     searched_by_default: bool = False  # Left out, it is "auto". `speedtune run` searches it too.
-    changes_training: bool = False  # Another value has to gain 5% more to win.
+    changes_training: bool = False  # Another value has to gain more to win.
     needs_workers: bool = False  # Without workers it has nothing to gain, so it is not varied.
     shapes_batches: bool = False  # Each value makes other batches, and gets its own probe.
     distance: float = 1.0  # How much less a measurement says after a doubling, or another value.

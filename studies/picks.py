@@ -15,18 +15,18 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 from unittest import mock
 
 import rivals
 from stopwatch import Record, epoch_rate
-from workloads import WORKLOADS, Workload
+from workloads import WORKLOADS, Flaky, Workload
 
 import speedtune
 from speedtune.search.sampler import candidates, cheapest_of_best
 
-SEEDS, RANDOM_SEEDS, REPEATS = 5, 2, 3
+SEEDS, RANDOM_SEEDS, REPEATS, FROM_BEST = 5, 2, 3, 4
 NEAR = 0.8  # Picks above this share of the grid's best are timed again, interleaved.
 
 
@@ -45,6 +45,9 @@ GRID = {
     "mixed": _cross([0, 1, 4, 8, 12, 16, 24, 32]),
     "photos_cnn": _cross([0, 1, 2, 3, 4]),
     "text": _cross([0, 1, 2, 4]),
+    "uneven": _cross([0, 1, 4, 8, 12, 16, 24]),
+    "flaky": _cross([0, 1, 4, 8, 10, 12, 16]),
+    "crowded": _cross([0, 1, 2, 3, 4, 8]),
 }
 
 
@@ -52,9 +55,12 @@ def name_of(pick: list[int]) -> str:
     return f"{pick[0]},{pick[1] if pick[0] else 2}"
 
 
-def _timed(method: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+def _timed(method: Callable[..., dict[str, Any]], workload: Workload, *arguments: Any) -> Any:
     start = time.perf_counter()
-    return {**method(*arguments), "seconds": time.perf_counter() - start}
+    # The rivals would end at a failed read, and so have no pick to judge.
+    is_spared = method is not tuned and isinstance(workload.dataset, Flaky)
+    with nullcontext() if is_spared else workload.trouble():
+        return {**method(workload, *arguments), "seconds": time.perf_counter() - start}
 
 
 def _tune(workload: Workload, own: tuple[int, int] = (0, 2), cache: bool = False) -> Any:
@@ -132,7 +138,7 @@ def measure(name: str) -> None:
         return statistics.harmonic_mean(record.under(f"{name}/repeats/{pick}").values())
 
     best = tuple(map(int, max(contenders, key=mean).split(",")))
-    for seed in range(2):
+    for seed in range(FROM_BEST):
         once(f"from best/{seed}", _timed, tuned, workload, best)
 
 

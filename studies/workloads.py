@@ -8,10 +8,13 @@ import multiprocessing
 import os
 import random
 import re
+import subprocess
+import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,7 +23,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, TensorDataset, get_worker_info
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, TensorDataset, get_worker_info
 from torchvision import datasets, transforms
 
 
@@ -31,12 +34,15 @@ class Workload:
     step: Callable[[Any], None] | None = None
     collate_fn: Callable[[list[Any]], Any] | None = None
     restore: list[Any] = field(default_factory=list)
+    shuffle: bool = True
+    # What goes on while any method tunes. The epochs that judge it run in peace.
+    trouble: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def loader(self, workers: int = 0, prefetch: int | None = None) -> DataLoader:
         return DataLoader(
             self.dataset,
             self.batch_size,
-            shuffle=True,
+            shuffle=self.shuffle,
             collate_fn=self.collate_fn,
             num_workers=workers,
             prefetch_factor=prefetch if workers else None,
@@ -97,6 +103,50 @@ class SlowOpen(Waits):
             burn(0.25)
             self.opened_in = os.getpid()
         time.sleep(seconds)
+
+
+class Flaky(Waits):
+    """While it is `stormy`, one read fails: the first after a few hundred have worked."""
+
+    def __init__(self, waits: list[float], shape: tuple[int, ...]) -> None:
+        super().__init__(waits, shape)
+        self.reads_left = multiprocessing.RawValue("i", 0)
+
+    def wait(self, seconds: float) -> None:
+        time.sleep(seconds)
+        if (left := self.reads_left.value) > 0:
+            self.reads_left.value = left - 1
+            if left == 1:
+                raise OSError("503 Slow Down")
+
+    @contextmanager
+    def stormy(self) -> Iterator[None]:
+        self.reads_left.value = random.SystemRandom().randrange(20, 2000)
+        try:
+            yield
+        finally:
+            self.reads_left.value = 0
+
+
+_NEIGHBOUR = """
+import os, time
+parent = os.getppid()
+while os.getppid() == parent:
+    sum(range(10_000)) if time.time() % {period} < {busy} else time.sleep(0.02)
+"""
+
+
+@contextmanager
+def busy_neighbours(count: int, period: float | None = None) -> Iterator[None]:
+    """Processes that each want a whole core, all the time or for half of each `period`."""
+    source = _NEIGHBOUR.format(period=period or 1, busy=period / 2 if period else 1)
+    processes = [subprocess.Popen([sys.executable, "-S", "-c", source]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
 
 
 def photo_folder(count: int = 3000) -> Path:
@@ -173,6 +223,24 @@ def mixed() -> Workload:
     return Workload(Waits([0.003] * 8_000, (64,), cpu=0.0005), 32)
 
 
+def uneven() -> Workload:
+    """Not shuffled, and the last tenth of the samples takes twenty times as long."""
+    parts = [Waits([0.00025] * 10_800, (64,)), Waits([0.005] * 1_200, (64,))]
+    return Workload(ConcatDataset(parts), 32, partial(device_step, 0.0003), shuffle=False)
+
+
+def flaky() -> Workload:
+    """Like `step_bound`, but one read fails during each tuning."""
+    dataset = Flaky([0.004] * 6_000, (64,))
+    return Workload(dataset, 32, partial(device_step, 0.0005), trouble=dataset.stormy)
+
+
+def crowded() -> Workload:
+    """CPU-bound, and tuned beside three busy processes for each core, which come and go."""
+    neighbours = partial(busy_neighbours, 3 * len(os.sched_getaffinity(0)), 4)
+    return Workload(Waits([0] * 4_000, (64,), cpu=0.002), 32, trouble=neighbours)
+
+
 def photos_cnn() -> Workload:
     """Real JPEGs into a real convolutional network, which shares the cores with the workers."""
     model = nn.Sequential(
@@ -228,5 +296,6 @@ WORKLOADS = {
     for make in (
         *(photos, remote, step_bound, stragglers, tensors),
         *(congested, slow_open, mixed, photos_cnn, text),
+        *(uneven, flaky, crowded),
     )
 }

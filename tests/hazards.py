@@ -277,3 +277,22 @@ class FillsOwnCache(Healthy):
         if index not in self.cache:
             self.cache[index] = _load(index)
         return self.cache[index]
+
+
+class FailsOnce(Healthy):
+    """One read fails: the `at`-th of some process, which is a worker or else not one."""
+
+    def __init__(self, folder: Path, in_worker: bool, at: int) -> None:
+        super().__init__()
+        self.marker, self.in_worker, self.at = folder / "failed", in_worker, at
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        _READS[os.getpid()] = count = _READS.get(os.getpid(), 0) + 1
+        is_due = count == self.at and bool(get_worker_info()) == self.in_worker
+        if is_due and not self.marker.exists():
+            self.marker.touch()
+            raise OSError("503 Slow Down")
+        return _load(index)
+
+
+_READS: dict[int, int] = {}

@@ -21,6 +21,8 @@ def _best(
     history: History, space: Space, winner: Settings, fitting: bool
 ) -> tuple[Settings, float]:
     """The cheapest of the best settings in `space`, and its gain over the winner."""
+    if history.budget.is_over:
+        return winner, 0.0
     probe, most = history.probes[winner.batching], math.inf
     load = probe.run.fetch_seconds.mean() + history.pipeline.tail(winner).mean_seconds(
         probe.run.samples_per_batch
@@ -102,6 +104,8 @@ def _top_rate(history: History, winner: Settings, probe: Probe, cpus: float) -> 
 
 
 def _what_if(history: History, winner: Settings, probe: Probe, cpus: float | None = None) -> float:
+    if history.budget.is_over:
+        return 0.0
     real, own_cpus = history.probes[winner.batching], history.pipeline.cpus
     changed = _top_rate(history, winner, probe, cpus or own_cpus)
     return changed / _top_rate(history, winner, real, own_cpus) - 1

@@ -83,7 +83,7 @@ def predicted_rates(
     winner, most = selection.winner, max(4, 2 * history.most_workers)
     counts = (count for count in history.space["num_workers"] if count <= most)
     others = (winner.but(num_workers=count) for count in counts)
-    usable = (each for each in others if not history.ruled_out(each))
+    usable = (each for each in others if not (history.ruled_out(each) or history.budget.is_over))
     return [(each.num_workers, min(ceiling, history.forecast.expected(each))) for each in usable]
 
 

@@ -81,7 +81,7 @@ class Neighbours:
         queued = run_queue_seconds(pid or "self")
         yield found
         waited = run_queue_seconds(pid or "self") - queued
-        found.waiting = min(0.99, waited / (time.perf_counter() - before[0]))
+        found.waiting = min(0.99, waited / (time.perf_counter() - float(before[0])))
         if taken := self._taken(before, pid):
             was_held_up = bool(pid) and found.waiting > _CROWDED
             self._are_known = self._are_known or was_held_up or self._stay_while_idle()

@@ -38,8 +38,13 @@ class Budget:
 
     @property
     def left(self) -> float:
-        """In seconds, less a reserve for cleaning up."""
-        return self.seconds - min(0.5, self.seconds / 20) - self.reserved - self.elapsed
+        """In seconds, less a reserve for the diagnosis and for cleaning up."""
+        return self.seconds - min(0.6, self.seconds / 6) - self.reserved - self.elapsed
+
+    @property
+    def is_over(self) -> bool:
+        """Whether there is no time left even to consult the model once more."""
+        return self.seconds - self.reserved - self.elapsed < min(0.25, self.seconds / 8)
 
     @property
     def spent(self) -> float:

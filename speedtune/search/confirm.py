@@ -12,8 +12,24 @@ from speedtune.search.sampler import GAIN, candidates, cheapest_of_best
 from speedtune.settings import Settings
 
 Runs = dict[Settings, list[Run]]
-_MOST_ROUNDS = 6
+_MOST_ROUNDS = 8
 _WORTH_ANOTHER_TRY = 1.25  # An unconfirmed gain below this is within the noise of a few runs.
+
+
+def _second_chance(history: History) -> list[Settings]:
+    """The best run with workers, if one noisy trial against one noisy probe may have sunk it."""
+    pipeline, baseline = history.pipeline, history.space.baseline
+    runs = (run for run in history.runs if run.settings.num_workers)
+    usable = [
+        run
+        for run in runs
+        if not history.space.changes(run.settings) and not history.ruled_out(run.settings)
+    ]
+    if not (best := max(usable, key=pipeline.rate, default=None)):
+        return []
+    hope = speedup_of(pipeline, [best], [history.probes[baseline.batching].run]).interval[1]
+    has_time = 2 * sum(map(history.seconds_for, (baseline, best.settings))) < history.budget.left
+    return [best.settings] if hope > GAIN and has_time else []
 
 
 def _finalists(history: History, shortcut: Settings | None) -> list[Settings]:
@@ -27,6 +43,8 @@ def _finalists(history: History, shortcut: Settings | None) -> list[Settings]:
             to_beat = GAIN * forecast.expected(chain[-1]) if chain else 0.0
             if found[best].expected > to_beat and best not in chain:
                 chain.append(best)
+    if chain == [baseline] and not baseline.num_workers:
+        chain += _second_chance(history)
     if len(chain) == 3 and sum(map(history.seconds_for, chain)) > history.budget.left:
         # A gain that can be confirmed is better than a larger one that can't.
         is_far_ahead = forecast.expected(chain[2]) > 1.15 * forecast.expected(chain[1])
@@ -58,7 +76,11 @@ def _racing(history: History, runs: Runs) -> list[Settings]:
 
     close = [each for each in runs if not is_far_behind(each)]
     for racing in ([each for each in runs if each in close or len(runs[each]) < 2], close):
-        if sum(map(history.seconds_for, racing)) <= history.budget.left:
+        # Without a first round there is no result, so that is worth the risk of being cut off.
+        if (
+            sum(map(history.seconds_for, racing)) * (1 if any(runs.values()) else 0.7)
+            <= history.budget.left
+        ):
             return racing
     return []
 

@@ -112,12 +112,22 @@ class History:
             return False
         return settings not in self.failures or self.failures[settings].fault == "time"
 
+    def _useful_workers(self, batching: Settings) -> float:
+        """Beside other jobs, workers beyond those that fill the cores gain only at their cost."""
+        probe = self.probes[batching]
+        if not any(run.crowding for run in (probe.run, *self.runs)):
+            return math.inf
+        slow = self.pipeline.tail(batching).mean_seconds(probe.run.samples_per_batch)
+        load = float(probe.run.fetch_seconds.mean()) + slow
+        return max(1, round(self.limits.cpus * load / max(probe.load_cpu_seconds, 1e-9)))
+
     def ladders(self) -> Iterator[list[Settings]]:
         """The probed part of the space, up to the first count with a worker for each batch."""
         samples, counts = self.traits.epoch_samples or math.inf, self.space["num_workers"]
         for batching in filter(self.probes.__contains__, self.space.batchings):
             batches = samples / self.probes[batching].run.samples_per_batch
-            most = min((count for count in counts if count >= batches), default=math.inf)
+            enough = min(batches, self._useful_workers(batching))
+            most = min((count for count in counts if count >= enough), default=math.inf)
             yield from (
                 each for each in self.space.ladders(batching) if each[0].num_workers <= most
             )

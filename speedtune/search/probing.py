@@ -79,11 +79,11 @@ def _imagined(history: History, batching: Settings) -> History:
 
 def _hope(history: History, batching: Settings, reserved: float) -> float:
     """The gain over the best so far, were `batching` to turn out well in the time left."""
-    imagined = _imagined(history, batching)
-    found = candidates(imagined, proven=max(history.space["num_workers"]), reserved=reserved)
-    own = (o.expected for settings, o in found.items() if settings.batching == batching)
-    others = (o.expected for settings, o in found.items() if settings.batching != batching)
-    return max(own, default=0.0) / max(others, default=1e-9)
+    most, alone = max(history.space["num_workers"]), replace(history.space, batchings=(batching,))
+    imagined = replace(_imagined(history, batching), space=alone)
+    own = max((o.expected for o in candidates(imagined, False, most, reserved).values()), default=0)
+    others = candidates(history, False, most, reserved) if own else {}
+    return own / max((outlook.expected for outlook in others.values()), default=1e-9)
 
 
 def probe_batchings(runner: TrialRunner) -> dict[Settings, float]:
@@ -106,6 +106,8 @@ def probe_batchings(runner: TrialRunner) -> dict[Settings, float]:
         return {}
     reserved = seconds_for_fallback(runner.history) if untried() else 0.0
     while costs := {each: _probe_seconds(runner.history, each) for each in untried()}:
+        if min(costs.values()) > budget.left:
+            break
         history, kinds = runner.history, {each.sampling for each in runner.history.probes}
         cheap = (b for b in costs if costs[b] <= _CHEAP_WINDOWS * budget.window)
         first = next((b for b in costs if b.sampling not in kinds), None) or next(cheap, None)
@@ -116,5 +118,7 @@ def probe_batchings(runner: TrialRunner) -> dict[Settings, float]:
         runner.run("probe", first)
     history = runner.history
     late = [b for b in by_nearness if b in history.failures and history.failures[b].fault == "time"]
-    missed = (each for each in untried() if _hope(history, each, -math.inf) > GAIN)
+    missed = (
+        each for each in untried() if budget.is_over or _hope(history, each, -math.inf) > GAIN
+    )
     return {each: 3 * _probe_seconds(history, each) + reserved for each in (*late, *missed)}

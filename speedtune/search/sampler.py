@@ -36,7 +36,8 @@ def candidates(
     tried = {run.settings for run in history.runs}
     baseline, worth = history.space.baseline, partial(_worth, history)
     reserved += history.seconds_for(baseline) if history.is_viable(baseline) else 0
-    left = history.budget.left - reserved
+    if (left := history.budget.left - reserved) < history.budget.window:
+        return {}
 
     def usable(ladder: list[Settings]) -> list[Settings]:
         first = ladder[0]

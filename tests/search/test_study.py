@@ -10,7 +10,7 @@ from wsgiref.simple_server import make_server
 import optuna
 import optuna_dashboard
 import pytest
-from helpers import FIXTURES
+from helpers import FIXTURES, codes
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from simulation import ROWS, WORLD, simulate
 from simulator import SimulatedBench, World
@@ -115,3 +115,18 @@ def test_the_winner_in_a_journal_of_format_version_1_is_tried_first(tmp_path):
     journal = shutil.copy(FIXTURES / "journal-v1.log", tmp_path)
     result = simulate(ROWS, collate_fn=speedtune.PadCollate(), step=0.01, storage=journal)
     assert (result.trials[1].num_workers, result.trials[1].prefetch_factor) == (2, 16)
+
+
+def test_a_storage_that_fails_in_mid_study_costs_only_its_copy(tmp_path):
+    journal = tmp_path / "study.log"
+
+    class Breaks(SimulatedBench):
+        def run(self, settings, *arguments):
+            if settings.num_workers and journal.is_file():
+                journal.unlink()
+                journal.mkdir()
+            return super().run(settings, *arguments)
+
+    result = simulate(bench=Breaks(WORLD, 0), storage=str(journal))
+    assert result.speedup > 2 and codes(result) == {"study-not-stored"}
+    assert len(result.study.trials) == len(result.trials)

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 import s3fs
@@ -78,14 +79,15 @@ def test_the_command_line_searches_threads_and_keeps_no_secret(proxy, capfd, tmp
     assert len(written) == 5 and "dummy-" not in "".join([out, err, *written])
 
 
-def test_transient_errors_are_retried_a_few_times(proxy):
-    images = speedtune.ImageFolder("s3://bucket/photos", shade_of)
-    proxy.faults, proxy.requests = ATTEMPTS - 1, 0
-    assert images[0] == (0, 0) and proxy.requests == ATTEMPTS
-    proxy.faults, proxy.requests = 100, 0
-    with pytest.raises(speedtune.SpeedtuneError, match=f"0000 x.PNG after {ATTEMPTS} attempts"):
+def test_throttling_is_waited_out_for_a_time(proxy, monkeypatch):
+    images, pauses = speedtune.ImageFolder("s3://bucket/photos", shade_of), []
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
+    proxy.faults, proxy.requests = ATTEMPTS + 3, 0
+    assert images[0] == (0, 0) and proxy.requests == ATTEMPTS + 4
+    proxy.faults, pauses[:] = 1000, []
+    with pytest.raises(speedtune.SpeedtuneError, match=r"0000 x.PNG after \d+ attempts"):
         images[0]
-    assert proxy.requests == ATTEMPTS
+    assert 20 <= sum(pauses) <= 24
 
 
 def test_what_is_missing_is_named(proxy, monkeypatch):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from hazards import Healthy
-from helpers import LIMITS, tune
+from helpers import LIMITS, codes, tune
 from simulation import ROWS, WORLD, Stalls, simulate
 from simulator import SimulatedBench
 
@@ -135,3 +135,10 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(own_cache, damage):
     (entry,) = own_cache.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
     assert not simulate(**FEW).cached and simulate(**FEW).cached
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_cache(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SPEEDTUNE_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    result = simulate(**FEW)
+    assert result.config.num_workers == 2 and codes(result) == {"not-cached"}

@@ -36,6 +36,8 @@ from speedtune.records.budget import Share
 from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
 from speedtune.settings import Settings
 
+_ENDING_SECONDS = 0.012  # Of CPU time, for a worker to exit.
+
 
 def _raised(error: Exception) -> TrialFailed:
     return TrialFailed("error", f"it raised where one reader does not ({last_line(error)})")
@@ -218,7 +220,8 @@ class LoaderBench:
         step_too_slow = runner.step is not None and not probe.trial_step_seconds
         if settings.num_workers:
             trial = partial(self._with_workers, settings, step_too_slow, seconds, rate)
-            return runner.compiling.run_clear(lambda: trial(left.deadline))
+            ending = _ENDING_SECONDS * settings.num_workers / self.limits.cpus
+            return runner.compiling.run_clear(lambda: trial(left.deadline - ending))
         if self._edits_dataset and self.survey.own.num_workers:
             reason = "collate_fn edits the dataset's own samples, so the next epoch would differ"
             raise TrialFailed("workers", reason)
@@ -299,5 +302,7 @@ class LoaderBench:
         read = [s for at, s in enumerate(slots) if at // workers < trace.counts[at % workers]]
         cpu = probe.step_cpu_seconds if step_too_slow else runner.given_cpu_seconds
         run = Stepped(added, cpu, Reading() if step_too_slow else run.gpu).added_to(run)
-        estimated = run.estimated or pace.stride > 1 or step_too_slow or runner.given_seconds > 0
+        estimated = (
+            crowding.taken > 0 or pace.stride > 1 or step_too_slow or runner.given_seconds > 0
+        )
         return replace(run, cold=survey.picker.mark_read(read), estimated=estimated)

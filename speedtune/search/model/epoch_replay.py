@@ -8,6 +8,7 @@ of a DataLoader's queue for a whole epoch, with slow samples at the rate pooled 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -55,19 +56,24 @@ def _replay(fetch: Seconds, consume: Seconds, prefetch: int) -> Seconds:
     return np.asarray(done.mean(axis=1))
 
 
+@lru_cache(maxsize=32)
+def _luck(cells: int) -> np.ndarray:
+    """Two shuffles, the same for every setting."""
+    return np.random.default_rng(0).permuted(
+        np.tile(np.arange(cells, dtype=np.int32), (2, 1)), axis=1
+    )
+
+
 def _queue_seconds(run: Run, tail: Tail, first: Seconds, batches: int) -> float:
     workers, prefetch = run.settings.num_workers, run.settings.prefetch_factor or 2
     rounds = min(math.ceil(batches / workers), max(48, 5 * prefetch))
     shape = (rounds, max(1, _CELLS // (rounds * workers)), workers)
-    rng = np.random.default_rng(0)  # The same luck for every setting.
-
-    def drawn(seconds: Seconds) -> Seconds:
-        return rng.permutation(np.resize(seconds, math.prod(shape))).reshape(shape)
-
-    fetch, consume = drawn(run.fetch_seconds), drawn(run.consume_seconds)
+    luck = _luck(math.prod(shape))
+    fetch = run.fetch_seconds[luck[0] % len(run.fetch_seconds)].reshape(shape)
+    consume = run.consume_seconds[luck[1] % len(run.consume_seconds)].reshape(shape)
     fetch[0] = np.resize(first, workers)
     if slow := round(min(tail.per_sample * run.samples_per_batch, 20) * fetch.size):
-        cells = rng.integers(fetch.size, size=slow)
+        cells = np.random.default_rng(0).integers(fetch.size, size=slow)
         np.add.at(fetch.reshape(-1), cells, np.resize(tail.seconds, slow))
     done = _replay(fetch, consume, prefetch).ravel()
     if batches <= len(done):
@@ -88,7 +94,7 @@ def _over_stretches(run: Run, tail: Tail, samples: int | None, cpus: float, stal
     if samples and run.settings != running:
         lead = max(0.0, run.first_fetch_seconds.mean() - run.fetch_seconds.mean())
         seconds += (run.overhead_seconds + lead) / samples
-    return 1 / seconds
+    return float(1 / seconds)
 
 
 def samples_per_second(

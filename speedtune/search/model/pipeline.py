@@ -76,6 +76,8 @@ class Pipeline:
         self.probes, self.traits = probes, traits
         everything = [*(probe.run for probe in probes.values()), *runs]
         self.cpus, self._all_runs = _cpus(limits, everything), runs
+        self._measured = everything  # Kept alive, so that their ids stay their own.
+        self._measured_rates: dict[int, float | None] = dict.fromkeys(map(id, everything))
         self._tails = {
             ordered: Tail.pooled(r for r in everything if _is_ordered(r.settings) == ordered)
             for ordered in (False, True)
@@ -196,8 +198,14 @@ class Pipeline:
 
     def rate(self, run: Run, stalls: bool = True, tail_factor: float = 1.0) -> float:
         """Samples per second over an epoch, for a real or an imagined run."""
+        is_kept = stalls and tail_factor == 1 and id(run) in self._measured_rates
+        if is_kept and (known := self._measured_rates[id(run)]):
+            return known
         tail = self.tail(run.settings).scaled(tail_factor)
-        return samples_per_second(run, tail, self.traits.epoch_samples, self.cpus, stalls)
+        rate = samples_per_second(run, tail, self.traits.epoch_samples, self.cpus, stalls)
+        if is_kept:
+            self._measured_rates[id(run)] = rate
+        return rate
 
     def cpu_share(self, run: Run) -> float:
         """How full the cores are that a run's processes can use, from 0 to 1."""

@@ -1,0 +1,72 @@
+"""Unshuffled data whose cost changes along the epoch."""
+
+import random
+import time
+
+import numpy as np
+import pytest
+from helpers import tune
+from torch.utils.data import ConcatDataset
+from workloads import Waits
+
+from speedtune.measure.bench.stretches import weighed
+from speedtune.measure.survey.order_costs import Look, find_costs
+from speedtune.records.measurements import Run
+from speedtune.search.model.epoch_replay import Tail, samples_per_second
+from speedtune.settings import Settings
+
+COUNT = 20_000
+SHAPES = {
+    "costly end": lambda slot: 0.005 if slot >= 18_000 else 0.0002,
+    "costly middle": lambda slot: 0.02 if 7_000 <= slot < 7_400 else 0.0005,
+    "sorted": lambda slot: 0.0001 + 0.01 * slot / COUNT,
+    "even": lambda slot: 0.001,
+}
+
+
+def costs_of(cost, seek=0.0):
+    return find_costs(lambda slot: Look(cost(slot), 0.0, seek), COUNT, [], 60)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_stretches_add_up_to_the_epoch(shape):
+    costs = costs_of(SHAPES[shape])
+    mean = np.mean([SHAPES[shape](slot) for slot in range(COUNT)])
+    assert costs.shares @ costs.seconds == pytest.approx(mean, rel=0.05)
+    assert (len(costs.seconds) == 1) == (shape == "even")
+
+
+def test_a_pause_of_the_machine_is_no_stretch():
+    rng = random.Random(0)
+    assert len(costs_of(lambda slot: 0.001 * (9 if rng.random() < 0.02 else 1)).seconds) == 1
+
+
+@pytest.mark.parametrize("readers", [1, 4, 7])
+def test_a_tour_meets_every_kind_early_and_no_batch_twice(readers):
+    costs = costs_of(SHAPES["costly middle"])
+    tour = costs.tour(16, readers, 10**6, 0.3)
+    assert sorted(tour) == list(range(COUNT // 16))
+    assert set(costs.kind_at(tour[: 3 * readers] * 16 + 8)) == {0, 1}
+
+
+def test_a_tour_stays_in_order_where_a_seek_is_costly():
+    assert set(np.diff(costs_of(SHAPES["even"], seek=0.05).tour(16, 1, 50, 0.3))) == {1}
+
+
+def test_the_queue_does_not_hide_a_costly_stretch():
+    costs, kinds = costs_of(SHAPES["costly end"]), np.array([1, 1, 0])
+    fetch, step = 16 * costs.seconds[kinds], np.array([0.005])
+    run = Run(Settings(2, batch_size=16), 16, fetch, step, 0.0, np.array([0.0032]))
+    rate = samples_per_second(weighed(run, costs, kinds, np.zeros(3)), Tail(0, step[:0]), COUNT, 2)
+    assert rate == pytest.approx(COUNT / (1125 * 0.005 + 125 * 0.04), rel=0.05)
+
+
+@pytest.mark.timed
+def test_joined_datasets_get_workers_for_their_costly_part():
+    joined = ConcatDataset([Waits([0.0002] * 4500, (1,)), Waits([0.01] * 500, (1,))])
+    result = tune(joined, 16, step=0.005, num_workers=[0, 4], budget=15)
+    start = time.perf_counter()
+    for _ in result.loader():
+        time.sleep(0.005)
+    assert result.config.num_workers == 4
+    assert result.samples_per_second == pytest.approx(5000 / (time.perf_counter() - start), rel=0.3)

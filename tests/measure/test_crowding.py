@@ -1,0 +1,52 @@
+"""Tuning beside other jobs."""
+
+import math
+import os
+import time
+
+import numpy as np
+import pytest
+from helpers import codes, tune, using
+from workloads import Waits, busy_neighbours
+
+from speedtune.machine import cgroups
+from speedtune.machine.limits import read_limits
+from speedtune.machine.neighbours import Neighbours
+from speedtune.measure.bench.idle_cores import without_queueing
+from speedtune.records.measurements import Run
+from speedtune.settings import Settings
+
+
+@pytest.mark.parametrize(("workers", "wait", "idle"), [(0, 0, 0.1), (12, 0, 0.6), (2, 0.5, 0.6)])
+def test_waiting_for_others_is_taken_out_and_sharing_with_our_own_is_not(workers, wait, idle):
+    cpu, queued = np.array([0.1]), np.array([0.8])
+    run = Run(Settings(workers), 1, cpu + queued + wait, np.zeros(1), 0.1)
+    assert without_queueing(run, queued, cpu, 2).fetch_seconds == pytest.approx([idle])
+
+
+def test_a_group_s_cpu_time_is_read_from_either_version(tmp_path):
+    (tmp_path / "cpuacct.usage").write_text("3000000000\n")
+    assert cgroups.cpu_seconds(tmp_path) == 3
+    (tmp_path / "cpu.stat").write_text("usage_usec 2000000\nuser_usec 1\n")
+    assert cgroups.cpu_seconds(tmp_path) == 2
+
+
+@pytest.mark.timed
+@pytest.mark.parametrize("period", [None, 1.5])
+def test_cpu_time_taken_from_others_is_no_gain_and_is_not_cached(period, own_cache):
+    cpus, cores = read_limits().cpus, len(os.sched_getaffinity(0))
+    dataset = Waits([0] * 20_000, (1,), cpu=0.002)
+    with using(neighbours=Neighbours), busy_neighbours(3 * cores, period):
+        result = tune(dataset, 16, shuffle=True, budget=12, limits=read_limits)
+    assert "cpu-busy" in codes(result) and result.diagnosis.verdict == "cpu"
+    assert result.config.num_workers <= 1.5 * math.ceil(cpus)
+    assert result.speedup_interval[0] <= cpus and not list(own_cache.iterdir())
+
+
+@pytest.mark.timed
+def test_our_own_work_is_no_neighbour():
+    with Neighbours(read_limits()).watch() as crowding:
+        end = time.perf_counter() + 0.5
+        while time.perf_counter() < end:
+            pass
+    assert not crowding.taken

@@ -1,0 +1,77 @@
+"""Hangs and passing errors, on real workers."""
+
+import os
+import threading
+from pathlib import Path
+
+import hazards
+import pytest
+import torch
+from helpers import codes, tune
+from torch.utils.data import DataLoader, get_worker_info
+
+pytestmark = pytest.mark.timed
+shows_system_calls = pytest.mark.skipif(
+    not Path("/proc/self/syscall").exists(), reason="needs Linux's /proc/PID/syscall"
+)
+
+
+@pytest.mark.parametrize(("in_worker", "at"), [(True, 20), (False, 3), (False, 120)])
+def test_a_read_that_fails_once_rules_nothing_out(tmp_path, own_cache, in_worker, at):
+    dataset = hazards.FailsOnce(tmp_path, in_worker, at)
+    result = tune(dataset, 16, shuffle=True, num_workers=[0, 4], budget=8)
+    assert dataset.marker.exists() and result.config.num_workers == 4
+    assert codes(result) == {"flaky-read"} and "503 Slow Down" in result.warnings[0]
+    assert not list(own_cache.iterdir())
+
+
+@shows_system_calls
+@pytest.mark.parametrize("only_workers", [False, True])
+def test_a_lock_held_at_fork_is_named_long_before_the_budget_ends(only_workers):
+    lock, caller = threading.Lock(), os.getpid()
+
+    def collate(samples):
+        if os.getpid() != caller and (get_worker_info() or not only_workers):
+            lock.acquire()
+        return torch.tensor(samples)
+
+    with lock:
+        result = tune(hazards.Healthy(), 16, shuffle=True, collate_fn=collate, budget=60)
+    assert result.config.num_workers == 0 and result.seconds < 20
+    (said,) = result.warnings
+    assert "hangs" in said and "forked" in said and "budget" not in said
+
+
+@shows_system_calls
+def test_waiting_for_a_slow_thread_is_no_hang():
+    def collate(samples):
+        timer = threading.Timer(2 * (not collate.waited), lambda: None)
+        timer.start(), timer.join()
+        collate.waited = True
+        return torch.tensor(samples)
+
+    collate.waited = False
+    result = tune(hazards.Healthy(), 16, collate_fn=collate, num_workers=0, budget=10)
+    assert result.samples_per_second and "not-measured" not in codes(result)
+
+
+class CarriesGradients(hazards.Healthy):
+    weight = torch.ones(2, requires_grad=True)
+
+    def __getitem__(self, index):
+        return self.weight * super().__getitem__(index)[1]
+
+
+@pytest.mark.parametrize("collate", [None, torch.stack, list])
+def test_samples_that_carry_gradients_cost_one_short_trial(collate):
+    result = tune(DataLoader(CarriesGradients(), 16, shuffle=True, collate_fn=collate), budget=60)
+    assert result.config.num_workers == 0 and result.seconds < 20
+    assert "carry gradients" in " ".join(result.warnings)
+    assert sum(bool(trial.failure) for trial in result.trials) == 1
+
+
+def test_where_nothing_is_measured_the_batch_size_stays():
+    loader = DataLoader(hazards.Healthy(), 64)
+    loader.inner = DataLoader([1])
+    result = tune(loader, batch_size=[16, 32])
+    assert "your settings stay" in result.warnings[0] and result.config.batch_size == 64
