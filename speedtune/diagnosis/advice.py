@@ -68,7 +68,7 @@ def from_limits(
 
 def from_opt_ins(history: History, winner: Settings, threads: tuple[int, ...]) -> list[Advice]:
     space, advice = history.space, []
-    later = "from the second epoch on; it changes the shuffle and freezes the dataset's attributes"
+    later = "from the second epoch on; it changes any shuffle and freezes the dataset's attributes"
     options = {
         "persistent_workers": ((True,), later),
         "in_order": ((False,), "but batches then come in an order that can't be reproduced"),

@@ -14,6 +14,7 @@ from speedtune.search.space import Space
 from speedtune.settings import Settings
 
 _PACE_HOLDS = 0.97  # The share of the winner's rate that a rank with fewer workers must keep.
+_TROUBLES = ("crowding", "flaky_read")
 _SIZES = ("batch_bytes", "shared_bytes", "pinned_bytes", "tensors", "seconds")
 
 
@@ -115,8 +116,9 @@ class DistributedBench:
             for rank, probe in zip(self.ranks, probes, strict=True):
                 rank.probes[batching] = probe
             slowest = max(probes, key=lambda p: p.run.fetch_seconds.mean() + p.step_seconds.mean())
+            run = replace(slowest.run, **_each_field(max, [p.run for p in probes], *_TROUBLES))
             sizes = _each_field(max, probes, *_SIZES)
-            self._probes[batching] = replace(slowest, **sizes)
+            self._probes[batching] = replace(slowest, run=run, **sizes)
         return self._probes[batching]
 
     def _rates(
@@ -130,7 +132,7 @@ class DistributedBench:
     def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
         rates = self._rates([settings] * len(self.ranks), seconds, rate, limit)
         runs = [rank.runs[-1] for rank in self.ranks]
-        most = _each_field(max, runs, "worker_memory_bytes", "crowding")
+        most = _each_field(max, runs, "worker_memory_bytes", *_TROUBLES)
         return replace(runs[rates.index(min(rates))], **most)
 
     def workers_by_rank(

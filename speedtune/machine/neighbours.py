@@ -16,6 +16,7 @@ from speedtune.machine.limits import Limits, own_seat
 
 _CROWDED = 0.2  # Of this job's CPUs.
 _IDLE_LOOK_SECONDS = 0.15
+_MEMORY_SECONDS = 6  # For jobs that come and go, which a look may miss.
 _ROUNDING_SECONDS = 0.005  # The system counts CPU time in ticks.
 
 
@@ -47,7 +48,7 @@ class Neighbours:
     def __init__(self, limits: Limits) -> None:
         self._limits, self._cores = limits, own_seat()[1]
         self._quota, self._group = cgroups.cpu_group(Path("/"))
-        self._are_known = False  # Whether other jobs have been seen for certain.
+        self._seen_at = -math.inf  # When other jobs were last seen for certain.
 
     def _clocks(self, pid: int | None) -> np.ndarray:
         """The time, and the CPU time of others on our cores and within our quota."""
@@ -74,6 +75,9 @@ class Neighbours:
         time.sleep(_IDLE_LOOK_SECONDS)
         return bool(self._taken(before, None))
 
+    def _are_known(self) -> bool:
+        return time.perf_counter() < self._seen_at + _MEMORY_SECONDS
+
     @contextmanager
     def watch(self, pid: int | None = None) -> Iterator[Crowding]:
         """Our own children end within the block, except `pid`, which then works alone."""
@@ -84,5 +88,6 @@ class Neighbours:
         found.waiting = min(0.99, waited / (time.perf_counter() - float(before[0])))
         if taken := self._taken(before, pid):
             was_held_up = bool(pid) and found.waiting > _CROWDED
-            self._are_known = self._are_known or was_held_up or self._stay_while_idle()
-            found.taken = taken * self._are_known
+            if was_held_up or (not self._are_known() and self._stay_while_idle()):
+                self._seen_at = time.perf_counter()
+            found.taken = taken if self._are_known() else 0.0

@@ -32,8 +32,9 @@ class Stretch(NamedTuple):
     """The part of an unshuffled epoch whose samples cost about the same."""
 
     share: float
-    fetch_factor: float  # Against the epoch's mean batch, as is the next.
+    fetch_factor: float  # Against the epoch's mean batch, as are the next two.
     extra_cpu_seconds: float
+    extra_receive_seconds: float
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,10 @@ class Run:
     load_cpu_seconds: float = 0.0  # Without workers: the part of `cpu_seconds` that loads.
     worker_memory_bytes: int = 0
     gpu: Reading = field(default_factory=Reading)
-    cold: bool = True  # Whether nearly all samples were being read for the first time.
+    cold: bool = True  # Whether most samples were being read for the first time.
     stretches: tuple[Stretch, ...] = ()  # Where costs change along the epoch.
     crowding: float = 0.0  # The share of the CPUs that other jobs took. The times leave that out.
+    flaky_read: str = ""  # The error of a read so far that worked when it was tried again.
     estimated: bool = False  # Whether a part was calculated rather than run.
 
 
@@ -100,7 +102,6 @@ class Traits:
     tensors_hold_descriptors: bool = True
     warms_up: bool = False  # Whether a second read of a sample is faster.
     gpu_shared: bool = False  # Whether another job keeps the GPU busy.
-    flaky_read: str = ""  # The error of a read that worked when it was tried again.
 
 
 class Bench(Protocol):

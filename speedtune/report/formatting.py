@@ -67,7 +67,7 @@ def headline(result: Outcome) -> list[Line]:
     label = "partly estimated, " * result.estimated + f"90% interval {low} to {high}"
     lines = [("Rate", f"{number(rate)} samples/s over an epoch ({label})")]
     if result.speedup == 1:
-        lines.append(("Speed-up", "none; nothing beat the baseline by more than noise"))
+        lines.append(("Speed-up", "none; no setting was shown to beat the baseline"))
     elif result.speedup and result.speedup_interval and old:
         low, high = (f"{bound:.2f}x" for bound in result.speedup_interval)
         gain = f"{result.speedup:.2f}x ({low} to {high}) on {number(old)} samples/s"

@@ -32,9 +32,13 @@ def _table(result: Outcome) -> Table:
     for heading in (*(HEADINGS[name] for name in names), "samples/s", "runs", *gpu):
         table.add_column(heading, justify="right", overflow="fold")
     table.add_column("")
+    reported = {"baseline": result.baseline_samples_per_second, "winner": result.samples_per_second}
     for settings, timed in groups.items():
-        rate = number(formatting.mean_rate(timed)) if timed else "-"
-        labels = formatting.roles(settings, result) + ["failed"] * (not timed)
+        roles = formatting.roles(settings, result)
+        stated = reported[roles[-1]] if roles else None  # It leaves out runs of another warmth.
+        rate = number(stated or formatting.mean_rate(timed)) if timed else "-"
+        own = [trial for trial in result.trials if trial.values() == settings.values()]
+        labels = roles + ["failed"] * bool(own[-1].failure)
         table.add_row(
             *(cell(getattr(settings, name)) for name in names),
             "~" * any(trial.estimated for trial in timed) + rate,

@@ -19,7 +19,9 @@ _WORTH_ANOTHER_TRY = 1.25  # An unconfirmed gain below this is within the noise 
 def _second_chance(history: History) -> list[Settings]:
     """The best run with workers, if one noisy trial against one noisy probe may have sunk it."""
     pipeline, baseline = history.pipeline, history.space.baseline
-    runs = (run for run in history.runs if run.settings.num_workers)
+    runs = (
+        run for run in history.runs if run.settings.num_workers and history.is_viable(run.settings)
+    )
     usable = [
         run
         for run in runs
@@ -50,6 +52,18 @@ def _finalists(history: History, shortcut: Settings | None) -> list[Settings]:
         is_far_ahead = forecast.expected(chain[2]) > 1.15 * forecast.expected(chain[1])
         chain.pop(1 if is_far_ahead and history.runs_of(chain[2]) else 2)
     return chain
+
+
+def _without_failed(history: History, runs: Runs) -> Runs:
+    """The next best takes a failed finalist's place, unless one like it is left."""
+    changes, baseline = history.space.changes, history.space.baseline
+    left = [s for s in runs if history.is_viable(s) and (s == baseline or not history.ruled_out(s))]
+    taken = {bool(changes(each)) for each in left if each != baseline}
+    left += [
+        s for s in _finalists(history, None) if s not in left and bool(changes(s)) not in taken
+    ]
+    left.sort(key=lambda each: (each != baseline, changes(each)))
+    return {settings: runs.get(settings, []) for settings in left}
 
 
 def _judge(pipeline: Pipeline, runs: Runs) -> tuple[Settings, bool]:
@@ -89,10 +103,11 @@ def unproven(history: History, runs: Runs, winner: Settings) -> tuple[Settings, 
     """A finalist that looks far faster than the winner but has not proved it, and its gain."""
     for settings, own in runs.items() if runs.get(winner) else ():
         seen = own or history.runs_of(settings)
+        gain = history.forecast.expected(settings) / history.forecast.expected(winner)
         if seen and (seen[-1].cold == runs[winner][-1].cold or not history.traits.warms_up):
             gain = speedup_of(history.pipeline, seen, runs[winner]).value
-            if gain > _WORTH_ANOTHER_TRY:
-                return settings, gain - 1
+        if gain > _WORTH_ANOTHER_TRY:
+            return settings, gain - 1
     return None
 
 
@@ -122,8 +137,8 @@ def confirm(runner: TrialRunner, shortcut: Settings | None) -> tuple[Settings, R
             if run := runner.run("confirm", settings):
                 runs[settings].append(run)
         history = runner.history
-        if not all(map(history.is_viable, runs)):  # The next best takes a failed one's place.
-            runs = {settings: runs.get(settings, []) for settings in _finalists(history, None)}
+        if not all(map(history.is_viable, runs)):
+            runs = _without_failed(history, runs)
         if not (alike := _equally_warm(history, runs)):
             break
         winner, clear = _judge(history.pipeline, alike)

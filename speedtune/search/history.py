@@ -71,14 +71,23 @@ class History:
             for each, by in self.overruns.items()
             if bool(each.num_workers) == bool(settings.num_workers)
         ]
-        overrun = self.overruns.get(settings) or statistics.median(alike or [1.0])
+        overrun = self.overruns.get(settings) or statistics.median(alike or [1 + 3 * self.crowding])
         return overrun * self.pipeline.trial_seconds(settings, self.window_for(settings))
+
+    @property
+    def crowding(self) -> float:
+        """The most that other jobs took from any run."""
+        runs = (*self.runs, *(probe.run for probe in self.probes.values()))
+        return max((run.crowding for run in runs), default=0.0)
 
     def with_run(self, run: Run, seconds: float) -> "History":
         """`seconds` is what its trial took."""
         after, settings = replace(self, runs=(*self.runs, run)), run.settings
         predicted = after.pipeline.trial_seconds(settings, self.window_for(settings))
-        overruns = {**self.overruns, settings: min(max(1.0, seconds / predicted), 2.0)}
+        overruns = {
+            **self.overruns,
+            settings: min(max(1.0, seconds / predicted), 5.0 if run.crowding else 2.0),
+        }
         return replace(after, overruns=overruns)
 
     @property
@@ -115,7 +124,7 @@ class History:
     def _useful_workers(self, batching: Settings) -> float:
         """Beside other jobs, workers beyond those that fill the cores gain only at their cost."""
         probe = self.probes[batching]
-        if not any(run.crowding for run in (probe.run, *self.runs)):
+        if not self.crowding:
             return math.inf
         slow = self.pipeline.tail(batching).mean_seconds(probe.run.samples_per_batch)
         load = float(probe.run.fetch_seconds.mean()) + slow

@@ -86,10 +86,25 @@ def _hope(history: History, batching: Settings, reserved: float) -> float:
     return own / max((outlook.expected for outlook in others.values()), default=1e-9)
 
 
+def untried_batchings(history: History) -> dict[Settings, float]:
+    """The promising ones that there was no time for, with the seconds that each would need."""
+
+    def was_missed(batching: Settings) -> bool:
+        if batching in history.failures:
+            return history.failures[batching].fault == "time"
+        if batching in history.probes or history.ruled_out(batching):
+            return False
+        return history.budget.is_over or _hope(history, batching, -math.inf) > GAIN
+
+    missed = list(filter(was_missed, history.space.batchings))
+    reserved = seconds_for_fallback(history) if missed else 0.0
+    return {each: 3 * _probe_seconds(history, each) + reserved for each in missed}
+
+
 def probe_batchings(runner: TrialRunner) -> dict[Settings, float]:
     """Probes each kind of batch at one size, then the other sizes that are cheap or promising.
 
-    Returns the promising ones that there was no time for, with the seconds that each would need.
+    Returns `untried_batchings`.
     """
     space, budget = runner.history.space, runner.history.budget
     size = _size(space.baseline)
@@ -116,9 +131,4 @@ def probe_batchings(runner: TrialRunner) -> dict[Settings, float]:
             if hopes[first := max(hopes, key=hopes.__getitem__)] < GAIN:
                 break
         runner.run("probe", first)
-    history = runner.history
-    late = [b for b in by_nearness if b in history.failures and history.failures[b].fault == "time"]
-    missed = (
-        each for each in untried() if budget.is_over or _hope(history, each, -math.inf) > GAIN
-    )
-    return {each: 3 * _probe_seconds(history, each) + reserved for each in (*late, *missed)}
+    return untried_batchings(runner.history)

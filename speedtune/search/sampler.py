@@ -94,17 +94,22 @@ def seconds_for_fallback(history: History) -> float:
     """For one more run of the best setting so far that leaves training alone, if it is a gain."""
     found = history.runs and candidates(history, True, history.most_workers)
     best = cheapest_of_best(history, found) if found else history.space.baseline
-    return history.seconds_for(best) * (best != history.space.baseline)
+    return history.seconds_for(best) if best != history.space.baseline else 0.0
 
 
 def shortcut(history: History) -> Settings | None:
     """The favourite, if it is far ahead of all that there is time to both search and confirm."""
     most, reserved = max(history.space["num_workers"]), seconds_for_fallback(history)
-    if not (once := candidates(history, proven=most, reserved=reserved)):
+    once = {  # Where starting the workers takes the time, that is too unsure to stake all on.
+        each: outlook
+        for each, outlook in candidates(history, proven=most, reserved=reserved).items()
+        if history.seconds_for(each) < 2 * history.seconds_for(each.but(num_workers=1))
+    }
+    if not once:
         return None
     favourite, baseline = cheapest_of_best(history, once), history.space.baseline
     step = _toward(history, favourite)
-    trials = (baseline, favourite, favourite, *[step] * (step != favourite))
+    trials = [favourite, favourite, *{step} - {favourite}, *filter(history.is_viable, [baseline])]
     if favourite == baseline or 1.1 * sum(map(history.seconds_for, trials)) < history.budget.left:
         return None
     searchable = candidates(history)

@@ -12,7 +12,7 @@ from speedtune.records.measurements import Run
 from speedtune.search.confirm import confirm, unproven
 from speedtune.search.history import History
 from speedtune.search.model.intervals import Estimate, disagreement, rate_of, speedup_of
-from speedtune.search.probing import probe_batchings
+from speedtune.search.probing import probe_batchings, untried_batchings
 from speedtune.search.runner import TrialRunner
 from speedtune.search.sampler import shortcut
 from speedtune.settings import Settings
@@ -88,7 +88,7 @@ def _explore(runner: TrialRunner) -> tuple[dict[Settings, float], Settings | Non
     has_others = any(each != home for each in space.batchings)
     if runner.run("probe", home):
         if favourite := shortcut(runner.history):
-            return {}, favourite
+            return untried_batchings(runner.history), favourite
         _search(runner, explores=not has_others)
     elif runner.history.failures[home].fault != "batch":
         raise Unmeasurable(
@@ -141,7 +141,7 @@ def _passing_warnings(history: History) -> Iterator[Notice]:
     if len(crowded := [run.crowding for run in runs if run.crowding]) >= _OFTEN * len(runs):
         yield warning("cpu-busy", percent=100 * statistics.mean(crowded))
     passed = (error for each, error in history.retried.items() if not history.ruled_out(each))
-    if error := history.traits.flaky_read or next(passed, None):
+    if error := max(run.flaky_read for run in runs) or next(passed, None):
         yield warning("flaky-read", error=error)
 
 
@@ -184,7 +184,7 @@ def select_winner(runner: TrialRunner) -> Selection:
     kept = winner == history.space.baseline
     # Running out of device memory, or of room for a queue, comes again. The rest may not.
     faults = {failure.fault for failure in history.failures.values()}
-    is_limited = bool(faults & {"workers", "any workers", "error", "peer"})
+    is_limited = bool(faults & {"workers", "any workers", "error", "peer"} or history.retried)
     erratic = [
         warning("erratic-runs", settings=each.describe(), low=ends[0], high=ends[1])
         for each, seen in runs.items()
@@ -198,6 +198,6 @@ def select_winner(runner: TrialRunner) -> Selection:
         baseline_runs=old,
         baseline_rate=rate_of(pipeline, old).value if own and old else None,
         speedup=speedup_of(pipeline, own, old) if own and old and not kept else None,
-        unsettled=bool(unconfirmed or erratic or is_limited),
+        unsettled=bool(unconfirmed or erratic or is_limited or any(r.crowding for r in own + old)),
         warnings=[*short, *erratic[:1], *_passing_warnings(history), *_failure_warnings(history)],
     )

@@ -113,6 +113,11 @@ def on_the_rates(request: Request, history: History, winner: Settings) -> list[s
         found.append("The epoch's length is unknown, so the rates leave start-up out.")
     elif probe and (batches := samples / probe.run.samples_per_batch) < 10:
         found.append(f"An epoch is only {batches:.1f} batches, so the rates are rough.")
+    if history.traits.warms_up and not all(run.cold for run in history.runs_of(winner)[-1:]):
+        found.append(
+            "Samples load faster once they have been read. The winner's rate is for such samples, "
+            "so a first epoch is slower, as are the early trials."
+        )
     if winner.persistent_workers:
         found.append("With persistent workers, the rate is that of the second epoch on.")
     return found

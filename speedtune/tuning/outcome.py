@@ -18,6 +18,7 @@ from speedtune.tuning import notes
 from speedtune.tuning.function_workload import FunctionWorkload
 from speedtune.tuning.loader_workload import LoaderWorkload
 from speedtune.tuning.request import Request
+from speedtune.tuning.result_cache import PASSING
 
 Workload = LoaderWorkload | FunctionWorkload
 _LOOK_SHARE = 0.04  # Of the time so far, for the profile.
@@ -102,4 +103,7 @@ def conclude(workload: Workload, runner: TrialRunner, selection: Selection) -> C
         trials=runner.trials(),
         notes=said,
     )
-    return Conclusion(outcome, warnings + limited, counts)
+    is_passing = any(each.code in PASSING for each in warnings + limited)
+    is_cut_short = any(each.code == "short-budget" for each in limited)  # Of more workers.
+    lasting = not (selection.unsettled or is_passing or is_cut_short)
+    return Conclusion(outcome, warnings + limited, counts, lasting)

@@ -15,7 +15,7 @@ from speedtune.search.model.resources import Need
 
 _VERSION = 4
 # With these warnings, a result says more about the moment than about the machine.
-PASSING = frozenset({"cpu-busy", "gpu-busy", "flaky-read", "limited", "unsettled-step"})
+PASSING = frozenset({"cpu-busy", "gpu-busy", "flaky-read", "limited"})
 _WAKE_SECONDS = 5e-4  # How much later a busy host may end each wait.
 
 

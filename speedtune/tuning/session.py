@@ -37,7 +37,7 @@ from speedtune.tuning.loader_workload import LoaderWorkload
 from speedtune.tuning.outcome import conclude
 from speedtune.tuning.request import Request
 from speedtune.tuning.result import Result
-from speedtune.tuning.result_cache import PASSING, ResultCache
+from speedtune.tuning.result_cache import ResultCache
 from speedtune.tuning.space_builder import safe_workers
 
 
@@ -187,8 +187,9 @@ class Session:
         confirmed = bool(probe) and any(t.phase == "confirm" and not t.failure for t in trials)
         self._study = study.finish(selection.winner, trials, confirmed)
         conclusion.warnings.extend(study.storage.warnings)
-        is_passing = any(each.code in PASSING for each in conclusion.warnings)
-        conclusion = replace(conclusion, lasting=not (selection.unsettled or is_passing))
+        conclusion = replace(
+            conclusion, lasting=conclusion.lasting and not step.compiling.unsettled
+        )
         if cache and confirmed and conclusion.lasting:
             kept = [each for each in conclusion.warnings if each not in study.storage.warnings]
             needed = runner.history.needs(selection.winner)

@@ -45,7 +45,9 @@ def test_cpu_time_taken_from_others_is_no_gain_and_is_not_cached(period, own_cac
 
 @pytest.mark.timed
 def test_our_own_work_is_no_neighbour():
-    with Neighbours(read_limits()).watch() as crowding:
+    neighbours = Neighbours(read_limits())
+    neighbours._stay_while_idle = lambda: True
+    with neighbours.watch() as crowding:
         end = time.perf_counter() + 0.5
         while time.perf_counter() < end:
             pass

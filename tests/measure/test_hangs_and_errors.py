@@ -8,7 +8,7 @@ import hazards
 import pytest
 import torch
 from helpers import codes, tune
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 pytestmark = pytest.mark.timed
 shows_system_calls = pytest.mark.skipif(
@@ -75,3 +75,29 @@ def test_where_nothing_is_measured_the_batch_size_stays():
     loader.inner = DataLoader([1])
     result = tune(loader, batch_size=[16, 32])
     assert "your settings stay" in result.warnings[0] and result.config.batch_size == 64
+
+
+def test_a_retry_does_not_hide_a_cache_that_the_first_try_filled(tmp_path):
+    class Keeps(hazards.FailsOnce):
+        def __getitem__(self, index):
+            if index not in self.kept:
+                self.kept[index] = super().__getitem__(index)
+            return self.kept[index]
+
+    dataset = Keeps(tmp_path, False, 30)
+    dataset.kept = {}
+    assert {"own-cache", "flaky-read"} <= codes(tune(dataset, 16, shuffle=True))
+
+
+@pytest.mark.parametrize("at", [3, 400])
+def test_a_stream_that_fails_once_is_tuned(tmp_path, at):
+    rows = hazards.FailsOnce(tmp_path, True, at)
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            info = get_worker_info()
+            start, step = (info.id, info.num_workers) if info else (0, 1)
+            return map(rows.__getitem__, range(start, 10**5, step))
+
+    result = tune(Stream(), 16, num_workers=[0, 2], budget=45)
+    assert rows.marker.exists() and result.config.num_workers == 2

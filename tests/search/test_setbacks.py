@@ -122,3 +122,41 @@ def test_workers_are_settled_before_any_other_batch_size_is_probed():
     _, runner = study(SimulatedBench(WAITS, 0), space_for(WAITS, DEFAULT, batchings))
     first_other = next(t.number for t in runner.trials() if t.batch_size != 32)
     assert any(trial.num_workers >= 8 for trial in runner.trials()[:first_other])
+
+
+def test_a_first_batch_size_that_runs_out_of_device_memory_leaves_the_others():
+    def script(settings, count):
+        if settings.batch_size == 64:
+            raise TrialFailed("batch", "out of device memory")
+
+    result = simulate(bench=Scripted(WORLD, script), batch_size=[64, 32, 16])
+    assert result.config.batch_size < 64 and result.config.num_workers
+
+
+def test_workers_that_turn_out_not_to_fit_cannot_win():
+    bench = Scripted(WAITS, lambda settings, count: {"worker_memory_bytes": 4 * 2**30})
+    assert select(bench, num_workers=(0, 4))[0].winner == DEFAULT
+
+
+def test_a_favourite_that_runs_out_of_time_is_named_and_leaves_the_study_unsettled():
+    def script(settings, count):
+        if settings.num_workers:
+            bench.now = 29.4
+            raise TrialFailed("time", "it was too slow to finish in its time")
+
+    bench = Scripted(World(2, 4000, wait=0.12), script)
+    selection, _ = select(bench)
+    assert selection.unsettled and "unconfirmed" in selection.warnings[0].text
+
+
+def test_a_late_failure_of_one_finalist_leaves_another_its_runs():
+    def script(settings, count):
+        if settings.batch_size == 128 and settings.num_workers and count == 2:
+            bench.now = 29.4
+            raise TrialFailed("workers", "a worker hung for 9 s")
+
+    bench = Scripted(World(16, 10**5, wait=0.002, step=1e-4, step_overhead=0.02), script)
+    sizes = (DEFAULT, DEFAULT.but(batch_size=128))
+    space = space_for(bench.world, DEFAULT, sizes, num_workers=(0, 8), prefetch_factor=(2,))
+    selection, runner = study(bench, space)
+    assert runner.history.failures and selection.winner == DEFAULT.but(num_workers=8)

@@ -128,7 +128,8 @@ class BatchTimer:
         """A batch that can't be pickled is dropped by a thread, and the caller would wait on."""
 
         def unsent(error: Exception, batch: Any) -> None:
-            self.log.workers["unsent"] = first_sentence(error).encode()[:200] or b"?"
+            if type(batch) is tuple and len(batch) == 2 and type(batch[0]) is int:  # DataLoader's.
+                self.log.workers["unsent"] = first_sentence(error).encode()[:200] or b"?"
 
         Queue._on_queue_feeder_error = staticmethod(unsent)  # type: ignore[attr-defined]
         self.install()

@@ -8,7 +8,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from speedtune.records.measurements import Run, Seconds
+from speedtune.measure.bench.merge_timings import SteadyBatches
+from speedtune.records.measurements import Probe, Run, Seconds
+
+
+def queued_seconds(run: Run, steady: SteadyBatches, probe: Probe) -> Seconds:
+    """What each batch waited for a core. A worker also waits for threads that nothing counts, so
+    where loading is CPU work, all is taken for that which the probe did not need too."""
+    alone = float(probe.run.fetch_seconds.mean()) / max(1e-9, probe.load_cpu_seconds)
+    if alone > 1.25 or not run.settings.num_workers:
+        return steady.queued_seconds
+    return np.asarray(
+        np.maximum(steady.queued_seconds, run.fetch_seconds - alone * steady.cpu_seconds)
+    )
+
+
+def with_idle_caller(run: Run, worker_cpu: float, step: float, step_cpu: float) -> Run:
+    """With the step as the probe timed it, and the CPU time of receiving. All are for one batch."""
+    receiving = max(1e-6, run.cpu_seconds - worker_cpu - step_cpu)
+    return replace(run, consume_seconds=np.minimum(run.consume_seconds, step + receiving))
 
 
 def without_queueing(run: Run, queued: Seconds, cpu_seconds: Seconds, cpus: float) -> Run:

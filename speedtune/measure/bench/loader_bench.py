@@ -18,7 +18,7 @@ from speedtune.machine.nvml import Reading
 from speedtune.measure.bench import no_workers
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import protect_held_samples
-from speedtune.measure.bench.idle_cores import without_queueing
+from speedtune.measure.bench.idle_cores import queued_seconds, with_idle_caller, without_queueing
 from speedtune.measure.bench.merge_timings import SteadyBatches, summarise
 from speedtune.measure.bench.pacer import Pacer
 from speedtune.measure.bench.step_bench import NO_STEP, StepBench
@@ -59,7 +59,7 @@ class LoaderBench:
         self.survey, self.traits, self.runner, self.limits = survey, traits, runner, limits
         self.unpinned: str | None = None  # A class in the batches that pinning skips.
         self.steps = StepBench(runner, survey, traits.epoch_samples, neighbours)
-        self._may_pin = may_pin
+        self._may_pin, self._stream_has_raised = may_pin, False
         self._probes: dict[Settings, Probe] = {}
         self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
         self._pacer = Pacer(survey, runner.step is not None)
@@ -92,14 +92,18 @@ class LoaderBench:
     ) -> Run:
         """`run` as it would go on idle cores, and over all of the order."""
         if crowding:
-            run = without_queueing(run, steady.queued_seconds, steady.cpu_seconds, self.limits.cpus)
+            probe, cpu = self._probes.get(run.settings.batching), steady.cpu_seconds
+            queued = queued_seconds(run, steady, probe) if probe else steady.queued_seconds
+            run = without_queueing(run, queued, cpu, self.limits.cpus)
         costs = self.survey.picker.costs_for(run.settings)
         if plan and costs and len(costs.seconds) > 1:
-            groups = (plan.slots[min(at, len(plan.slots) - 1)] for at in steady.numbers)
-            kinds = costs.kind_at([group[len(group) // 2] for group in groups])
-            run = weighed(run, costs, kinds, steady.cpu_seconds)
-        self.traits = replace(self.traits, flaky_read=self.survey.reader.flaky_read)
-        return replace(run, crowding=crowding)
+            planned = costs.kind_at([group[len(group) // 2] for group in plan.slots])
+            run = weighed(
+                run, steady._replace(receive_seconds=None) if crowding else steady, costs, planned
+            )
+        return replace(
+            run, crowding=crowding, flaky_read=max(self.survey.reader.passed, default="")
+        )
 
     def _load(
         self, settings: Settings, seconds: float, rate: float, keep: bool
@@ -107,10 +111,13 @@ class LoaderBench:
         """Loads in the child. The run that this returns has no step in it yet."""
         survey, pace = self.survey, self._pacer.pace(settings)
         plan = self._plan(settings, rate * pace.stride * seconds)
+        errors = len(survey.reader.passed)
         with self._neighbours.watch(survey.reader.pid) as crowding:
             loaded = survey.reader.call(
                 no_workers.load, settings, plan.batches if plan else None, pace, seconds, keep
             )
+        if plan and self.traits.warms_up and len(survey.reader.passed) > errors:
+            survey.picker.mark_read(plan.slots[: loaded.batches_read])  # By the first try.
         if loaded.on_device:
             raise survey.on_device("a batch")
         self.unpinned = self.unpinned or loaded.unpinned
@@ -220,7 +227,8 @@ class LoaderBench:
         step_too_slow = runner.step is not None and not probe.trial_step_seconds
         if settings.num_workers:
             trial = partial(self._with_workers, settings, step_too_slow, seconds, rate)
-            ending = _ENDING_SECONDS * settings.num_workers / self.limits.cpus
+            cpus = self.limits.cpus * max(0.2, 1 - probe.run.crowding)
+            ending = _ENDING_SECONDS * settings.num_workers / cpus
             return runner.compiling.run_clear(lambda: trial(left.deadline - ending))
         if self._edits_dataset and self.survey.own.num_workers:
             reason = "collate_fn edits the dataset's own samples, so the next epoch would differ"
@@ -280,6 +288,9 @@ class LoaderBench:
                 trace = run_with_workers(running, runner, take, seconds, step if real else 0.0)
         except LoaderRaised as error:
             if plan is None and "in DataLoader worker process" in str(error):
+                if not self._stream_has_raised:
+                    self._stream_has_raised = True
+                    raise TrialFailed("error", f"the stream raised {last_line(error)}") from None
                 raise WorkloadError(f"The stream raised an error:\n{error}") from None
             reach = 0 if settings.in_order else settings.num_workers
             near = slice(max(0, error.batch - reach), error.batch + reach + 1)
@@ -287,11 +298,10 @@ class LoaderBench:
             raise _raised(error) from None
 
         run, steady = summarise(settings, trace, log)
-        run = self._for_an_epoch(run, steady, plan, crowding.taken)
         if crowding.taken:
-            least = np.minimum(run.consume_seconds, step if real else runner.sleep_seconds)
-            consume = np.maximum(run.consume_seconds - trace.core_wait_seconds, least + 1e-6)
-            run = replace(run, consume_seconds=consume)
+            in_step = (step, probe.step_cpu_seconds) if real else (runner.sleep_seconds, 0.0)
+            run = with_idle_caller(run, float(steady.cpu_seconds.mean()), *in_step)
+        run = self._for_an_epoch(run, steady, plan, crowding.taken)
         added = np.array([survey.order.seconds_per_sample * size])
         if step_too_slow:
             added = np.array([step])

@@ -26,12 +26,17 @@ def _fetch_seconds(settings: Settings, trace: Trace, log: BatchLog) -> Seconds:
     return np.asarray(working + rows["skipped_seconds"])
 
 
+def _receive_seconds(settings: Settings, trace: Trace, log: BatchLog) -> Seconds:
+    """From when each batch was both ready and wanted."""
+    ready = log.batches["finish"].T[(np.arange(log.capacity) < trace.counts[:, None]).T]
+    ready = np.resize(ready if settings.in_order else np.sort(ready), len(trace.got))
+    return np.asarray(trace.got - np.minimum(trace.got, np.maximum(trace.asked, ready)))
+
+
 def _caller_side(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Seconds, float, Seconds]:
     """The time and the CPU time for a steady batch, and the first one's extra receive and step."""
-    asked, got, done = map(np.array, (trace.asked, trace.got, trace.done))
-    ready = log.batches["finish"].T[(np.arange(log.capacity) < trace.counts[:, None]).T]
-    ready = np.resize(ready if settings.in_order else np.sort(ready), len(got))
-    receive = got - np.minimum(got, np.maximum(asked, ready))  # Once it is ready and wanted.
+    got, done = np.array(trace.got), np.array(trace.done)
+    receive = _receive_seconds(settings, trace, log)
     step = done - got - trace.waited
     if len(got) == 1:
         return receive + step, 0.0, np.zeros(2)
@@ -61,6 +66,7 @@ class SteadyBatches(NamedTuple):
     numbers: Indices  # In the trial's plan.
     cpu_seconds: Seconds
     queued_seconds: Seconds
+    receive_seconds: Seconds | None = None  # The caller's, for every batch from the first on.
 
 
 def summarise(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Run, SteadyBatches]:
@@ -97,4 +103,5 @@ def summarise(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Run, Ste
         worker_memory_bytes=trace.worker_memory_bytes,
         gpu=trace.gpu,
     )
-    return run, SteadyBatches(numbers[steady], worker_cpu[steady], log.queued_seconds()[steady])
+    queued, receive = log.queued_seconds()[steady], _receive_seconds(settings, trace, log)
+    return run, SteadyBatches(numbers[steady], worker_cpu[steady], queued, receive)

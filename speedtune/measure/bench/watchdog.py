@@ -45,7 +45,7 @@ class WatchedWorkers:
     _hung_at: float = math.inf
     _stuck_at: float = math.inf  # When the watchdog steps in.
     _cut_off: bool = False  # Whether it did. The deaths after that are its own work.
-    _deadlocks: dict[int, DeadlockWatch] = field(default_factory=dict)  # Since the last batch.
+    _deadlocks: dict[int, DeadlockWatch] = field(default_factory=dict)  # By process.
 
     @contextmanager
     def running(self) -> Iterator[Iterator[Any]]:

@@ -11,7 +11,6 @@ import numpy as np
 import psutil
 
 from speedtune.errors import Unmeasurable, WorkloadError
-from speedtune.machine.neighbours import run_queue_seconds
 from speedtune.machine.nvml import Reading
 from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.step.runner import StepRunner
@@ -46,7 +45,6 @@ class Trace:
     cpu: list[tuple[float, float]] = field(default_factory=list)  # The CPU clock at the last two.
     arrived: list[int] = field(default_factory=list)  # Batches received by then, early ones too.
     queued_seconds: float = 0.0  # Device work that was still to do when the window closed.
-    core_wait_seconds: float = 0.0  # The caller's, for each batch.
     shutdown_seconds: float = 0.0
     worker_memory_bytes: int = 0
     gpu: Reading = field(default_factory=Reading)
@@ -92,13 +90,11 @@ def _window(
     if not advance():
         raise TrialFailed("workers", "its workers gave no batch")
     runner.device.synchronize()
-    waited = run_queue_seconds()
     opened = trace.done[0] = time.perf_counter()
     with runner.card.watch() as trace.gpu:
         while advance() and not _enough(trace, workers, opened + seconds):
             pass
         trace.counts = workers.log.counts
-        trace.core_wait_seconds = (run_queue_seconds() - waited) / max(1, len(trace.done) - 1)
         runner.device.synchronize()
         trace.queued_seconds = time.perf_counter() - trace.done[-1] if trace.step_seconds else 0.0
     with suppress(psutil.Error):

@@ -113,7 +113,7 @@ class Reader:
         self.deadline = deadline
         self.on_device: Unmeasurable | None = None  # What an accelerator's error would mean.
         self.retries = False  # Whether a call that the dataset fails is made once more.
-        self.flaky_read = ""  # The last error that this got past.
+        self.passed: list[str] = []  # The errors that this got past.
 
     @property
     def pid(self) -> int:
@@ -196,7 +196,7 @@ class Reader:
             self.submit(function, *args, **kwargs)
             try:
                 result = self.collect()
-            except (WorkloadError, TrialFailed):
+            except (WorkloadError, TrialFailed, Unmeasurable):
                 raise error from None
-            self.flaky_read = last_line(error)
+            self.passed.append(last_line(error))
         return result

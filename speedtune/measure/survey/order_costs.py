@@ -25,6 +25,7 @@ _FEWEST_PLACES, _ENOUGH_PLACES, _MOST_PLACES = 6, 16, 256
 FEWEST_READS = 2 * READS * _FEWEST_PLACES
 _ALIKE = 1.6  # Costs within this factor are of one kind.
 _NEGLIGIBLE_SECONDS = 5e-5
+_STRETCH_SECONDS = 0.15
 _SEEK_SHARE = 0.03  # Of a trial's time, what jumping from stretch to stretch may add.
 
 
@@ -34,6 +35,7 @@ class Look(NamedTuple):
     seconds: float  # For a sample, as is the next.
     cpu_seconds: float
     seek_seconds: float
+    unevenness: float = 1.0  # The slowest read here, against the fastest.
 
     @property
     def level(self) -> float:
@@ -48,7 +50,9 @@ def look_at(loader: Loader, keys: Sequence[Any]) -> Look:
         clocks.append((time.perf_counter(), time.thread_time()))
     took = np.diff(clocks, axis=0)
     seconds, cpu = np.median(took[1:] if len(took) > 1 else took, axis=0).tolist()
-    return Look(seconds, min(cpu, seconds), max(0.0, float(took[0, 0]) - seconds))
+    each = took[min(1, len(took) - 1) :, 0] + _NEGLIGIBLE_SECONDS
+    seek = max(0.0, float(took[0, 0]) - seconds)
+    return Look(seconds, min(cpu, seconds), seek, float(each.max() / each.min()))
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,9 @@ class OrderCosts:
         """
         total, lengths = int(self.ends[-1]) // size, np.diff(self.ends, prepend=0)
         between_seeks = self.seek_seconds / _SEEK_SHARE / float(self.shares @ self.seconds)
-        length = readers * max(1, math.ceil(between_seeks / size))
+        # Quick batches of one kind follow each other for long enough to fill the queue.
+        settled = min(8, int(_STRETCH_SECONDS / (size * self.seconds.max() + 1e-9)))
+        length = min(total, most, readers * max(1, settled, math.ceil(between_seeks / size)))
         kinds = [self.kinds[0], *np.argsort(-self.shares * self.seconds)]
         rounds = []
         for turn, kind in enumerate(kinds if len(self.seconds) > 1 else []):
@@ -122,17 +128,25 @@ def find_costs(
     most = min(_MOST_PLACES, max(_FEWEST_PLACES, count // (16 * READS)))
     places = [0, last, *hints, *(int(GOLDEN * n % 1 * last) for n in range(1, most - 1))]
     for slot in dict.fromkeys(min(each, last) for each in places):
-        if spent() > (0.6 if len(looks) < _ENOUGH_PLACES else 0.1):
+        if spent() > (
+            1 if len(looks) < _FEWEST_PLACES else 0.6 if len(looks) < _ENOUGH_PLACES else 0.1
+        ):
             break
         looks[slot] = look(slot)
     if len(looks) < _FEWEST_PLACES:
         return None
     # A few odd samples, or a pause of the machine, make no stretch.
-    usual = statistics.median_low(each.level for each in looks.values())
+    usual = sorted(looks.values(), key=lambda each: each.level)[(len(looks) - 1) // 2]
+
+    def unless_mixed(seen: Look) -> Look:
+        is_mixed = math.log(seen.unevenness, _ALIKE) > 0.7 * abs(seen.level - usual.level) > 0.7
+        return usual if is_mixed else seen
+
+    looks = {slot: unless_mixed(seen) for slot, seen in looks.items()}
     for slot in [slot for slot, kind in _kinds(looks).items() if kind]:
         if spent() < 0.8:
-            again = look(slot + READS if slot + READS <= last else max(0, slot - READS))
-            looks[slot] = min(looks[slot], again, key=lambda each: abs(each.level - usual))
+            again = unless_mixed(look(slot + READS if slot + READS <= last else slot - READS))
+            looks[slot] = min(looks[slot], again, key=lambda each: abs(each.level - usual.level))
     while spent() < 1:
         epoch = count * statistics.mean(each.seconds for each in looks.values())
         doubts = {
@@ -143,5 +157,5 @@ def find_costs(
         if max(doubts.values(), default=0) < 0.02 * epoch:
             break
         middle = max(doubts, key=doubts.__getitem__)
-        looks[middle] = look(middle)
+        looks[middle] = unless_mixed(look(middle))
     return _stretches(looks, count)

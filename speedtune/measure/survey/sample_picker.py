@@ -16,7 +16,6 @@ from speedtune.measure.survey.order_costs import GOLDEN, OrderCosts
 from speedtune.settings import BY_LENGTH, Settings
 
 _MOST_SAMPLES = 400_000  # In one plan, so that the tuner's cost doesn't grow with the dataset.
-_COLD = 0.9  # The share of a cold run's samples that nothing has read before.
 _REGROUPING = ("random", *BY_LENGTH)  # These put samples together wherever they lie in the order.
 
 
@@ -130,6 +129,8 @@ class SamplePicker:
 
     def _choose(self, rows: Indices, count: int, expected: int, least: int = 1) -> Indices:
         """Up to `count` of these rows of slots, and no fewer than `least` if there are as many."""
+        if self.costs and len(self.costs.seconds) > 1 and not self.warms_up:
+            return rows[:count]  # Every kind of stretch matters more than unread samples do.
         read = self._read[rows % len(self._read)].mean(axis=1) >= 0.5
         # Once unread samples run short, all later trials run warm, so that they stay comparable.
         self._only_warm |= self.warms_up and (~read).sum() < min(count, expected or count)
@@ -260,10 +261,10 @@ class SamplePicker:
         return 1 - real / max(1, sum(map(self._padded, groups)))
 
     def mark_read(self, groups: list[Indices]) -> bool:
-        """Returns whether nearly all of these were read for the first time."""
+        """Returns whether most of these were read for the first time."""
         if not groups:
             return True
         slots = np.concatenate(groups)
-        cold = bool(self._read[slots % len(self._read)].mean() <= 1 - _COLD)
+        cold = bool(self._read[slots % len(self._read)].mean() < 0.5)
         self._read[slots % len(self._read)] = True
         return cold

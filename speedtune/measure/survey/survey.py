@@ -4,7 +4,7 @@ import itertools
 import multiprocessing
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from torch.multiprocessing import get_sharing_strategy
 
 from speedtune._compat.dataloader import Loader
-from speedtune.errors import Unmeasurable, UsageError, WorkloadError
+from speedtune.errors import Unmeasurable, UsageError, WorkloadError, last_line
 from speedtune.loading.build import is_stream, why_fixed
 from speedtune.machine.device import accelerator_is_started
 from speedtune.machine.limits import Limits
@@ -92,18 +92,19 @@ class Survey:
         state = self.loader, self.own, self.shared
         checks = WorkerChecks(*state, seen, keys, self.reader, self.new_reader, self.findings)
         if self.method == "fork":
-            checks.handles()
+            self._twice_if_need_be(checks.handles)
         use = self.use
         if is_stream(self.loader):
             count = why_count_matters(self.loader, use.in_script and self.own.num_workers <= 1)
             if count and not use.workers_are_searched and not self.loader.drop_last:
                 count = None
-            checks.stream(Share.STREAM_CHECK * self.budget.seconds, samples is not None, count)
+            seconds = Share.STREAM_CHECK * self.budget.seconds
+            self._twice_if_need_be(lambda: checks.stream(seconds, samples is not None, count))
         checks.generators()
         if use.workers_are_searched:
             if self.loader.worker_init_fn and not use.had_workers:
                 checks.worker_init()
-            checks.carried_state()
+            self._twice_if_need_be(checks.carried_state)
             if not (use.in_script or is_stream(self.loader)):
                 checks.sampler()
         self.picker.warms_up = checks.repeats(samples, limits.memory_bytes, may_persist)
@@ -135,6 +136,14 @@ class Survey:
             warms_up=self.picker.warms_up,
         )
 
+    def _twice_if_need_be(self, check: Callable[[], None]) -> None:
+        """For checks that start children of their own, in which a read may fail once."""
+        try:
+            check()
+        except WorkloadError as error:
+            check()
+            self.reader.passed.append(last_line(error))
+
     def _start(self) -> None:
         if reason := why_fixed(self.loader):
             raise Unmeasurable(reason)
@@ -143,6 +152,9 @@ class Survey:
         self.shared = find_shared_state(self.loader)
         forks = self.method == "fork"
         self.inherited = descriptors.inherited(self.shared.connections) if forks else {}
+        self._start_reader()
+
+    def _start_reader(self) -> None:
         self.reader = self._stack.enter_context(self.new_reader())
         self.reader.retries = not self.shared.connections  # Those fail once, and connect anew.
         self._device_was_started = self.reader.call(_device_is_started)
@@ -176,7 +188,17 @@ class Survey:
     def _sample_costs(self, seconds: float, most: int) -> tuple[SampleCosts, Sequence[Any]]:
         keys, slots = self.fresh_keys(most)
         at_most = Share.SLOWEST_LOOK * self.budget.seconds
-        seen = self.reader.call(time_samples, keys, seconds, at_most, list(self.inherited))
+        arguments, first = (keys, seconds, at_most, list(self.inherited)), self.reader
+        first.submit(time_samples, *arguments)
+        try:
+            seen = first.collect()
+        except WorkloadError as error:
+            if not first.retries:
+                raise
+            self._start_reader()  # What the first reads changed is evidence, so it starts anew.
+            self.reader.submit(time_samples, *arguments)
+            seen = self.reader.collect()
+            self.reader.passed += [*first.passed, last_line(error)]
         if slots is not None:
             self.picker.mark_read([slots[: len(seen.seconds)]])
         return seen, keys[: len(seen.seconds)]
@@ -205,7 +227,7 @@ class Survey:
 
     def _order_costs(self) -> OrderCosts | None:
         picker, seconds = self.picker, Share.ORDER_LOOK * self.budget.seconds
-        if self.seen.typical_seconds * FEWEST_READS > seconds or picker.count < FEWEST_READS:
+        if self.seen.typical_seconds * READS > seconds / 4 or picker.count < FEWEST_READS:
             return None
         has_batches = self.own.batch_size is None and self.loader.batch_sampler is not None
 
@@ -224,10 +246,12 @@ class Survey:
 
     @property
     def sample_seconds(self) -> float:
-        """What a typical sample takes, in the costliest stretch of the order."""
+        """What a typical sample takes, in the costliest stretch of the order that matters."""
         costs = self.picker.costs
-        is_uneven = costs and len(costs.seconds) > 1
-        return float(costs.seconds[-1]) if costs and is_uneven else self.seen.typical_seconds
+        if not costs or len(costs.seconds) == 1:
+            return self.seen.typical_seconds
+        spent = costs.shares * costs.seconds
+        return float(costs.seconds[spent > 0.05 * spent.sum()].max())
 
     def lengths_vary(self) -> bool:
         return statistics.pstdev(self.seen.lengths) > 0.1 * statistics.mean(self.seen.lengths)

@@ -86,9 +86,10 @@ def _queue_seconds(run: Run, tail: Tail, first: Seconds, batches: int) -> float:
 def _over_stretches(run: Run, tail: Tail, samples: int | None, cpus: float, stalls: bool) -> float:
     """Each kind of stretch is replayed as an epoch of its own, with workers that are running."""
     running, seconds = run.settings.but(persistent_workers=True), 0.0
-    for share, factor, extra_cpu in run.stretches:
+    for share, factor, extra_cpu, extra_receive in run.stretches:
         fetch, cpu = run.fetch_seconds * factor, max(0.0, run.cpu_seconds + extra_cpu)
         part = replace(run, settings=running, fetch_seconds=fetch, cpu_seconds=cpu, stretches=())
+        part = replace(part, consume_seconds=np.maximum(1e-9, run.consume_seconds + extra_receive))
         count = samples and math.ceil(share * samples)
         seconds += share / samples_per_second(part, tail, count, cpus, stalls)
     if samples and run.settings != running:

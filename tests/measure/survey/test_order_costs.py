@@ -9,6 +9,7 @@ from helpers import tune
 from torch.utils.data import ConcatDataset
 from workloads import Waits
 
+from speedtune.measure.bench.merge_timings import SteadyBatches
 from speedtune.measure.bench.stretches import weighed
 from speedtune.measure.survey.order_costs import Look, find_costs
 from speedtune.records.measurements import Run
@@ -57,7 +58,10 @@ def test_the_queue_does_not_hide_a_costly_stretch():
     costs, kinds = costs_of(SHAPES["costly end"]), np.array([1, 1, 0])
     fetch, step = 16 * costs.seconds[kinds], np.array([0.005])
     run = Run(Settings(2, batch_size=16), 16, fetch, step, 0.0, np.array([0.0032]))
-    rate = samples_per_second(weighed(run, costs, kinds, np.zeros(3)), Tail(0, step[:0]), COUNT, 2)
+    steady = SteadyBatches(np.arange(1, 4), np.zeros(3), np.zeros(3))
+    rate = samples_per_second(
+        weighed(run, steady, costs, np.append(0, kinds)), Tail(0, step[:0]), COUNT, 2
+    )
     assert rate == pytest.approx(COUNT / (1125 * 0.005 + 125 * 0.04), rel=0.05)
 
 
@@ -70,3 +74,13 @@ def test_joined_datasets_get_workers_for_their_costly_part():
         time.sleep(0.005)
     assert result.config.num_workers == 4
     assert result.samples_per_second == pytest.approx(5000 / (time.perf_counter() - start), rel=0.3)
+
+
+def test_costs_that_vary_at_random_make_no_stretches():
+    rng = random.Random(0)
+
+    def look(slot):
+        reads = sorted(0.02 if rng.random() < 0.25 else 0.001 for _ in range(3))
+        return Look(reads[1], 0.0, 0.0, reads[2] / reads[0])
+
+    assert len(find_costs(look, COUNT, [], 60).seconds) == 1
