@@ -7,6 +7,7 @@ Each case runs in its own process. A run resumes from results/advice.jsonl.
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -117,7 +118,11 @@ def stragglers_in_any_order() -> dict[str, Any]:
     work.dataset.waits[:] = [
         2.0 if wait > 0.1 and n % 4 == 0 else 0.001 for n, wait in enumerate(work.dataset.waits)
     ]
-    return opened("in_order", work, in_order=False)
+    result = tune(work)
+    tips = (tip.text for tip in result.diagnosis.advice if tip.kind == "in_order")
+    queue = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", next(tips, ""))}
+    loaders = result.loader(), result.config.loader(work.dataset, in_order=False, **queue)
+    return compare("in_order", result, *(partial(epoch_rate, each, work.step) for each in loaders))
 
 
 CASES = {

@@ -95,7 +95,7 @@ def model_alone(workload: Workload) -> dict[str, Any]:
         found.update(pick=_pick(best), claimed=runner.history.forecast.expected(best))
         raise StopIteration
 
-    with mock.patch("speedtune.search.select_winner._search", stop), suppress(StopIteration):
+    with mock.patch("speedtune.search.explore._search", stop), suppress(StopIteration):
         _tune(workload)
     return found
 

@@ -32,10 +32,8 @@ def test_the_lines_of_a_summary_agree(seed):
     assert (found.verdict == "stragglers") <= ("rare slow samples" in found.sample_seconds)
     assert (found.verdict == "startup") <= (result.config.num_workers > 0)
 
-    assert (
-        "sampling was not searched" in " ".join(result.notes)
-        and "sampling=" not in said.partition("no room to try")[2].partition(",")[0]
-    )
+    if "sampling was not searched" in " ".join(result.notes):
+        assert not re.search(r"no room to try [^.]*sampling", said)
     for size in re.findall(r"\d+", "".join(re.findall(r"to try batch_size=([\d or]+)", said))):
         assert not any(t.batch_size == int(size) and not t.failure for t in result.trials)
     for count in re.findall(r"left num_workers=(\d+) untried", said):

@@ -95,12 +95,10 @@ class LoaderBench:
             probe, cpu = self._probes.get(run.settings.batching), steady.cpu_seconds
             queued = queued_seconds(run, steady, probe) if probe else steady.queued_seconds
             run = without_queueing(run, queued, cpu, self.limits.cpus)
-        costs = self.survey.picker.costs_for(run.settings)
-        if plan and costs and len(costs.seconds) > 1:
+        if plan and (costs := self.survey.picker.uneven_costs(run.settings)):
             planned = costs.kind_at([group[len(group) // 2] for group in plan.slots])
-            run = weighed(
-                run, steady._replace(receive_seconds=None) if crowding else steady, costs, planned
-            )
+            steady = steady._replace(extra_receive_seconds=None) if crowding else steady
+            run = weighed(run, steady, costs, planned)
         return replace(
             run, crowding=crowding, flaky_read=max(self.survey.reader.passed, default="")
         )
@@ -297,7 +295,7 @@ class LoaderBench:
             survey.reader.call(raise_if_batch_fails, plan.batches[near] if plan else [])
             raise _raised(error) from None
 
-        run, steady = summarise(settings, trace, log)
+        run, steady = summarise(settings, trace, log, not survey.picker.uneven_costs(settings))
         if crowding.taken:
             in_step = (step, probe.step_cpu_seconds) if real else (runner.sleep_seconds, 0.0)
             run = with_idle_caller(run, float(steady.cpu_seconds.mean()), *in_step)

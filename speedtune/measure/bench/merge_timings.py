@@ -33,13 +33,19 @@ def _receive_seconds(settings: Settings, trace: Trace, log: BatchLog) -> Seconds
     return np.asarray(trace.got - np.minimum(trace.got, np.maximum(trace.asked, ready)))
 
 
-def _caller_side(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Seconds, float, Seconds]:
-    """The time and the CPU time for a steady batch, and the first one's extra receive and step."""
+class _CallerSide(NamedTuple):
+    consume_seconds: Seconds  # For a steady batch, as is the next.
+    cpu_seconds: float
+    extra_receive_seconds: Seconds  # Of each batch, against a steady one.
+    first_step_extra_seconds: float
+
+
+def _caller_side(settings: Settings, trace: Trace, log: BatchLog) -> _CallerSide:
     got, done = np.array(trace.got), np.array(trace.done)
     receive = _receive_seconds(settings, trace, log)
     step = done - got - trace.waited
     if len(got) == 1:
-        return receive + step, 0.0, np.zeros(2)
+        return _CallerSide(receive + step, 0.0, np.zeros(1), 0.0)
 
     # A worker's first transfer is a slow one. Batches that come early are received on the way to
     # the one that is due, so receiving is shared out over all that arrived.
@@ -56,8 +62,9 @@ def _caller_side(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Secon
         # Where the host ran ahead, its own times say nothing of how steps vary.
         is_ahead = hidden > 0.1 * consume.mean()
         consume = np.full_like(consume, consume.mean() + hidden) if is_ahead else consume + hidden
-    extra = np.maximum(0.0, [receive[0] - each, step[0] - (consume.mean() - each)])
-    return consume, float(cpu + (cpu_done - cpu_got)[1:].mean()), extra
+    cpu += (cpu_done - cpu_got)[1:].mean()
+    late_step = max(0.0, step[0] - (consume.mean() - each))
+    return _CallerSide(consume, float(cpu), receive - each, late_step)
 
 
 class SteadyBatches(NamedTuple):
@@ -66,16 +73,20 @@ class SteadyBatches(NamedTuple):
     numbers: Indices  # In the trial's plan.
     cpu_seconds: Seconds
     queued_seconds: Seconds
-    receive_seconds: Seconds | None = None  # The caller's, for every batch from the first on.
+    extra_receive_seconds: Seconds | None = None  # For every batch from the first on.
 
 
-def summarise(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Run, SteadyBatches]:
+def summarise(
+    settings: Settings, trace: Trace, log: BatchLog, is_even: bool = True
+) -> tuple[Run, SteadyBatches]:
+    """Unless the order `is_even`, a round of batches may be slow for what it holds."""
     rows, counts, rounds = log.batches, trace.counts, np.arange(log.capacity)
     fetch = _fetch_seconds(settings, trace, log)
 
     # A worker's second batch still overlaps its first transfer, so it is start-up if there is more.
     skip = np.broadcast_to(trace.skip, counts.shape)[:, None]
-    skip = np.maximum(skip, 2) if (counts[:, None] > np.maximum(skip, 2)).all() else skip
+    if is_even and (counts[:, None] > np.maximum(skip, 2)).all():
+        skip = np.maximum(skip, 2)
     # Whole rounds only: the batches that happen to be finished early are the quick ones.
     whole = (rounds >= skip) & (rounds - skip < (counts[:, None] - skip).min())
     finished = rounds < counts[:, None]
@@ -84,10 +95,10 @@ def summarise(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Run, Ste
     warming = finished & (rounds > 0) & (rounds < skip)
     first = fetch[counts > 0, 0] + max(0.0, (fetch[warming] - usual).sum() / len(counts))
 
-    consume, caller_cpu, (late_receive, late_step) = _caller_side(settings, trace, log)
+    consume, caller_cpu, receive, late_step = _caller_side(settings, trace, log)
     worker_cpu = np.diff(rows["cpu_clock"], prepend=0.0) + rows["skipped_cpu_seconds"]
     # Workers go on through their queues while the caller is late.
-    late = late_step + max(0.0, late_receive - usual * ((settings.prefetch_factor or 2) - 1))
+    late = late_step + max(0.0, receive[0] - usual * ((settings.prefetch_factor or 2) - 1))
     samples_read, slow_seconds = log.slow_samples()
     numbers = rounds * len(counts) + np.arange(len(counts))[:, None]
     run = Run(
@@ -103,5 +114,5 @@ def summarise(settings: Settings, trace: Trace, log: BatchLog) -> tuple[Run, Ste
         worker_memory_bytes=trace.worker_memory_bytes,
         gpu=trace.gpu,
     )
-    queued, receive = log.queued_seconds()[steady], _receive_seconds(settings, trace, log)
+    queued = log.queued_seconds()[steady]
     return run, SteadyBatches(numbers[steady], worker_cpu[steady], queued, receive)

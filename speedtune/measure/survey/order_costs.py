@@ -72,17 +72,19 @@ class OrderCosts:
     def kind_at(self, slots: Any) -> Indices:
         return np.asarray(self.kinds[np.searchsorted(self.ends, slots, side="right")])
 
-    def tour(self, size: int, readers: int, most: int, start: float) -> Indices:
+    def tour(self, size: int, readers: int, most: int, start: float, each: int = 1) -> Indices:
         """The numbers of up to `most` batches of `size` slots, in rounds from all over the order.
 
         The first round is of the kind that an epoch starts with. Then each kind has a round, the
         one that takes most of the epoch first, and the rest are spread evenly from `start` on.
+        A slot holds `each` samples.
         """
         total, lengths = int(self.ends[-1]) // size, np.diff(self.ends, prepend=0)
         between_seeks = self.seek_seconds / _SEEK_SHARE / float(self.shares @ self.seconds)
         # Quick batches of one kind follow each other for long enough to fill the queue.
-        settled = min(8, int(_STRETCH_SECONDS / (size * self.seconds.max() + 1e-9)))
-        length = min(total, most, readers * max(1, settled, math.ceil(between_seeks / size)))
+        settled = min(8, int(_STRETCH_SECONDS / (size * each * self.seconds.max() + 1e-9)))
+        in_a_row = max(1, settled, math.ceil(between_seeks / size / each))
+        length = min(total, most, readers * in_a_row)
         kinds = [self.kinds[0], *np.argsort(-self.shares * self.seconds)]
         rounds = []
         for turn, kind in enumerate(kinds if len(self.seconds) > 1 else []):
@@ -105,11 +107,11 @@ def _kinds(looks: dict[int, Look]) -> dict[int, int]:
     return {slot: math.trunc(looks[slot].level - usual) for slot in sorted(looks)}
 
 
-def _stretches(looks: dict[int, Look], count: int) -> OrderCosts:
+def _stretches(looks: dict[int, Look], count: int, span: int) -> OrderCosts:
     slots, levels = map(np.array, zip(*_kinds(looks).items(), strict=True))
     kinds = np.unique(levels, return_inverse=True)[1]
     changes = np.flatnonzero(np.diff(kinds))
-    ends = np.append((slots[changes] + slots[changes + 1] + READS) // 2, count).clip(0, count)
+    ends = np.append((slots[changes] + slots[changes + 1] + span) // 2, count).clip(0, count)
     seen = np.array([looks[slot] for slot in slots])
     costs = np.array([seen[kinds == kind].mean(axis=0) for kind in range(kinds.max() + 1)])
     seek = float(np.median(seen[:, 2]))
@@ -117,15 +119,18 @@ def _stretches(looks: dict[int, Look], count: int) -> OrderCosts:
 
 
 def find_costs(
-    look: Callable[[int], Look], count: int, hints: Sequence[int], seconds: float
+    look: Callable[[int], Look], count: int, hints: Sequence[int], seconds: float, span: int = READS
 ) -> OrderCosts | None:
-    """Looks at places among `count` slots, and at the `hints`. None if `seconds` are too few."""
-    looks, began, last = dict[int, Look](), time.perf_counter(), max(0, count - READS)
+    """Looks at places among `count` slots, and at the `hints`. None if `seconds` are too few.
+
+    One look reads `span` slots.
+    """
+    looks, began, last = dict[int, Look](), time.perf_counter(), max(0, count - span)
 
     def spent() -> float:
         return (time.perf_counter() - began) / seconds
 
-    most = min(_MOST_PLACES, max(_FEWEST_PLACES, count // (16 * READS)))
+    most = min(_MOST_PLACES, max(_FEWEST_PLACES, count // (16 * span)))
     places = [0, last, *hints, *(int(GOLDEN * n % 1 * last) for n in range(1, most - 1))]
     for slot in dict.fromkeys(min(each, last) for each in places):
         if spent() > (
@@ -145,17 +150,17 @@ def find_costs(
     looks = {slot: unless_mixed(seen) for slot, seen in looks.items()}
     for slot in [slot for slot, kind in _kinds(looks).items() if kind]:
         if spent() < 0.8:
-            again = unless_mixed(look(slot + READS if slot + READS <= last else slot - READS))
+            again = unless_mixed(look(slot + span if slot + span <= last else slot - span))
             looks[slot] = min(looks[slot], again, key=lambda each: abs(each.level - usual.level))
     while spent() < 1:
         epoch = count * statistics.mean(each.seconds for each in looks.values())
         doubts = {
             (low + high) // 2: (high - low) * abs(looks[high].seconds - looks[low].seconds)
             for (low, one), (high, other) in itertools.pairwise(_kinds(looks).items())
-            if abs(looks[high].level - looks[low].level) > 1 and one != other and high > low + READS
+            if abs(looks[high].level - looks[low].level) > 1 and one != other and high > low + span
         }
         if max(doubts.values(), default=0) < 0.02 * epoch:
             break
         middle = max(doubts, key=doubts.__getitem__)
         looks[middle] = unless_mixed(look(middle))
-    return _stretches(looks, count)
+    return _stretches(looks, count, span)

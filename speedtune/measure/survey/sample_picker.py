@@ -105,14 +105,21 @@ class SamplePicker:
         self._read = np.zeros(min(self.count, 2**22), bool)  # Slots share these, by remainder.
         self.costs: OrderCosts | None = None
 
-    def costs_for(self, settings: Settings) -> OrderCosts | None:
+    def _costs_for(self, settings: Settings) -> OrderCosts | None:
         """What is known of the order that `settings` read in."""
         return self.costs if settings.sampling in ("sequential", None) else None
 
+    def uneven_costs(self, settings: Settings) -> OrderCosts | None:
+        """The same, only if that order has more than one kind of stretch."""
+        costs = self._costs_for(settings)
+        return costs if costs and len(costs.seconds) > 1 else None
+
     def _tour(self, settings: Settings, size: int, pool: int) -> Indices | None:
         """Batches from all over a fixed order, so that a trial stands for the whole epoch."""
-        costs, readers = self.costs_for(settings), max(1, settings.num_workers)
-        return costs.tour(size, readers, pool, self._rng.random()) if costs else None
+        costs, readers = self._costs_for(settings), max(1, settings.num_workers)
+        if not costs:
+            return None
+        return costs.tour(size, readers, pool, self._rng.random(), self.typical_item_size)
 
     def needs_longer_order(self, settings: Settings) -> bool:
         """Whether too little of the sampler's order was drawn to fill one batch."""

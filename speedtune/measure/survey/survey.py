@@ -230,9 +230,10 @@ class Survey:
         if self.seen.typical_seconds * READS > seconds / 4 or picker.count < FEWEST_READS:
             return None
         has_batches = self.own.batch_size is None and self.loader.batch_sampler is not None
+        span = -(-READS // picker.typical_item_size) if has_batches else READS
 
         def look(slot: int) -> Look:
-            slots = np.arange(slot, slot + READS)
+            slots = np.arange(slot, slot + span)
             keys = picker.keys(slots)
             if has_batches:
                 keys = [key for batch in keys for key in batch][:READS]
@@ -242,7 +243,7 @@ class Survey:
 
         ends = [0, *getattr(self.loader.dataset, "__dict__", {}).get("cumulative_sizes", ())]
         joined = [(a + b) // 2 for a, b in itertools.pairwise(ends[:: 1 + len(ends) // 32])]
-        return find_costs(look, picker.count, [] if picker.items else joined, seconds)
+        return find_costs(look, picker.count, [] if picker.items else joined, seconds, span)
 
     @property
     def sample_seconds(self) -> float:

@@ -84,3 +84,21 @@ def test_costs_that_vary_at_random_make_no_stretches():
         return Look(reads[1], 0.0, 0.0, reads[2] / reads[0])
 
     assert len(find_costs(look, COUNT, [], 60).seconds) == 1
+
+
+def test_a_slow_hand_over_before_a_costly_batch_does_not_slow_the_cheap_stretch():
+    costs, planned = costs_of(SHAPES["costly end"]), np.array([0, 0, 1, 1] + [0] * 20 + [1, 1])
+    receive = np.where(np.roll(planned, -2), 0.08, 0.002)
+    fetch, consume = 16 * costs.seconds[planned[2:]], np.array([receive[2:].mean()])
+    run = Run(Settings(2, batch_size=16), 16, fetch, consume, 0.0, np.array([0.0032]))
+    steady = SteadyBatches(np.arange(2, 26), np.zeros(24), np.zeros(24), receive - consume)
+    cheap, _ = weighed(run, steady, costs, planned).stretches
+    assert consume[0] + cheap.extra_receive_seconds == pytest.approx(0.002)
+
+
+def test_a_kind_that_a_run_did_not_meet_does_not_multiply_its_overhead():
+    costs, fetch = costs_of(SHAPES["costly end"]), np.full(3, 16 * 0.0002 + 0.003)
+    run = Run(Settings(2, batch_size=16), 16, fetch, np.array([0.001]), 0.0, fetch[:1])
+    steady = SteadyBatches(np.arange(1, 4), np.zeros(3), np.zeros(3))
+    mean = weighed(run, steady, costs, np.zeros(4, int)).fetch_seconds.mean()
+    assert mean == pytest.approx(16 * (0.9 * 0.0002 + 0.1 * 0.005) + 0.003, rel=0.05)
