@@ -33,13 +33,15 @@ def simulate(dataset=ROWS, bench=None, machine=MACHINE, **arguments):
 class Stalls(SimulatedBench):
     """The first repeat of a setting with workers is slow, and takes most of the budget."""
 
-    def __init__(self, world, stall_seconds):
+    def __init__(self, world, stall_seconds, in_long_run=False):
         super().__init__(world, 0)
+        self.in_long_run = in_long_run
         self.calm, self.stall_seconds, self.seen = world, stall_seconds, []
 
     def run(self, settings, seconds, rate, limit):
-        stalled = settings.num_workers and self.seen.count(settings) == 1
-        self.seen.append(settings)
+        repeats = self.seen.count(settings) == 1 and (seconds > 1) == self.in_long_run
+        stalled = settings.num_workers and repeats
+        self.seen += [settings] * (seconds <= 1)
         self.world = replace(self.calm, wait=self.calm.wait * (5 if stalled else 1))
         lost = min(limit, self.stall_seconds) if stalled else 0
         self.now += lost

@@ -16,7 +16,7 @@ class Share:
     LONG_RUN = 1 / 6  # At most, for one that looks for rare slow samples.
     OVERRUN = 1 / 6  # What a search trial may take beyond three times its expected length.
 
-    EXPLORING_ENDS, SEARCH_ENDS, CONFIRMING_ENDS = 0.35, 0.55, 0.85
+    EXPLORING_ENDS, SEARCH_ENDS, CONFIRMING_ENDS = 0.45, 0.55, 0.85
     ENOUGH_ALONE, ENOUGH_COMPARED = 0.11, 0.35  # From here on, a clear result need not be precise.
 
 

@@ -43,7 +43,8 @@ def _finalists(history: History, shortcut: Settings | None) -> list[Settings]:
         if found := candidates(history, unchanged, proven, 0.0 if chain else -math.inf):
             best = cheapest_of_best(history, found)
             to_beat = GAIN * forecast.expected(chain[-1]) if chain else 0.0
-            if found[best].expected > to_beat and best not in chain:
+            expected = forecast.expected(best) if len(chain) > 1 else found[best].expected
+            if expected > to_beat and best not in chain:
                 chain.append(best)
     if chain == [baseline] and not baseline.num_workers:
         chain += _second_chance(history)
@@ -69,12 +70,15 @@ def _without_failed(history: History, runs: Runs) -> Runs:
 def _judge(pipeline: Pipeline, runs: Runs) -> tuple[Settings, bool]:
     """The winner, and whether more runs are unlikely to change that."""
     winner, *challengers = runs
-    clear = True
+    clear, first = True, winner
     for challenger in challengers:
         if runs[challenger] and runs[winner]:
             gain = speedup_of(pipeline, runs[challenger], runs[winner])
             low, high = gain.interval
-            if low > 1 and gain.value > GAIN:
+            # Between two that both beat the first, a wrong choice is still a gain, and so less
+            # proof is needed.
+            least = low if winner == first else low**0.4 * gain.value**0.6
+            if least > 1 and gain.value > GAIN:
                 winner, clear = challenger, clear and (low > 1.1 or len(runs[challenger]) > 2)
             elif high > GAIN and gain.value > (1 if len(runs[challenger]) < 3 else GAIN + 0.02):
                 clear = False

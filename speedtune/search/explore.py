@@ -85,7 +85,21 @@ def explore(runner: TrialRunner) -> tuple[dict[Settings, float], Settings | None
         _search(runner, explores=True)
     if _look_for_slow_samples(runner):
         _search(runner, explores=False)
+    if unpinned := _without_pinning(runner.history):
+        runner.run("search", unpinned)
     return skipped, None
+
+
+def _without_pinning(history: History) -> Settings | None:
+    """The best run unpinned, if only a guess at the cost of receiving speaks for pinning."""
+    runs = [run for run in history.runs if run.settings.num_workers]
+    if not runs or not all(run.settings.pin_memory for run in runs):
+        return None
+    best = max(runs, key=history.pipeline.rate).settings
+    probe, unpinned = history.probes[best.batching], best.but(pin_memory=False)
+    saves = probe.step_seconds.mean() > 1.01 * probe.ceiling_seconds(best).mean()
+    is_open = False in history.space["pin_memory"] and not history.ruled_out(unpinned)
+    return unpinned if is_open and not saves and history.budget.spent < Share.SEARCH_ENDS else None
 
 
 def _beyond_share(history: History) -> Settings | None:

@@ -47,12 +47,17 @@ class TrialRunner:
         """
         settings, run = self._trial(phase, settings, extra)
         history = self.history
-        if run or history.failures[settings].fault != "error" or settings in history.retried:
+        if run:
             return run
+        failures = dict(history.failures)
+        failure = failures.pop(settings)
+        if extra and failure.fault == "time":  # That says nothing of a run of the usual length.
+            self.history = replace(history, failures=failures)
+        if failure.fault != "error" or settings in history.retried:
+            return None
         if history.seconds_for(settings) > history.budget.left:
             return None
-        failures = dict(history.failures)
-        retried = {**history.retried, settings: str(failures.pop(settings))}
+        retried = {**history.retried, settings: str(failure)}
         self.history = replace(history, failures=failures, retried=retried)
         return self._trial(phase, settings, 0.0)[1]
 

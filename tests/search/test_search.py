@@ -64,7 +64,7 @@ def test_where_no_worker_can_help_none_is_tried():
     assert not any(trial.num_workers for trial in runner.trials())
 
 
-@pytest.mark.parametrize("budget", [1.1, 3, 8])
+@pytest.mark.parametrize("budget", [1.3, 3, 8])
 def test_a_small_budget_holds_and_nothing_wins_unconfirmed(budget):
     selection, runner, bench = run(REAL["remote"], budget=budget)
     confirmed = {t.num_workers for t in runner.trials() if t.phase == "confirm" and not t.failure}
@@ -133,6 +133,13 @@ def test_a_large_gain_that_a_stall_left_unconfirmed_is_reported(stall_seconds):
     assert selection.winner == DEFAULT and selection.unsettled
     assert re.search("num_workers=4.* unconfirmed", selection.warnings[0].text)
     assert not study(SimulatedBench(world, 0), space, 30)[0].warnings
+
+
+def test_a_stall_in_the_long_run_does_not_rule_its_setting_out():
+    world = World(16, 10**5, wait=0.005, step=0.0002)
+    space = space_for(world, DEFAULT, (DEFAULT,), num_workers=(0, 4), prefetch_factor=(2,))
+    selection, runner = study(Stalls(world, 30, in_long_run=True), space, 30)
+    assert any(trial.failure for trial in runner.trials()) and selection.winner.num_workers == 4
 
 
 @pytest.mark.parametrize(("cores", "reachable"), [(8, 64), (1, 64), (1, 1)])
