@@ -48,10 +48,15 @@ def _finalists(history: History, shortcut: Settings | None) -> list[Settings]:
                 chain.append(best)
     if chain == [baseline] and not baseline.num_workers:
         chain += _second_chance(history)
-    if len(chain) == 3 and sum(map(history.seconds_for, chain)) > history.budget.left:
+    if len(chain) == 3 and 1.15 * sum(map(history.seconds_for, chain)) > history.budget.left:
         # A gain that can be confirmed is better than a larger one that can't.
-        is_far_ahead = forecast.expected(chain[2]) > 1.15 * forecast.expected(chain[1])
-        chain.pop(1 if is_far_ahead and history.runs_of(chain[2]) else 2)
+        tried = {run.settings for run in history.runs} & found.keys()
+        best = chain.pop()
+        best = best if best in tried else max(tried, key=forecast.expected, default=chain[1])
+        if forecast.expected(best) > 1.15 * forecast.expected(chain[1]):
+            chain.append(best)
+            if 1.15 * sum(map(history.seconds_for, chain)) > history.budget.left:
+                chain.pop(1)
     return chain
 
 

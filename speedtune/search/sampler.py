@@ -14,7 +14,8 @@ from speedtune.search.model.correction import Outlook
 from speedtune.settings import Settings
 
 GAIN = 1.03  # Less than this is not worth a trial, or a change.
-_TIE = 0.988  # The cheapest setting within this share of the best wins.
+_TIE = 0.988  # The cheapest setting within this share of the best wins...
+_TIE_IF_WORSE = 0.97  # ...unless slower loading would put it below this one.
 _CHANGE = 0.98  # What each change to the training must make up for, on top of that.
 _DEEPER = 0.997  # And each doubling of the queue, for its memory.
 _SATURATED_PERCENT = 97
@@ -58,9 +59,12 @@ def candidates(
 
 
 def cheapest_of_best(history: History, outlooks: dict[Settings, Outlook]) -> Settings:
-    """Among tied settings, one that left the GPU clearly less busy than another is out."""
+    """A tied setting is out if it has clearly less to spare than another, or left the GPU clearly
+    less busy."""
     best = max(outlook.expected for outlook in outlooks.values())
     tied = [settings for settings, outlook in outlooks.items() if outlook.expected >= _TIE * best]
+    kept = {s: outlooks[s].expected * history.forecast.resilience(s) for s in tied}
+    tied = [s for s in tied if kept[s] >= _TIE_IF_WORSE * max(kept.values())]
     busy = {s: percent for s, percent in _utilization(history).items() if s in tied}
     floor = max(busy.values(), default=0) - 5
     return min((s for s in tied if busy.get(s, floor) >= floor), key=history.space.cost)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from speedtune.search.model.pipeline import Pipeline
 from speedtune.settings import TABLE, Settings
 
 _LEAST_DOUBT = 0.03
+_WORSE_LOADING = 1.08
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,13 @@ class Forecast:
 
     def expected(self, settings: Settings) -> float:
         return self._modelled(settings) * self._correction(settings)[0]
+
+    def resilience(self, settings: Settings) -> float:
+        """The share of its rate that is left if loading is a little worse than the trials found."""
+        pipeline, seen = self.pipeline, len(self.pipeline.tail(settings).seconds)
+        run = pipeline.predict_run(settings)
+        run = replace(run, fetch_seconds=run.fetch_seconds * _WORSE_LOADING)
+        return pipeline.rate(run, True, 1 + 2 / math.sqrt(seen + 1)) / self._modelled(settings)
 
     def outlook(self, settings: Settings) -> Outlook:
         expected, doubt = self.expected(settings), self._correction(settings)[1]
