@@ -15,7 +15,7 @@ from speedtune.settings import Settings
 
 GAIN = 1.03  # Less than this is not worth a trial, or a change.
 _TIE = 0.988  # The cheapest setting within this share of the best wins...
-_TIE_IF_WORSE = 0.97  # ...unless slower loading would put it below this one.
+_TIE_IF_WORSE = 0.975  # ...unless slower loading would put it below this one.
 _CHANGE = 0.98  # What each change to the training must make up for, on top of that.
 _DEEPER = 0.997  # And each doubling of the queue, for its memory.
 _SATURATED_PERCENT = 97

@@ -81,7 +81,7 @@ class Forecast:
         pipeline, seen = self.pipeline, len(self.pipeline.tail(settings).seconds)
         run = pipeline.predict_run(settings)
         run = replace(run, fetch_seconds=run.fetch_seconds * _WORSE_LOADING)
-        return pipeline.rate(run, True, 1 + 2 / math.sqrt(seen + 1)) / self._modelled(settings)
+        return pipeline.rate(run, True, 1.5 + 1 / math.sqrt(seen + 1)) / self._modelled(settings)
 
     def outlook(self, settings: Settings) -> Outlook:
         expected, doubt = self.expected(settings), self._correction(settings)[1]
