@@ -57,9 +57,15 @@ def compare(kind: str, result: Any, before: Any, after: Any) -> dict[str, Any]:
     return {"estimate": tip and 1 + tip.gain, "real": real, "text": tip and tip.text}
 
 
+def queue_of(kind: str, result: Any) -> dict[str, int]:
+    """The workers and the prefetch factor that a piece of advice names."""
+    text = next((tip.text for tip in result.diagnosis.advice if tip.kind == kind), "")
+    return {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", text)}
+
+
 def opened(kind: str, work: Workload, **change: Any) -> dict[str, Any]:
     result = tune(work)
-    followed = tune(work, **change).loader()
+    followed = tune(work, **change, **queue_of(kind, result)).loader()
     epoch_rate(followed, work.step)  # Persistent workers pay from the second epoch on.
     return compare(
         kind,
@@ -119,8 +125,7 @@ def stragglers_in_any_order() -> dict[str, Any]:
         2.0 if wait > 0.1 and n % 4 == 0 else 0.001 for n, wait in enumerate(work.dataset.waits)
     ]
     result = tune(work)
-    tips = (tip.text for tip in result.diagnosis.advice if tip.kind == "in_order")
-    queue = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", next(tips, ""))}
+    queue = queue_of("in_order", result)
     loaders = result.loader(), result.config.loader(work.dataset, in_order=False, **queue)
     return compare("in_order", result, *(partial(epoch_rate, each, work.step) for each in loaders))
 

@@ -68,6 +68,8 @@ def from_limits(
 
 def from_opt_ins(history: History, winner: Settings, threads: tuple[int, ...]) -> list[Advice]:
     space, advice = history.space, []
+    most = max(16, 4 * history.most_workers, winner.num_workers)  # As far as the search would step.
+    counts = tuple(n for n in space["num_workers"] if n <= most) or (winner.num_workers,)
     later = "from the second epoch on; it changes any shuffle and freezes the dataset's attributes"
     options = {
         "persistent_workers": ((True,), later),
@@ -77,7 +79,7 @@ def from_opt_ins(history: History, winner: Settings, threads: tuple[int, ...]) -
     for name, (values, caveat) in options.items():
         if not values or set(values) & set(space[name]):
             continue
-        opened = space.but(**{name: values})
+        opened = space.but(**{name: values}, num_workers=counts)
         if name == "in_order":
             depths = TABLE["prefetch_factor"].auto
             opened = opened.but(num_workers=(winner.num_workers,), prefetch_factor=depths)

@@ -58,7 +58,10 @@ def bound(pipeline: Pipeline, selection: Selection, has_step: bool, profile: Pro
     startup = share([pipeline.rate(pipeline.running(run)) for run in runs])
     if step_share >= _SATURATED:
         return "stragglers" if min(stragglers, 1 - step_share) > 0.03 else "step"
-    steady = 1 - step_share - stragglers - startup
+    steady, run = 1 - step_share - stragglers - startup, runs[-1]
+    keeps_up = run.fetch_seconds.mean() < run.settings.num_workers * run.consume_seconds.mean() / 2
+    if has_step and keeps_up and stragglers > 0.03:  # Then the usual samples hold nothing up.
+        steady = 0.0
     if stragglers > max(startup, steady):
         return "stragglers"
     return "startup" if startup > max(steady, 0.0) else _steady_bound(pipeline, runs, profile)
