@@ -1,7 +1,8 @@
 """Judges speedtune's picks, and those of other methods, against a grid of whole epochs.
 
-    python studies/picks.py [WORKLOAD ...]
+    python studies/picks.py [--rivals] [WORKLOAD ...]
 
+--rivals adds the other tuners.
 Each workload runs in its own process. A run resumes from results/picks.jsonl; delete that to start
 over. At the end it prints the tables of docs/benchmark.md and draws its plot.
 """
@@ -100,7 +101,7 @@ def model_alone(workload: Workload) -> dict[str, Any]:
     return found
 
 
-def measure(name: str) -> None:
+def measure(name: str, with_rivals: bool) -> None:
     workload, record = WORKLOADS[name](), Record("picks")
 
     def once(key: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -111,8 +112,6 @@ def measure(name: str) -> None:
         return once(key, epoch_rate, loader, workload.step)
 
     grid = {pick: epoch(f"grid/{pick}", pick) for pick in map(name_of, GRID[name])}
-    once("tuned/plain TPE/0", _timed, rivals.plain_tpe, workload, 0)
-    once("tuned/loadtune/0", _timed, rivals.loadtune, workload)
     once("tuned/model alone/0", _timed, model_alone, workload)
     # The first tune also fills the cache.
     ours = [
@@ -121,8 +120,11 @@ def measure(name: str) -> None:
     ]
     once("again", _timed, tuned, workload, (0, 2), True)
     seconds = statistics.median(run["seconds"] for run in ours)
-    for seed in range(RANDOM_SEEDS):
-        once(f"tuned/random search/{seed}", _timed, rivals.random_search, workload, seed, seconds)
+    if with_rivals:
+        once("tuned/plain TPE/0", _timed, rivals.plain_tpe, workload, 0)
+        once("tuned/loadtune/0", _timed, rivals.loadtune, workload)
+        for n in range(RANDOM_SEEDS):
+            once(f"tuned/random search/{n}", _timed, rivals.random_search, workload, n, seconds)
 
     own = {name_of(run["pick"]) for run in ours}
     for pick in {name_of(run["pick"]) for run in record.under(f"{name}/tuned").values()} - own:
@@ -144,13 +146,15 @@ def measure(name: str) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    if len(sys.argv) == 2:
+    flags = [each for each in sys.argv[1:] if each == "--rivals"]
+    names = [each for each in sys.argv[1:] if each not in flags]
+    if len(names) == 1:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["SPEEDTUNE_CACHE_DIR"] = folder
-            measure(sys.argv[1])
+            measure(names[0], bool(flags))
     else:
-        for each in sys.argv[1:] or WORKLOADS:
-            subprocess.run([sys.executable, __file__, each], check=True)
+        for each in names or WORKLOADS:
+            subprocess.run([sys.executable, __file__, *flags, each], check=True)
         import picks_report
 
         picks_report.main()

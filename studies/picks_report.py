@@ -58,6 +58,10 @@ class Judged:
         return agreed
 
 
+def _tuners(workloads: list[Judged]) -> list[str]:
+    return [tuner for tuner in TUNERS if all(each.runs(tuner) for each in workloads)]
+
+
 def _row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|")
 
@@ -65,7 +69,7 @@ def _row(*cells: object) -> None:
 def tables(workloads: list[Judged]) -> None:
     _row("", *(each.name for each in workloads), "mean")
     _row(*["---"] * (len(workloads) + 2))
-    for method in (*RULES, *TUNERS):
+    for method in (*RULES, *_tuners(workloads)):
         cells = [f"{each.share(method):.0%}" for each in workloads]
         if method in TUNERS:
             seconds = (median(run["seconds"] for run in each.runs(method)) for each in workloads)
@@ -104,7 +108,7 @@ def targets(workloads: list[Judged]) -> None:
     print(f"interval covers: {covered} of {len(runs)}; thrifty: {thrifty} of {len(runs)}")
     print(f"gains claimed over the best: {sum(wins)} of {len(wins)}")
     print(f"pairs that short trials rank as whole epochs do: {sum(pairs)} of {len(pairs)}")
-    for tuner in TUNERS:
+    for tuner in _tuners(workloads):
         claims = [
             run["claimed"] / each.truth(run) for each in workloads for run in each.runs(tuner)
         ]
@@ -116,14 +120,15 @@ def plot(workloads: list[Judged]) -> None:
 
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     shares, claims = figure.subplots(1, 2)
-    methods = [*RULES, *TUNERS]
+    methods = [*RULES, *_tuners(workloads)]
     for at, method in enumerate(methods):
         values = [100 * each.share(method) for each in workloads]
         shares.barh(at, mean(values), color="#2a7f62" if method == "speedtune" else "#c3cbd3")
         shares.plot(values, [at] * len(values), ".", color="#222", markersize=4)
     shares.set_yticks(range(len(methods)), methods)
     shares.set(xlabel="% of the best epoch (bar: mean; dots: workloads)", title="The pick")
-    for tuner, style in (("plain TPE", "x"), ("random search", "+"), ("speedtune", "o")):
+    styles = {"plain TPE": "x", "random search": "+", "speedtune": "o"}
+    for tuner, style in ((each, styles[each]) for each in methods if each in styles):
         runs = [(each.truth(run), run["claimed"]) for each in workloads for run in each.runs(tuner)]
         colour = "#2a7f62" if tuner == "speedtune" else "#777"
         claims.loglog(*zip(*runs, strict=True), style, color=colour, label=tuner, markersize=5)

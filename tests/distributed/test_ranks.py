@@ -56,7 +56,8 @@ def test_one_node(run_ranks, tmp_path):
                 os._exit(3)
             return super().__getitem__(index)
 
-    faults = tune(Fragile(1600), batch_size=[8, 32], num_workers=[0, 1, 4], cache=False)
+    # With this budget the larger batch is quick enough to be probed, though it promises no gain.
+    faults = tune(Fragile(1600), batch_size=[8, 32], num_workers=[0, 1, 4], cache=False, budget=30)
 
     class Broken(hazards.Healthy):
         def __getitem__(self, index):

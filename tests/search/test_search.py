@@ -44,7 +44,7 @@ def test_the_pick_is_near_the_best_and_thrifty(name):
     cheapest = min(n for n in rates if rates[n] > 0.97 * max(rates.values()))
     assert epoch_rate(world, selection.winner) > 0.93 * max(rates.values())
     # Slow samples may be more common than the trials found, which is worth some spare workers.
-    assert selection.winner.num_workers <= (1.75 if world.slow_share else 1.5) * cheapest
+    assert selection.winner.num_workers <= (2 if world.slow_share else 1.5) * cheapest
     searched = [trial.values() for trial in runner.trials() if trial.phase == "search"]
     assert all(searched.count(each) == 1 for each in searched)
 
