@@ -4,6 +4,7 @@ A sleeping step stands in for an accelerator: it takes time and leaves the CPU f
 """
 
 import ast
+import math
 import multiprocessing
 import os
 import random
@@ -14,7 +15,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -106,26 +107,25 @@ class SlowOpen(Waits):
 
 
 class Flaky(Waits):
-    """While it is `stormy`, one read fails: the first after a few hundred have worked."""
+    """While it is `stormy`, one read fails, at a random moment of the first four seconds."""
 
-    def __init__(self, waits: list[float], shape: tuple[int, ...]) -> None:
-        super().__init__(waits, shape)
-        self.reads_left = multiprocessing.RawValue("i", 0)
+    due, token = math.inf, ""
 
     def wait(self, seconds: float) -> None:
         time.sleep(seconds)
-        if (left := self.reads_left.value) > 0:
-            self.reads_left.value = left - 1
-            if left == 1:
+        if time.time() > self.due:
+            with suppress(FileNotFoundError):  # Only one of all the processes removes it.
+                os.remove(self.token)
                 raise OSError("503 Slow Down")
 
     @contextmanager
     def stormy(self) -> Iterator[None]:
-        self.reads_left.value = random.SystemRandom().randrange(20, 2000)
-        try:
+        with tempfile.TemporaryDirectory() as folder:
+            self.token = os.path.join(folder, "token")
+            Path(self.token).touch()
+            self.due = time.time() + random.SystemRandom().uniform(0.1, 4)
             yield
-        finally:
-            self.reads_left.value = 0
+        del self.due, self.token
 
 
 _NEIGHBOUR = """
