@@ -5,6 +5,7 @@ python studies/pictures.py
 
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from workloads import photo_folder
 
 DOCS = Path(__file__).parents[1] / "docs"
 COLUMNS = 112
+WIDTHS = {"terminal": 1096, "report": 960}
 
 
 def speedtune(folder: Path, *arguments: str) -> str:
@@ -30,8 +32,9 @@ def speedtune(folder: Path, *arguments: str) -> str:
         env={**os.environ, **terminal, "SPEEDTUNE_CACHE_DIR": str(folder / "cache")},
         stderr=subprocess.STDOUT,
     ).decode()
-    lines = (line.rpartition("\x1b[2K")[2] for line in output.split("\n"))  # Erased progress.
-    return "\n".join([f"$ speedtune {' '.join(arguments)}", *lines]).rstrip()
+    # Progress is drawn from when the cursor is hidden until the last line is erased.
+    output = re.sub(r"\x1b\[\?25l.*\x1b\[2K", "", output, flags=re.DOTALL)
+    return f"$ speedtune {' '.join(arguments)}\n{output.rstrip()}"
 
 
 def as_page(output: str) -> str:
@@ -48,9 +51,12 @@ def main(folder: Path) -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         for name, html in pages.items():
-            page = browser.new_page(offline=True, viewport={"width": 960, "height": 100})
+            page = browser.new_page(offline=True, viewport={"width": WIDTHS[name], "height": 100})
             page.set_content(html)
-            page.screenshot(path=DOCS / f"{name}.png", full_page=True)
+            trials = page.get_by_role("heading", name="Trials").all()  # The picture ends there.
+            height = trials[0].bounding_box()["y"] if trials else 10_000
+            clip = {"x": 0, "y": 0, "width": WIDTHS[name], "height": height}
+            page.screenshot(path=DOCS / f"{name}.png", full_page=True, clip=clip)
 
 
 if __name__ == "__main__":
