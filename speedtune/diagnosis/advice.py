@@ -24,9 +24,7 @@ def _best(
     if history.budget.is_over:
         return winner, 0.0
     probe, most = history.probes[winner.batching], math.inf
-    load = probe.run.fetch_seconds.mean() + history.pipeline.tail(winner).mean_seconds(
-        probe.run.samples_per_batch
-    )
+    load = history.pipeline.load_seconds(winner)
     if probe.load_cpu_seconds > 0.7 * load:  # Such readers need a core each.
         most = max(winner.num_workers * winner.fetch_threads, math.ceil(history.pipeline.cpus))
     ladders = (

@@ -122,12 +122,12 @@ def unproven(history: History, runs: Runs, winner: Settings) -> tuple[Settings, 
 
 def _equally_warm(history: History, runs: Runs) -> Runs:
     """Unread samples may run out between two runs. Only those on one side of that compare."""
+    if not history.traits.warms_up:
+        return runs
     sides = [
         {settings: [run for run in own if run.cold == cold] for settings, own in runs.items()}
         for cold in (False, True)
     ]
-    if not history.traits.warms_up:
-        return runs
     return max(sides, key=lambda side: sorted(map(len, side.values())))
 
 

@@ -105,8 +105,7 @@ def _without_pinning(history: History) -> Settings | None:
 def _beyond_share(history: History) -> Settings | None:
     """More workers, to test a share of the CPUs that holds the best run back but isn't enforced."""
     pipeline = history.pipeline
-    runs = [*history.runs, *(probe.run for probe in history.probes.values())]
-    best = max(runs, key=pipeline.rate, default=None)
+    best = max(history.all_runs, key=pipeline.rate, default=None)
     is_early = history.budget.spent < Share.EXPLORING_ENDS
     if not (best and is_early and 1.5 * pipeline.cpus <= history.limits.reachable_cpus < math.inf):
         return None

@@ -75,10 +75,14 @@ class History:
         return overrun * self.pipeline.trial_seconds(settings, self.window_for(settings))
 
     @property
+    def all_runs(self) -> list[Run]:
+        """With those of the probes."""
+        return [*self.runs, *(probe.run for probe in self.probes.values())]
+
+    @property
     def crowding(self) -> float:
         """The most that other jobs took from any run."""
-        runs = (*self.runs, *(probe.run for probe in self.probes.values()))
-        return max((run.crowding for run in runs), default=0.0)
+        return max((run.crowding for run in self.all_runs), default=0.0)
 
     def with_run(self, run: Run, seconds: float) -> "History":
         """`seconds` is what its trial took."""
@@ -126,8 +130,7 @@ class History:
         probe = self.probes[batching]
         if not self.crowding:
             return math.inf
-        slow = self.pipeline.tail(batching).mean_seconds(probe.run.samples_per_batch)
-        load = float(probe.run.fetch_seconds.mean()) + slow
+        load = self.pipeline.load_seconds(batching)
         return max(1, round(self.limits.cpus * load / max(probe.load_cpu_seconds, 1e-9)))
 
     def ladders(self) -> Iterator[list[Settings]]:
@@ -143,8 +146,7 @@ class History:
 
     def without_lone_stalls(self) -> "History":
         """One or two slow samples in a whole study may be pauses of the machine."""
-        runs = [*self.runs, *(probe.run for probe in self.probes.values())]
-        if not 0 < sum(len(run.slow_seconds) for run in runs) < _FEWEST_SLOW_SAMPLES:
+        if not 0 < sum(len(run.slow_seconds) for run in self.all_runs) < _FEWEST_SLOW_SAMPLES:
             return self
 
         def calm(run: Run) -> Run:

@@ -42,7 +42,7 @@ def _named(history: History, batchings: Collection[Settings]) -> str:
 
 
 def _passing_warnings(history: History) -> Iterator[Notice]:
-    runs = [*history.runs, *(probe.run for probe in history.probes.values())]
+    runs = history.all_runs
     if len(crowded := [run.crowding for run in runs if run.crowding]) >= _OFTEN * len(runs):
         yield warning("cpu-busy", percent=100 * statistics.mean(crowded))
     passed = (error for each, error in history.retried.items() if not history.ruled_out(each))

@@ -83,6 +83,12 @@ def _queue_seconds(run: Run, tail: Tail, first: Seconds, batches: int) -> float:
     return float(done[-1] + (batches - len(done)) * pace)
 
 
+def startup_seconds(run: Run) -> float:
+    """What starting and stopping its workers adds to an epoch."""
+    lead = run.first_fetch_seconds.mean() - run.fetch_seconds.mean()
+    return float(run.overhead_seconds + max(0.0, lead))
+
+
 def _over_stretches(run: Run, tail: Tail, samples: int | None, cpus: float, stalls: bool) -> float:
     """Each kind of stretch is replayed as an epoch of its own, with workers that are running."""
     running, seconds = run.settings.but(persistent_workers=True), 0.0
@@ -93,8 +99,7 @@ def _over_stretches(run: Run, tail: Tail, samples: int | None, cpus: float, stal
         count = samples and math.ceil(share * samples)
         seconds += share / samples_per_second(part, tail, count, cpus, stalls)
     if samples and run.settings != running:
-        lead = max(0.0, run.first_fetch_seconds.mean() - run.fetch_seconds.mean())
-        seconds += (run.overhead_seconds + lead) / samples
+        seconds += startup_seconds(run) / samples
     return float(1 / seconds)
 
 

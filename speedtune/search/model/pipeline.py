@@ -13,7 +13,7 @@ import numpy as np
 
 from speedtune.machine.limits import Limits
 from speedtune.records.measurements import Probe, Run, Traits
-from speedtune.search.model.epoch_replay import Tail, samples_per_second
+from speedtune.search.model.epoch_replay import Tail, samples_per_second, startup_seconds
 from speedtune.settings import Settings
 
 # First guesses, until a run has measured them.
@@ -31,11 +31,6 @@ def _fetch_seconds(workers: int, cpu: float, wait: float, cores: float) -> float
     odds = np.cumsum(np.log(np.arange(workers, 0, -1) * cpu / max(wait, 1e-9) / busy))
     shares = np.exp(np.append(0.0, odds) - max(0.0, odds.max()))
     return float(workers * cpu * shares.sum() / (shares[1:] @ busy))
-
-
-def _startup(run: Run) -> float:
-    lead = run.first_fetch_seconds.mean() - run.fetch_seconds.mean()
-    return float(run.overhead_seconds + max(0.0, lead))
 
 
 def _cores_used(run: Run) -> float:
@@ -89,7 +84,7 @@ class Pipeline:
         parallel = [run for run in runs if run.settings.num_workers]
         parallel.sort(key=lambda run: run.settings.num_workers)
         self._counts = [math.log(run.settings.num_workers) for run in parallel]
-        self._start_factors = [_startup(r) / self._start_guess(r.settings) for r in parallel]
+        self._start_factors = [startup_seconds(r) / self._start_guess(r.settings) for r in parallel]
         self._cpu_factor, self._fetch_ceiling = 1.0, dict[bool, float]()
         self._receive_factors = {False: 1.0, True: 1.0}  # By whether batches are pinned.
         self.congested_at, self._wait_factor = math.inf, 1.0
@@ -173,8 +168,14 @@ class Pipeline:
         if workers and self._counts:
             start *= float(np.interp(math.log(workers), self._counts, self._start_factors))
         spread = pooling * probe.run.fetch_seconds / alone
-        run = Run(settings, size, spread * fetch, consume, cpu, np.array([fetch]), start)
-        return replace(run, stretches=probe.run.stretches) if probe.run.stretches else run
+        first, stretches = np.array([fetch]), probe.run.stretches
+        return Run(settings, size, spread * fetch, consume, cpu, first, start, stretches=stretches)
+
+    def load_seconds(self, settings: Settings) -> float:
+        """One reader's time for a batch, with its share of the rare slow samples."""
+        run = self.probes[settings.batching].run
+        slow = self.tail(settings).mean_seconds(run.samples_per_batch)
+        return float(run.fetch_seconds.mean()) + slow
 
     def transfer_seconds(self, settings: Settings) -> float:
         """The CPU time that it takes to pass one batch between processes, on both sides."""
