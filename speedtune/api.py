@@ -35,10 +35,13 @@ def tune(
     persistent_workers: Searchable[bool] = _LEFT_OUT,
     in_order: Searchable[bool] = _LEFT_OUT,
     fetch_threads: Searchable[int] = _LEFT_OUT,
+    reuse_buffers: Searchable[bool] = _LEFT_OUT,
+    sample_cache: Searchable[bool] = _LEFT_OUT,
     step: Callable[[Any], object] | float | None = None,
     restore: Sequence[Any] | None = None,
     device: torch.device | str | int | None = None,
     lengths: Any = None,
+    epochs: int = 10,
     budget: float = 30,
     cache: bool = True,
     storage: str | os.PathLike[str] | None = None,
@@ -51,14 +54,15 @@ def tune(
     `make_loader(num_workers)`. In a process group, every rank has to make this call.
 
     For each argument from `batch_size` up to `step`, a value is fixed, a list is searched,
-    and "auto" leaves the range to speedtune. Left out, `num_workers`, `prefetch_factor` and
-    `pin_memory` are searched, and the others stay as they are.
+    and "auto" leaves the range to speedtune. Left out, `num_workers`, `prefetch_factor`,
+    `pin_memory` and `reuse_buffers` are searched, and the others stay as they are.
 
     Args:
         step: runs one training step on a batch; or a step's duration in seconds.
         restore: what a callable step changes, such as `[model, optimizer]`. It is put back.
         device: where batches go. By default the current accelerator, else the CPU.
         lengths: each sample's length, or a function of a sample that gives it.
+        epochs: how many are planned. It weighs filling the `sample_cache` against later gains.
         budget: the most seconds that tuning may take.
         cache: whether to reuse and keep this machine's result.
         storage: an Optuna database URL, or the path of a journal file, to keep the study in.

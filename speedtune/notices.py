@@ -84,6 +84,11 @@ WARNINGS = {
         "with each worker. The loader gets at most {limit}. Pass persistent_workers=True, or fill "
         "the cache before training."
     ),
+    "sample-cache-off": (
+        "Sample {index} is no longer what the sample cache kept, so the cache is off, and some "
+        "samples before it may have been stale. The data changes, or draws random numbers in a way "
+        "that can't be seen. Leave sample_cache out."
+    ),
     "unpinned-batch": (
         "Pinning skips the tensors inside {kind}, so it can't help. "
         "Give that class a pin_memory() method."
@@ -100,7 +105,8 @@ WARNINGS = {
     "trial-failed": "{settings} failed and was ruled out: {reason}.",
     "small-shared-memory": (
         "Shared memory ({have}) limits the speed. With {need}, the rate would be about "
-        "{gain:.0%} higher (estimated). In Docker, raise --shm-size."
+        "{gain:.0%} higher (estimated). In Docker, raise --shm-size. Or pass reuse_buffers=True, "
+        "which needs none."
     ),
     "limited": (
         "The limit on {resource} slows loading down. Without it, the rate would be about "

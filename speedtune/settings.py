@@ -73,6 +73,12 @@ class Settings:
         False, boolean, "indexed", derived=True, shapes_batches=True, distance=1.5
     )
     _: KW_ONLY  # New rows go below, so that Config's positional arguments keep their places.
+    reuse_buffers: bool = _row(
+        False, boolean, "reuse", _BOTH, searched_by_default=True, needs_workers=True
+    )
+    sample_cache: bool = _row(  # It would change training if the data changed.
+        False, boolean, "cache", _BOTH, changes_training=True, shapes_batches=True, distance=2
+    )
 
     def __post_init__(self) -> None:
         # DataLoader rejects these without workers.

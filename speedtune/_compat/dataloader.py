@@ -73,6 +73,14 @@ def starting_loader() -> Loader:
     return loader
 
 
+def running_epoch() -> Any:
+    """The innermost epoch without workers that is loading a batch in this thread, if any."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name != "_next_data":
+        frame = frame.f_back
+    return frame and frame.f_locals.get("self")
+
+
 @guarded()
 def seed_of(epoch: Any) -> int:
     """What its workers' seeds are made from."""

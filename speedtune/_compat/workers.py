@@ -6,6 +6,7 @@ from traceback import walk_tb
 from types import TracebackType
 from typing import Any
 
+import torch
 from torch.utils.data import IterDataPipe, dataloader
 
 from speedtune._compat.contracts import guarded
@@ -96,3 +97,15 @@ def stop_workers(epoch: Any, kill: Callable[[], None] | None = None) -> None:
             queue.close()
     # Frees its pipes and batches now, even if a traceback still holds the epoch.
     vars(epoch).update(_index_queues=[], _task_info={}, _data_queue=None)
+
+
+@guarded()
+def replace_shared_storage(make: Callable[[int], torch.UntypedStorage]) -> None:
+    """From now on `make(bytes)` gives the memory that collate functions stack into in a worker."""
+    kind: Any = torch.UntypedStorage
+    stock = kind._new_shared
+
+    def new_shared(size: int, *, device: Any = "cpu") -> Any:
+        return make(size) if torch.device(device).type == "cpu" else stock(size, device=device)
+
+    kind._new_shared = staticmethod(new_shared)

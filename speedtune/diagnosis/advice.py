@@ -4,8 +4,9 @@ import copy
 import math
 from dataclasses import replace
 
+from speedtune.diagnosis.cache_gain import Savings
 from speedtune.notices import Notice, size, warning
-from speedtune.records.measurements import Probe
+from speedtune.records.measurements import CacheUse, Probe
 from speedtune.records.results import Advice
 from speedtune.search.history import History
 from speedtune.search.model.pipeline import Pipeline
@@ -150,6 +151,23 @@ def from_uint8(history: History, winner: Settings, saving: float) -> list[Advice
     lighter = replace(faster, batch_bytes=whole, shared_bytes=shared)
     text = "uint8 images from the dataset (PILToTensor), scaled and normalised on the device"
     return _worth("uint8", _what_if(history, winner, lighter), text)
+
+
+def from_cache(history: History, winner: Settings, saved: Savings, use: CacheUse) -> list[Advice]:
+    probe = history.probes[winner.batching]
+    run, whole = probe.run, float(probe.run.fetch_seconds.mean())
+    rest = max(0.0, whole / run.samples_per_batch - saved.read_seconds)  # Collating, mostly.
+    left = min(1.0, (saved.cached_seconds + rest) / (saved.read_seconds + rest))
+    cpu = min(probe.load_cpu_seconds, left * whole)
+    first = replace(run, load_cpu_seconds=probe.load_cpu_seconds)
+    later = replace(run, fetch_seconds=run.fetch_seconds * left, first_epoch=first)
+    later = replace(later, cpu_seconds=run.cpu_seconds - probe.load_cpu_seconds + cpu)
+    gain = _what_if(history, winner, replace(probe, run=later, load_cpu_seconds=cpu, cache=use))
+    text = (
+        f"sample_cache=True for {history.traits.epochs} epochs, which takes "
+        f"{size(min(use.wanted_bytes, use.room_bytes))} of disk, if the data stays as it is"
+    )
+    return _worth("sample_cache", gain, text)
 
 
 def from_buckets(history: History, winner: Settings, step_share: float) -> list[Advice]:

@@ -69,7 +69,7 @@ def bound(pipeline: Pipeline, selection: Selection, has_step: bool, profile: Pro
 
 def _sample_seconds(pipeline: Pipeline, run: Run, profile: Profile) -> dict[str, float]:
     """The profile's shares, scaled to the load time of the probe, which ran uninstrumented."""
-    probed = pipeline.probes[run.settings.batching].run
+    probed = pipeline.probes[run.settings.batching].run.reading
     load = float(probed.fetch_seconds.mean()) / probed.samples_per_batch
     parts = {name: share * load for name, share in (profile.parts or {"loading": 1.0}).items()}
     if slow := pipeline.tail(run.settings).mean_seconds(1):

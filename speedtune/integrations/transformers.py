@@ -1,6 +1,8 @@
 """Tunes the training loader of a transformers Trainer."""
 
-from dataclasses import replace
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -8,6 +10,7 @@ from speedtune._compat.dataloader import copied
 from speedtune.common.parsers import check_names
 from speedtune.errors import UsageError
 from speedtune.integrations.trainer_step import refuse_sharded, training_step
+from speedtune.loading.build import settings_of, with_fetching
 from speedtune.machine.environment import ENVIRONMENT
 from speedtune.measure.isolation.processes import refuse_while_bootstrapping
 from speedtune.notices import warning
@@ -16,6 +19,30 @@ from speedtune.tuning.result import announce
 from speedtune.tuning.session import Session
 
 _SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
+_OWN_SETTINGS = ("reuse_buffers", "sample_cache")  # TrainingArguments has no place for these.
+
+
+@dataclass
+class _TunedLoaders:
+    """Stands in for a Trainer's `get_train_dataloader`."""
+
+    trainer: Any
+    stock: Callable[[], Any]
+    settings: dict[str, Any]
+
+    def __call__(self) -> Any:
+        prepare = self.trainer.accelerator.prepare
+
+        def prepare_tuned(loader: Any) -> Any:
+            return prepare(with_fetching(loader, settings_of(loader).but(**self.settings)))
+
+        with mock.patch.object(self.trainer.accelerator, "prepare", prepare_tuned):
+            return self.stock()
+
+
+def _stock_loaders(trainer: Any) -> Any:
+    make = trainer.get_train_dataloader
+    return make.stock if isinstance(make, _TunedLoaders) else make
 
 
 def _plain_loader(trainer: Any) -> Any:
@@ -23,7 +50,7 @@ def _plain_loader(trainer: Any) -> Any:
     if getattr(trainer, "train_dataset", None) is None:
         raise UsageError("tune_trainer needs a Trainer with a train_dataset. Give it one.")
     with mock.patch.object(trainer.accelerator, "prepare", lambda loader: loader):
-        loader = trainer.get_train_dataloader()
+        loader = _stock_loaders(trainer)()
     seeder = getattr(loader.worker_init_fn, "func", None)
     seeds_only = getattr(seeder, "__name__", "") == "seed_worker"
     return copied(loader, worker_init_fn=None) if seeds_only else loader
@@ -44,10 +71,12 @@ def tune_trainer(
             its effective batch.
         keep_effective_batch: sets `gradient_accumulation_steps` to make up for another size.
         arguments: `tune`'s `num_workers`, `prefetch_factor`, `pin_memory`, `persistent_workers`,
-            `budget`, `cache` and `storage`.
+            `reuse_buffers`, `sample_cache`, `epochs`, `budget`, `cache` and `storage`.
     """
     refuse_while_bootstrapping()
-    check_names(arguments, (*_SETTINGS, "budget", "cache", "storage"), "argument")
+    check_names(
+        arguments, (*_SETTINGS, *_OWN_SETTINGS, "epochs", "budget", "cache", "storage"), "argument"
+    )
     refuse_sharded(trainer)
     loader, args = _plain_loader(trainer), trainer.args
     own, devices = args.per_device_train_batch_size, max(1, args.n_gpu)
@@ -60,6 +89,7 @@ def tune_trainer(
         arguments["batch_size"] = batch_size
 
     with training_step(trainer, effective * devices) as (step, restore):
+        arguments.setdefault("epochs", max(1, math.ceil(args.num_train_epochs)))
         arguments |= {"step": step, "restore": restore, "device": args.device}
         result, warnings = Session(parse(loader, arguments, ENVIRONMENT.get()), verbose).run()
     changes = {f"dataloader_{name}": getattr(result.config, name) for name in _SETTINGS}
@@ -72,6 +102,8 @@ def tune_trainer(
                 sizes = {"size": size, "old": effective, "new": steps * size}
                 warnings.append(warning("effective-batch-changed", **sizes))
     vars(args).update(changes)
+    own_settings = {name: getattr(result.config, name) for name in _OWN_SETTINGS}
+    trainer.get_train_dataloader = _TunedLoaders(trainer, _stock_loaders(trainer), own_settings)
     paste = ", ".join(f"{name}={value}" for name, value in changes.items())
     result = replace(result, warnings=[each.text for each in warnings])
     announce(result, verbose, f"TrainingArguments(..., {paste})")

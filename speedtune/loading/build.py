@@ -18,6 +18,8 @@ from speedtune._compat.dataloader import Loader, copied, name_of_inner_loader
 from speedtune._compat.lightning import keep_through_rebuild
 from speedtune.errors import UsageError
 from speedtune.loading import fetching
+from speedtune.loading.reuse.context import WorkerContext, own_context
+from speedtune.loading.reuse.sample_cache import Cached, uncached
 from speedtune.loading.samplers import SAMPLERS, Indices, is_plain_shuffle
 from speedtune.settings import BATCHING, GROUPED, IN_LOADER, SEARCHABLE, Settings
 
@@ -66,11 +68,18 @@ def settings_of(loader: Loader) -> Settings:
         sampling=sampling_of(loader),
         persistent_workers=bool(loader.persistent_workers),
         in_order=bool(getattr(loader, "in_order", True)),
+        reuse_buffers=getattr(loader.multiprocessing_context, "reuse_buffers", False),
+        sample_cache=uncached(loader.dataset) is not loader.dataset,
     )
 
 
 def can_thread(loader: Loader) -> bool:
-    return loader.batch_sampler is not None and fetching.fetches_singly(loader.dataset)
+    return loader.batch_sampler is not None and fetching.fetches_singly(uncached(loader.dataset))
+
+
+def can_cache(loader: Loader) -> bool:
+    is_table = not is_stream(loader) and hasattr(loader.dataset, "__len__")
+    return is_table and (loader.batch_sampler is None or can_thread(loader))
 
 
 def can_index_batches(loader: Loader) -> bool:
@@ -171,13 +180,18 @@ def with_fetching(base: Loader, settings: Settings) -> Loader:
     """A copy of `base` that starts workers and fetches as `settings` say, in its own order."""
     attributes = {name: getattr(settings, name) for name in IN_LOADER if name not in BATCHING}
     attributes["check_worker_number_rationality"] = _measured_here
+    context = WorkerContext(own_context(base.multiprocessing_context), settings.reuse_buffers)
+    attributes["multiprocessing_context"] = context
     if not settings.num_workers:
         attributes |= {"timeout": 0, "multiprocessing_context": None}
-    if settings.batch_indexing and can_index_batches(base):
-        attributes["dataset"] = fetching.BatchIndexed(base.dataset)
+    dataset = attributes["dataset"] = uncached(base.dataset)
+    if settings.sample_cache:
+        attributes["dataset"] = Cached(dataset) if dataset is base.dataset else base.dataset
+    elif settings.batch_indexing and can_index_batches(base):
+        attributes["dataset"] = fetching.BatchIndexed(dataset)
         attributes["collate_fn"] = fetching.collate_rows
     elif settings.fetch_threads > 1:
-        attributes["dataset"] = fetching.Threaded(base.dataset, settings.fetch_threads)
+        attributes["dataset"] = fetching.Threaded(dataset, settings.fetch_threads)
     return copied(base, **attributes)
 
 
@@ -201,6 +215,13 @@ def check_applies(base: Loader, settings: Settings) -> None:
             "fetch_threads needs batches of indices, and a dataset with no __getitems__ of its "
             "own. Leave fetch_threads out."
         )
+    elif settings.sample_cache and not can_cache(base):
+        problem = (
+            "sample_cache needs a dataset with a length that gives one sample for each index: no "
+            "stream, and no __getitems__ of its own. Leave sample_cache out."
+        )
+    elif settings.sample_cache and settings.fetch_threads > 1:
+        problem = "sample_cache can't tell which of the fetch_threads drew a number. Leave one out."
     if problem:
         raise UsageError(problem)
 

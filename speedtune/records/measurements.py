@@ -58,6 +58,25 @@ class Run:
     crowding: float = 0.0  # The share of the CPUs that other jobs took. The times leave that out.
     flaky_read: str = ""  # The error of a read so far that worked when it was tried again.
     estimated: bool = False  # Whether a part was calculated rather than run.
+    # With a sample cache, this is the run that filled it, and the fields above are of a full one.
+    first_epoch: "Run | None" = None
+
+    @property
+    def reading(self) -> "Run":
+        """The run in which the dataset itself was read."""
+        return self.first_epoch or self
+
+
+class CacheUse(NamedTuple):
+    """What a sample cache does with this dataset."""
+
+    kept_share: float  # Of the samples, those that have a fixed part.
+    wanted_bytes: float  # For all that one node reads.
+    room_bytes: float
+
+    @property
+    def fitting_share(self) -> float:
+        return min(1.0, self.room_bytes / max(1.0, self.wanted_bytes))
 
 
 @dataclass(frozen=True)
@@ -81,6 +100,7 @@ class Probe:
     pinned_step_seconds: Seconds | None = None  # The ceiling on pinned batches, if it was timed.
     pinned_bytes: int = 0  # What a pinned batch takes, since each block is a power of two.
     queued_seconds: float = 0.0  # The part of a step that the device does after it has returned.
+    cache: CacheUse | None = None
 
     def ceiling_seconds(self, settings: Settings) -> Seconds:
         """The step's time on loaded batches, as `settings` deliver them."""
@@ -102,6 +122,7 @@ class Traits:
     tensors_hold_descriptors: bool = True
     warms_up: bool = False  # Whether a second read of a sample is faster.
     gpu_shared: bool = False  # Whether another job keeps the GPU busy.
+    epochs: int = 1  # That are planned.
 
 
 class Bench(Protocol):

@@ -65,7 +65,11 @@ def headline(result: Outcome) -> list[Line]:
         return [("Rate", "not measured")]
     low, high = map(number, result.samples_per_second_interval)
     label = "partly estimated, " * result.estimated + f"90% interval {low} to {high}"
-    lines = [("Rate", f"{number(rate)} samples/s over an epoch ({label})")]
+    first, later = result.first_epoch_samples_per_second, result.later_epoch_samples_per_second
+    span = "the planned epochs" if first else "an epoch"
+    lines = [("Rate", f"{number(rate)} samples/s over {span} ({label})")]
+    if first and later:
+        lines.append(("Epochs", f"{number(first)} samples/s in the first, then {number(later)}"))
     if result.speedup == 1:
         lines.append(("Speed-up", "none; no setting was shown to beat the baseline"))
     elif result.speedup and result.speedup_interval and old:

@@ -12,6 +12,7 @@ from torch.utils.data import get_worker_info
 from speedtune._compat.dataloader import Fetch, Loader, without_subclass, wrap_next_fetcher
 from speedtune.common.identity import hashed
 from speedtune.errors import last_line
+from speedtune.loading.reuse.packing import Guarded
 from speedtune.loading.state_watch import BRIEF, StateWatch
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import global_random_states, seed_globals
@@ -30,15 +31,18 @@ class Report:
 
 
 @dataclass
-class _Message:
+class _Message(Guarded):
     """Arrives as `[batch, report]`. A queue would drop what it can't pickle, and never answer."""
 
     batch: Any
     report: Report
 
+    def parts(self) -> list[Any]:
+        return [self.batch, self.report]
+
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            return pickle.loads, (bytes(ForkingPickler.dumps([self.batch, self.report])),)
+            return pickle.loads, (bytes(ForkingPickler.dumps(self.parts())),)
         except Exception as error:
             return list, ((None, Report(unsendable=last_line(error))),)
 

@@ -27,6 +27,7 @@ def speaks_for(failed: Settings, failure: TrialFailed, settings: Settings) -> bo
         as_much = settings.pin_memory
     elif failure.fault == "queue":
         as_much = larger and settings.queue_depth >= failed.queue_depth
+        as_much = as_much and settings.reuse_buffers <= failed.reuse_buffers
     elif failure.fault == "any workers":
         as_much = settings.num_workers > 0
     else:
@@ -104,7 +105,8 @@ class History:
 
     def needs(self, settings: Settings) -> list[Need]:
         worker_bytes = max((run.worker_memory_bytes for run in self.runs), default=0)
-        return needs(settings, self.probes[settings.batching], self.traits, worker_bytes)
+        probe, always_reuses = self.probes[settings.batching], all(self.space["reuse_buffers"])
+        return needs(settings, probe, self.traits, worker_bytes, always_reuses)
 
     def unmet(self, settings: Settings) -> Need | None:
         """The first limit of the machine that `settings` would pass.
@@ -146,11 +148,16 @@ class History:
 
     def without_lone_stalls(self) -> "History":
         """One or two slow samples in a whole study may be pauses of the machine."""
-        if not 0 < sum(len(run.slow_seconds) for run in self.all_runs) < _FEWEST_SLOW_SAMPLES:
+        if (
+            not 0
+            < sum(len(run.reading.slow_seconds) for run in self.all_runs)
+            < _FEWEST_SLOW_SAMPLES
+        ):
             return self
 
         def calm(run: Run) -> Run:
-            return replace(run, slow_seconds=run.slow_seconds[:0])
+            first = run.first_epoch and calm(run.first_epoch)
+            return replace(run, slow_seconds=run.slow_seconds[:0], first_epoch=first)
 
         probes = {key: replace(probe, run=calm(probe.run)) for key, probe in self.probes.items()}
         return replace(self, probes=probes, runs=tuple(map(calm, self.runs)))

@@ -11,17 +11,22 @@ from speedtune.search.sampler import GAIN, candidates, seconds_for_fallback
 from speedtune.settings import Settings
 
 _CHEAP_WINDOWS = 2  # A probe that takes no longer needs no prospect of a gain.
+_CACHED_SHARE = 0.2  # What a sample cache may be hoped to leave of the loading.
 
 
 def _size(batching: Settings) -> int:
     return batching.batch_size or 1
 
 
+def _kind(batching: Settings) -> tuple[str | None, bool]:
+    return batching.sampling, batching.sample_cache
+
+
 def _nearest(history: History, batching: Settings) -> Probe:
     """The probe that says most about `batching`."""
 
     def distance(other: Settings) -> tuple[bool, float]:
-        return other.sampling != batching.sampling, abs(math.log(_size(other) / _size(batching)))
+        return _kind(other) != _kind(batching), abs(math.log(_size(other) / _size(batching)))
 
     return history.probes[min(history.probes, key=distance)]
 
@@ -30,7 +35,8 @@ def _probe_seconds(history: History, batching: Settings) -> float:
     near, window = _nearest(history, batching), history.budget.window
     pace = near.run.samples_per_batch / history.pipeline.rate(near.run)
     each = min(max(0.0, near.seconds - window / 2), 3 * pace)  # A first step may also compile.
-    return window / 2 + each * _size(batching) / _size(near.run.settings)
+    passes = 1 + batching.sample_cache
+    return passes * (window / 2 + each * _size(batching) / _size(near.run.settings))
 
 
 def _step_factor(history: History, near: Probe, batching: Settings) -> float:
@@ -52,16 +58,18 @@ def _imagined(history: History, batching: Settings) -> History:
     near = _nearest(history, batching)
     run, rows = near.run, _size(batching) / _size(near.run.settings)
     step, pinned = _step_factor(history, near, batching), near.pinned_step_seconds
-    step_cpu, load_cpu = near.step_cpu_seconds * step, near.load_cpu_seconds * rows
+    load = rows * (_CACHED_SHARE if batching.sample_cache > run.settings.sample_cache else 1)
+    step_cpu, load_cpu = near.step_cpu_seconds * step, near.load_cpu_seconds * load
     run = replace(
         run,
         settings=batching,
         samples_per_batch=run.samples_per_batch * rows,
-        fetch_seconds=run.fetch_seconds * rows,
+        fetch_seconds=run.fetch_seconds * load,
         consume_seconds=run.consume_seconds * step,
         cpu_seconds=load_cpu + step_cpu,
         samples_read=0,
         slow_seconds=run.slow_seconds[:0],
+        first_epoch=None,
     )
     probe = replace(
         near,
@@ -123,9 +131,9 @@ def probe_batchings(runner: TrialRunner) -> dict[Settings, float]:
     while costs := {each: _probe_seconds(runner.history, each) for each in untried()}:
         if min(costs.values()) > budget.left:
             break
-        history, kinds = runner.history, {each.sampling for each in runner.history.probes}
+        history, kinds = runner.history, set(map(_kind, runner.history.probes))
         cheap = (b for b in costs if costs[b] <= _CHEAP_WINDOWS * budget.window)
-        first = next((b for b in costs if b.sampling not in kinds), None) or next(cheap, None)
+        first = next((b for b in costs if _kind(b) not in kinds), None) or next(cheap, None)
         if not (first and 3 * costs[first] + reserved < budget.left):
             hopes = {each: _hope(history, each, reserved + costs[each]) for each in costs}
             if hopes[first := max(hopes, key=hopes.__getitem__)] < GAIN:

@@ -34,7 +34,7 @@ class Selection:
 def _named(history: History, batchings: Collection[Settings]) -> str:
     """The values that no probe had, or else the combinations."""
     parts = []
-    for name in ("batch_size", "sampling"):
+    for name in ("batch_size", "sampling", "sample_cache"):
         tried = {getattr(each, name) for each in history.probes}
         if values := {getattr(each, name) for each in batchings} - tried:
             parts.append(f"{name}={' or '.join(map(repr, sorted(values)))}")

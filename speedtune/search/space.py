@@ -41,7 +41,8 @@ class Space:
                 row.needs_workers and row.default in options[name] and chosen[name] != row.default
                 for name, row in TABLE.items()
             )
-            if not is_wasted and not (chosen["fetch_threads"] > 1 and batching.batch_indexing):
+            takes_threads = not (batching.batch_indexing or batching.sample_cache)
+            if not is_wasted and (takes_threads or chosen["fetch_threads"] == 1):
                 ladder = depths if chosen["num_workers"] else depths[:1]
                 yield [batching.but(**chosen, prefetch_factor=depth) for depth in ladder]
 

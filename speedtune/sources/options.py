@@ -34,7 +34,7 @@ OPTIONS: dict[str, parsers.Parser] = {
     **dict.fromkeys((*_PATHS, "model", "device", "tokenizer", "text_column"), parsers.text),
     **dict.fromkeys(SEARCHABLE, _searchable),
     **dict.fromkeys(("shuffle", "drop_last", "cache"), parsers.boolean),
-    **dict.fromkeys(("image_size", "max_length"), parsers.whole(1)),
+    **dict.fromkeys(("image_size", "max_length", "epochs"), parsers.whole(1)),
     "step": _step,
     "budget": lambda name, value: parsers.budget(value),
 }

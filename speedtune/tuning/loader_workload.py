@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.identity import signature
-from speedtune.diagnosis import advice, bucket_gain
+from speedtune.diagnosis import advice, bucket_gain, cache_gain
 from speedtune.diagnosis.profiler import Profile, profile
 from speedtune.distributed.synced_step import SyncedStep
 from speedtune.errors import SpeedtuneError, Unmeasurable
@@ -19,12 +19,16 @@ from speedtune.loading import build
 from speedtune.loading.added_workers import guard_added_workers
 from speedtune.loading.config import Config, unsavable
 from speedtune.loading.lengths import find_lengths, token_budget
+from speedtune.loading.reuse import store
+from speedtune.loading.reuse.context import own_context
 from speedtune.loading.samplers import Indices
 from speedtune.machine.limits import Limits
+from speedtune.measure.bench.cache_bench import CacheBench, cache_use
 from speedtune.measure.bench.loader_bench import LoaderBench
 from speedtune.measure.step.loader_writes import LoaderWrites
 from speedtune.measure.step.runner import ObservedStep, StepRunner
 from speedtune.measure.survey.epoch_effects import differing, random_states
+from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.measure.survey.survey import Survey, Use
 from speedtune.notices import Notice, redacted, warning
 from speedtune.records.budget import Share
@@ -96,9 +100,11 @@ class LoaderWorkload:
             space = space.but(num_workers=(space.baseline.num_workers,))
             traits = replace(traits, leak_bytes_per_sample=0.0)
         neighbours, may_pin = request.environment.neighbours(limits), True in space["pin_memory"]
+        traits = replace(traits, epochs=request.epochs)
         self._bench = LoaderBench(survey, traits, runner, limits, neighbours, may_pin)
         self._random_states = survey.reader.call(random_states)
-        return self._bench, space
+        self._caches = CacheBench(self._bench)
+        return self._caches, space
 
     def _heed_step_writes(self) -> bool:
         """Whether the step has newly been found to write what the loader reads."""
@@ -145,7 +151,9 @@ class LoaderWorkload:
             raise Unmeasurable("the trials were of worker counts that can't be used.")
         use = self._survey.use
         is_asked_for = use.in_script or not use.workers_are_searched
-        return [] if is_asked_for else notes.on_checkpoints(self.request, winner)
+        found = [] if is_asked_for else notes.on_checkpoints(self.request, winner)
+        index = self._caches.failed_at
+        return found if index is None else [*found, warning("sample-cache-off", index=index)]
 
     def identity(self) -> Any:
         """What tells this workload from others in the cache and in shared storage."""
@@ -161,7 +169,7 @@ class LoaderWorkload:
     def config(self, settings: Settings, machine: dict[str, Any]) -> Config:
         base = self.request.base
         given_lengths = settings.sampling in BY_LENGTH and self.request.lengths is not None
-        context = base.multiprocessing_context if settings.num_workers else None
+        context = own_context(base.multiprocessing_context) if settings.num_workers else None
         return Config(
             **settings.values(),
             drop_last=bool(base.drop_last),
@@ -194,15 +202,27 @@ class LoaderWorkload:
             if self._may_bucket(winner) and not history.probes[winner.batching].step_left_out:
                 seconds /= 3
                 tips += self._try_buckets(history, winner, seconds)
+            if self._may_cache(history, winner):
+                keys = survey.fresh_keys(32)[0]
+                if saved := survey.reader.call(cache_gain.savings, keys, seconds / 4):
+                    use = cache_use(self._bench, saved.sizes)
+                    tips += advice.from_cache(history, winner, saved, use)
+                seconds *= 0.7
             keys, size = list[Any](), winner.batch_size or 1
             if not build.is_stream(survey.loader):
                 keys = survey.picker.plan(winner, 2000, 1).batches
                 if survey.loader.batch_sampler is not None:
                     keys, size = [key for batch in keys for key in batch], len(keys[0])
             found = survey.reader.call(profile, keys, size, winner.num_workers > 0, seconds)
-        if found.uint8_saving is not None:
+        if found.uint8_saving is not None and not winner.sample_cache:
             tips += advice.from_uint8(history, winner, found.uint8_saving)
         return found, tips
+
+    def _may_cache(self, history: History, winner: Settings) -> bool:
+        is_untried = not any(each.sample_cache for each in history.probes)
+        is_slow = self._survey.seen.typical_seconds > FAST_SAMPLE_SECONDS
+        suits = build.can_cache(self.request.base) and store.is_available()
+        return is_untried and is_slow and suits and winner.fetch_threads == 1
 
     def _may_bucket(self, winner: Settings) -> bool:
         request = self.request

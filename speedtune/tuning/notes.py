@@ -9,7 +9,8 @@ from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.checkpoints import checkpointed_part, has_state
 from speedtune.measure.survey.survey import Survey
 from speedtune.measure.survey.worker_checks import Findings
-from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS, Notice, warning
+from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS, Notice, size, warning
+from speedtune.records.measurements import CacheUse
 from speedtune.report.formatting import duration
 from speedtune.search.history import History
 from speedtune.settings import Settings
@@ -95,6 +96,20 @@ def on_pinning(history: History, winner: Settings) -> list[str]:
     ]
 
 
+def _on_the_cache(use: CacheUse) -> str:
+    if not use.kept_share:
+        return (
+            "The sample cache keeps nothing, as it found no fixed part in the samples. It needs "
+            "the random steps to be in a `transform` whose result the dataset only passes on."
+        )
+    if use.fitting_share == 1:
+        return f"The sample cache will take about {size(use.wanted_bytes)} in the temporary folder."
+    return (
+        f"The sample cache has room for {use.fitting_share:.0%} of its {size(use.wanted_bytes)}: "
+        "it takes at most half of the free memory, and half of the temporary folder's free disk."
+    )
+
+
 def on_the_rates(request: Request, history: History, winner: Settings) -> list[str]:
     found, probe = [], history.probes.get(winner.batching)
     if request.step is None:
@@ -118,6 +133,8 @@ def on_the_rates(request: Request, history: History, winner: Settings) -> list[s
             "Samples load faster once they have been read. The winner's rate is for such samples, "
             "so a first epoch is slower, as are the early trials."
         )
+    if probe and probe.cache:
+        found.append(_on_the_cache(probe.cache))
     if winner.persistent_workers:
         found.append("With persistent workers, the rate is that of the second epoch on.")
     return found

@@ -1,6 +1,7 @@
 """Gathers what there is to say about a study's winner."""
 
 import math
+import statistics
 from dataclasses import replace
 
 from speedtune.diagnosis import advice
@@ -89,6 +90,8 @@ def conclude(workload: Workload, runner: TrialRunner, selection: Selection) -> C
     diagnosis, limited = _diagnosis(workload, history, selection) if rate else (None, [])
     ceiling = (diagnosis and diagnosis.ceiling_samples_per_second) or math.inf
     most_gain = ceiling / (selection.baseline_rate or 1)
+    epochs = [history.pipeline.epoch_rates(run) for run in selection.runs if run.first_epoch]
+    first, later = [*map(statistics.harmonic_mean, zip(*epochs, strict=True))] or (None, None)
     outcome = Outcome(
         config=winner,
         baseline=history.space.baseline,
@@ -98,6 +101,8 @@ def conclude(workload: Workload, runner: TrialRunner, selection: Selection) -> C
         speedup=1.0 if kept else gain.value if gain else None,
         speedup_interval=(1.0, 1.0) if kept else gain.interval_below(most_gain) if gain else None,
         epoch_samples=_epoch_samples(request, history, winner),
+        first_epoch_samples_per_second=first,
+        later_epoch_samples_per_second=later,
         estimated=any(run.estimated for run in selection.runs[-1:]),
         diagnosis=diagnosis,
         trials=runner.trials(),

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from speedtune._compat.dataloader import Loader
+from speedtune._compat.dataloader import Loader, copied
 from speedtune.common import parsers
 from speedtune.errors import UsageError
 from speedtune.loading import build, functions
 from speedtune.loading.lengths import known_lengths
+from speedtune.loading.reuse.sample_cache import uncached
 from speedtune.machine.device import Device, find_device
 from speedtune.machine.environment import Environment
 from speedtune.measure.step.runner import ObservedStep, Step
@@ -21,7 +22,10 @@ from speedtune.records.budget import Budget
 from speedtune.settings import GROUPED, SEARCHABLE, TABLE, Settings
 
 AUTO = "auto"
-_OPTIONS = ("step", "restore", "device", "lengths", "budget", "cache", "storage", "verbose")
+_OPTIONS = (
+    *("step", "restore", "device", "lengths", "epochs"),
+    *("budget", "cache", "storage", "verbose"),
+)
 _FIRST_BATCH_SIZE = 32  # The baseline when a bare dataset leaves the size to speedtune.
 Choices = dict[str, tuple[Any, ...] | str]
 
@@ -42,6 +46,7 @@ class Request:
     budget: Budget
     cache: bool
     storage: str | None
+    epochs: int
 
     def values(self, name: str, auto: tuple[Any, ...]) -> tuple[Any, ...]:
         """The values that were given for a setting, or else `auto`."""
@@ -120,7 +125,8 @@ def _base(source: Any, choices: Choices, plain: dict[str, Any]) -> tuple[Loader,
         if (size is None) != (source.batch_size is None) and not build.has_own_batches(source):
             plain["batch_size"] = size
         base = build.base_loader(source, plain)
-        return base, build.settings_of(base)
+        own = build.settings_of(base)
+        return copied(base, dataset=uncached(base.dataset)) if own.sample_cache else base, own
     if plain.get("batch_sampler") is not None:
         choices.pop("batch_size", None)
     elif sizes is None:
@@ -186,9 +192,12 @@ def _refuse_misfits(base: Loader, baseline: Settings, choices: Choices, lengths:
         if build.is_stream(base):
             raise UsageError("lengths needs a dataset with indices, not a stream. Leave it out.")
         known_lengths(base.dataset, lengths)
-    for name in ("batch_size", "sampling", "fetch_threads"):
+    for name in ("batch_size", "sampling", "fetch_threads", "sample_cache"):
+        # These two exclude each other, which matters only where neither may give way.
+        alone = {each: TABLE[each].default for each in ("fetch_threads", "sample_cache")}
         for value in () if choices[name] == AUTO else choices[name]:
-            build.check_applies(base, baseline.but(**{name: value}))
+            build.check_applies(base, baseline.but(**alone | {name: value}))
+    build.check_applies(base, baseline)
     sampler: Any = base.sampler
     if base.drop_last and hasattr(sampler, "__len__") and len(sampler) < (baseline.batch_size or 0):
         raise UsageError("drop_last leaves no batch. Use a batch_size below the dataset's size.")
@@ -220,4 +229,6 @@ def parse(source: Any, arguments: Mapping[str, Any], environment: Environment) -
     cache = parsers.boolean("cache", arguments.get("cache", True))
     storage = None if storage is None else os.fspath(storage)
     loader = (source, base, own, baseline, choices, plain)
-    return Request(*loader, step, restore, device, lengths, environment, budget, cache, storage)
+    epochs = parsers.whole(1)("epochs", arguments.get("epochs", 10))
+    options = (lengths, environment, budget, cache, storage, epochs)
+    return Request(*loader, step, restore, device, *options)

@@ -13,9 +13,9 @@ from speedtune.records.measurements import Probe
 from speedtune.records.results import Conclusion
 from speedtune.search.model.resources import Need
 
-_VERSION = 4
+_VERSION = 5
 # With these warnings, a result says more about the moment than about the machine.
-PASSING = frozenset({"cpu-busy", "gpu-busy", "flaky-read", "limited"})
+PASSING = frozenset({"cpu-busy", "gpu-busy", "flaky-read", "limited", "sample-cache-off"})
 _WAKE_SECONDS = 5e-4  # How much later a busy host may end each wait.
 
 

@@ -172,7 +172,8 @@ class Session:
         if probe and step.snapshot.nbytes:
             _refuse_if_crowded_out(bench, space, probe, step.snapshot.nbytes)
         if kind and probe and request.cache and not step.compiling.unsettled:
-            cache = ResultCache([kind, space, budget.seconds, request.storage], bench.limits, probe)
+            key = [kind, space, budget.seconds, request.storage, request.epochs]
+            cache = ResultCache(key, bench.limits, probe)
         if cache and (saved := cache.read()):
             return replace(saved, outcome=replace(saved.outcome, cached=True))
 

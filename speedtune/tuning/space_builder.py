@@ -8,6 +8,7 @@ from typing import Any
 from speedtune.errors import UsageError
 from speedtune.loading import build
 from speedtune.loading.lengths import token_budget
+from speedtune.loading.reuse import buffers, store
 from speedtune.measure.survey.length_scan import NoLengths, scan_lengths
 from speedtune.measure.survey.survey import Survey
 from speedtune.measure.survey.worker_checks import Findings
@@ -121,7 +122,12 @@ class SpaceBuilder:
                 each = (own, max(1, own // 2), 2 * own)  # Asking for tokens opens the budget.
             kind = Settings(sampling=sampling, batch_indexing=indexed)
             batchings += [self._with_budget(kind.but(batch_size=size)) for size in each]
-        return tuple(dict.fromkeys(batchings))
+        caches = request.values("sample_cache", (False, True))
+        if True in caches and not (build.can_cache(request.base) and store.is_available()):
+            self.notes.append("sample_cache was not searched: it can't serve this dataset here.")
+            caches = (request.baseline.sample_cache,)
+        cached = [each.but(sample_cache=True, batch_indexing=False) for each in batchings]
+        return tuple(dict.fromkeys(batchings * (False in caches) + cached * (True in caches)))
 
     def space(self) -> Space:
         request, own = self.request, self.request.baseline
@@ -129,6 +135,8 @@ class SpaceBuilder:
         if len(space["pin_memory"]) > 1 and not request.device.can_pin:
             space = space.but(pin_memory=(own.pin_memory,))
             self.notes.append("pin_memory was not searched: there is no accelerator that it helps.")
+        if not buffers.are_available():
+            space = space.but(reuse_buffers=(own.reuse_buffers,))
         most = (own.batch_size or math.inf) if build.can_thread(request.base) else 1
         threads = tuple(count for count in space["fetch_threads"] if count <= most)
         space = space.but(fetch_threads=request.values("fetch_threads", threads))

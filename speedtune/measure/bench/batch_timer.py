@@ -19,6 +19,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from speedtune._compat.dataloader import Fetch, wrap_next_fetcher
 from speedtune.errors import first_sentence
 from speedtune.loading.fetching import Threaded, fetches_singly
+from speedtune.loading.reuse import buffers
 from speedtune.machine.neighbours import run_queue_seconds
 from speedtune.measure.bench.slow_batches import SampleStride, filler
 from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
@@ -26,7 +27,7 @@ from speedtune.records.measurements import Seconds
 
 _STATES = [(name, "f8") for name in ("batches", "busy", "ended", "stop", "queue_start")]
 _WORKER = np.dtype([*_STATES, ("unsent", "S200")])  # The error that kept a batch from being sent.
-_TIMES = ("start", "finish", "cpu_clock", "queue_clock")
+_TIMES = ("start", "finish", "cpu_clock", "queue_clock", "setup_clock", "setup_cpu_clock")
 _PARTS = ("reads", "slow_count", "slow_seconds", "skipped_seconds", "skipped_cpu_seconds")
 _BATCH = np.dtype([(name, "f8") for name in (*_TIMES, "samples", *_PARTS)])
 
@@ -174,7 +175,7 @@ class BatchTimer:
                     size = samples.given if stream else len(index) if type(index) is list else 1
                     parts = self._parts(samples, k == 0, queued, size if whole else 0)
                     now, cpu = time.perf_counter(), time.process_time()
-                    rows[k] = (start, now, cpu, queue.read(now), size, *parts)
+                    rows[k] = (start, now, cpu, queue.read(now), *buffers.setup_clock, size, *parts)
                     count[0] += whole
                 busy[0] = 0
             return batch

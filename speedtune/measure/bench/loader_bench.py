@@ -9,8 +9,9 @@ from functools import partial
 import numpy as np
 from torch.utils.data import default_collate
 
+from speedtune._compat.dataloader import copied
 from speedtune.errors import WorkloadError, last_line
-from speedtune.loading.build import is_stream
+from speedtune.loading.build import is_stream, settings_of
 from speedtune.loading.fetching import fetches_singly
 from speedtune.machine.limits import Limits
 from speedtune.machine.neighbours import Neighbours
@@ -24,6 +25,7 @@ from speedtune.measure.bench.pacer import Pacer
 from speedtune.measure.bench.step_bench import NO_STEP, StepBench
 from speedtune.measure.bench.stretches import weighed
 from speedtune.measure.bench.timed_steps import Stepped
+from speedtune.measure.bench.trial_cache import TrialCache, load_in_child
 from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.bench.with_workers import LoaderRaised, run_with_workers
 from speedtune.measure.isolation.processes import ChildProcesses
@@ -65,7 +67,9 @@ class LoaderBench:
         self._pacer = Pacer(survey, runner.step is not None)
         self._edits_dataset: bool | None = None  # Whether the collate function does.
 
-    def _plan(self, settings: Settings, expected: float) -> Plan | None:
+    def _plan(self, settings: Settings, expected: float, cache: TrialCache | None) -> Plan | None:
+        if cache and cache.filled:
+            return cache.again()
         if is_stream(self.survey.loader):
             return None
         size = settings.batch_size or self.survey.picker.typical_item_size
@@ -103,17 +107,29 @@ class LoaderBench:
             run, crowding=crowding, flaky_read=max(self.survey.reader.passed, default="")
         )
 
+    def load_alone(self, batching: Settings, seconds: float, cache: TrialCache) -> Run:
+        rate = 1 / (self.survey.seen.typical_seconds + 1e-6)
+        return self._load(batching, seconds, rate, False, cache)[1]
+
     def _load(
-        self, settings: Settings, seconds: float, rate: float, keep: bool
+        self,
+        settings: Settings,
+        seconds: float,
+        rate: float,
+        keep: bool,
+        cache: TrialCache | None = None,
     ) -> tuple[no_workers.Loaded, Run]:
         """Loads in the child. The run that this returns has no step in it yet."""
         survey, pace = self.survey, self._pacer.pace(settings)
-        plan = self._plan(settings, rate * pace.stride * seconds)
+        plan = self._plan(settings, rate * pace.stride * seconds, cache)
         errors = len(survey.reader.passed)
         with self._neighbours.watch(survey.reader.pid) as crowding:
-            loaded = survey.reader.call(
-                no_workers.load, settings, plan.batches if plan else None, pace, seconds, keep
-            )
+            arguments = settings, plan.batches if plan else None, pace, seconds, keep
+            if cache and plan:
+                loaded = survey.reader.call(load_in_child, bool(cache.filled), *arguments)
+                cache.note_read(plan, [*range(loaded.batches_read)])
+            else:
+                loaded = survey.reader.call(no_workers.load, *arguments)
         if plan and self.traits.warms_up and len(survey.reader.passed) > errors:
             survey.picker.mark_read(plan.slots[: loaded.batches_read])  # By the first try.
         if loaded.on_device:
@@ -219,12 +235,19 @@ class LoaderBench:
         )
         return self._probes[batching]
 
-    def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
+    def run(
+        self,
+        settings: Settings,
+        seconds: float,
+        rate: float,
+        limit: float,
+        cache: TrialCache | None = None,
+    ) -> Run:
         probe, runner = self._probes[settings.batching], self.runner
         left = TimeLimit(limit, runner.compiling)
         step_too_slow = runner.step is not None and not probe.trial_step_seconds
         if settings.num_workers:
-            trial = partial(self._with_workers, settings, step_too_slow, seconds, rate)
+            trial = partial(self._with_workers, settings, step_too_slow, seconds, rate, cache)
             cpus = self.limits.cpus * max(0.2, 1 - probe.run.crowding)
             ending = _ENDING_SECONDS * settings.num_workers / cpus
             return runner.compiling.run_clear(lambda: trial(left.deadline - ending))
@@ -239,7 +262,7 @@ class LoaderBench:
         if settings.fetch_threads > 1:
             loaded, run = self._load_in_threads(settings, seconds * share, rate, keep)
         else:
-            loaded, run = self._load(settings, seconds * share, rate, keep)
+            loaded, run = self._load(settings, seconds * share, rate, keep, cache)
         load = float(run.fetch_seconds.mean())
         if step_too_slow:
             known = probe.step_seconds - run.consume_seconds
@@ -253,14 +276,20 @@ class LoaderBench:
         return self.steps.with_given(stepped, load).added_to(run)
 
     def _with_workers(
-        self, settings: Settings, step_too_slow: bool, seconds: float, rate: float, deadline: float
+        self,
+        settings: Settings,
+        step_too_slow: bool,
+        seconds: float,
+        rate: float,
+        cache: TrialCache | None,
+        deadline: float,
     ) -> Run:
         probe = self._probes[settings.batching]
         survey, runner, pace = self.survey, self.runner, self._pacer.pace(settings)
         seconds, size = self.steps.window(seconds), probe.run.samples_per_batch
         step = float(probe.ceiling_seconds(settings).mean())
         sped_up = max(pace.stride, step / max(probe.trial_step_seconds, 1e-3))
-        plan = self._plan(settings, min(rate * sped_up, size / 2e-5) * seconds)
+        plan = self._plan(settings, min(rate * sped_up, size / 2e-5) * seconds, cache)
         log = BatchLog(settings.num_workers)
         start = self.traits.worker_start_seconds + self.traits.first_read_seconds
         batch = float(probe.run.fetch_seconds.mean()) / pace.stride
@@ -273,7 +302,11 @@ class LoaderBench:
         real = runner.step is not None and not step_too_slow
         batches = plan.batches if plan else None
         tried = settings.but(pin_memory=settings.pin_memory and runner.device.pins)
-        loader = no_workers.trial_loader(survey.loader, tried, batches, pace.gives_filler)
+        base = cache.loader if cache else survey.loader
+        loader = no_workers.trial_loader(base, tried, batches, pace.gives_filler)
+        if survey.use.had_workers and settings == settings_of(base) and not cache:
+            # If these win, the user's own loader comes back as it is.
+            loader = copied(loader, multiprocessing_context=base.multiprocessing_context)
         prepare = BatchTimer(log, pace).install_in_worker
         try:
             with (
@@ -307,7 +340,10 @@ class LoaderBench:
             added += runner.given_seconds - runner.sleep_seconds
         workers = settings.num_workers
         slots = plan.slots if plan else []
-        read = [s for at, s in enumerate(slots) if at // workers < trace.counts[at % workers]]
+        done = [at for at in range(len(slots)) if at // workers < trace.counts[at % workers]]
+        read = [slots[at] for at in done]
+        if cache and plan:
+            cache.note_read(plan, done)
         cpu = probe.step_cpu_seconds if step_too_slow else runner.given_cpu_seconds
         run = Stepped(added, cpu, Reading() if step_too_slow else run.gpu).added_to(run)
         estimated = (

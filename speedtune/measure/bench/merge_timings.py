@@ -81,7 +81,13 @@ def summarise(
 ) -> tuple[Run, SteadyBatches]:
     """Unless the order `is_even`, a round of batches may be slow for what it holds."""
     rows, counts, rounds = log.batches, trace.counts, np.arange(log.capacity)
-    fetch = _fetch_seconds(settings, trace, log)
+    # Until a worker has a buffer for each batch that can be under way, making one is start-up.
+    is_filling = (rounds < (settings.prefetch_factor or 2) + 3) & (rounds < counts[:, None])
+    setup, setup_cpu = (
+        np.diff(rows[clock], prepend=0.0) * is_filling
+        for clock in ("setup_clock", "setup_cpu_clock")
+    )
+    fetch = np.maximum(1e-9, _fetch_seconds(settings, trace, log) - setup)
 
     # A worker's second batch still overlaps its first transfer, so it is start-up if there is more.
     skip = np.broadcast_to(trace.skip, counts.shape)[:, None]
@@ -94,9 +100,10 @@ def summarise(
     usual = float(fetch[steady].mean())
     warming = finished & (rounds > 0) & (rounds < skip)
     first = fetch[counts > 0, 0] + max(0.0, (fetch[warming] - usual).sum() / len(counts))
+    first += setup.sum(axis=1)[counts > 0]
 
     consume, caller_cpu, receive, late_step = _caller_side(settings, trace, log)
-    worker_cpu = np.diff(rows["cpu_clock"], prepend=0.0) + rows["skipped_cpu_seconds"]
+    worker_cpu = np.diff(rows["cpu_clock"], prepend=0.0) + rows["skipped_cpu_seconds"] - setup_cpu
     # Workers go on through their queues while the caller is late.
     late = late_step + max(0.0, receive[0] - usual * ((settings.prefetch_factor or 2) - 1))
     samples_read, slow_seconds = log.slow_samples()

@@ -21,7 +21,7 @@ from speedtune._compat.dataloader import (
 )
 from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable
-from speedtune.loading.build import is_stream, with_fetching
+from speedtune.loading.build import is_stream, settings_of, with_fetching
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import copying_seconds
 from speedtune.measure.bench.slow_batches import SampleStride, packed
@@ -41,7 +41,8 @@ def trial_loader(
 
     A `plain` one runs none of their subclass's code.
     """
-    loader = with_fetching(base, settings.but(persistent_workers=False))
+    is_cached = settings_of(base).sample_cache
+    loader = with_fetching(base, settings.but(persistent_workers=False, sample_cache=is_cached))
     attributes: dict[str, Any] = {"timeout": 0, "generator": torch.Generator()}
     attributes["generator"].seed()
     if size := settings.batch_size:
@@ -113,7 +114,7 @@ def load(
 ) -> Loaded:
     """Runs in the child: loads batches for about `seconds`."""
     settings = settings.but(num_workers=0, pin_memory=False)
-    if plan and pace.sample_seconds < FAST_SAMPLE_SECONDS:
+    if plan and pace.sample_seconds < FAST_SAMPLE_SECONDS and not settings_of(base).sample_cache:
         # Data in memory: a forked child pays for copying each page that it touches first, which
         # the caller would not. An untimed pass takes that cost out.
         seconds /= 2

@@ -14,6 +14,7 @@ import numpy as np
 from speedtune._compat import workers
 from speedtune._compat.dataloader import Loader, copied, replace_start, start_epoch
 from speedtune.errors import last_line
+from speedtune.loading.reuse.context import started_by
 from speedtune.measure.bench.batch_timer import BatchLog
 from speedtune.measure.isolation.deadlocks import AFTER_FORK, DeadlockWatch
 from speedtune.measure.isolation.processes import ChildProcesses
@@ -49,7 +50,8 @@ class WatchedWorkers:
 
     @contextmanager
     def running(self) -> Iterator[Iterator[Any]]:
-        self.loader = copied(self.loader, multiprocessing_context=self.processes)
+        context = started_by(self.loader.multiprocessing_context, self.processes)
+        self.loader = copied(self.loader, multiprocessing_context=context)
         undo = replace_start(self.loader, self._start)
         clean, over = False, threading.Event()
         self._watchdog = threading.Thread(target=self._watch, args=(over,), daemon=True)

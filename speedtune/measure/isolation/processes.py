@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from speedtune.errors import UsageError
+from speedtune.loading.reuse.context import own_context
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.descriptors import Inherited
 from speedtune.measure.isolation.signals import shielded
@@ -28,6 +29,7 @@ Prepare = Callable[[], object] | None
 
 def start_method(context: BaseContext | None) -> str:
     """The method that training will use. Asking multiprocessing outright would fix it for good."""
+    context = own_context(context)
     method = context.get_start_method() if context else multiprocessing.get_start_method(True)
     return method or multiprocessing.get_all_start_methods()[0]
 

@@ -19,6 +19,8 @@ from speedtune.settings import Settings
 # First guesses, until a run has measured them.
 _SEND_SECONDS = 3e-4  # For each tensor of a batch, on each side of the queue.
 _SHARE_BYTES_PER_SECOND = 2e9
+_PACK_SECONDS = 1e-5  # These two take their place with reused buffers.
+_REUSED_BYTES_PER_SECOND = 2e10
 _THREAD_SECONDS = 3e-5  # For each sample that a thread pool hands over.
 
 _OVERRULES = 1.3  # How far beyond the limit on CPUs a run has to go, to be more than noise.
@@ -53,10 +55,12 @@ def _pooling(probe: Probe, probes: Mapping[Settings, Probe]) -> float:
     """A factor for the probe's load time. A sample costs much the same in any batch, so a small
     difference from the other probes is mostly the noise of a short run."""
     own = probe.run
+    if probe.cache:
+        return 1.0
     runs = [
         each.run
         for each in probes.values()
-        if _is_ordered(each.run.settings) == _is_ordered(own.settings)
+        if _is_ordered(each.run.settings) == _is_ordered(own.settings) and not each.cache
     ]
     seconds = sum(float(run.fetch_seconds.sum()) for run in runs)
     samples = sum(len(run.fetch_seconds) * run.samples_per_batch for run in runs)
@@ -74,7 +78,9 @@ class Pipeline:
         self._measured = everything  # Kept alive, so that their ids stay their own.
         self._measured_rates: dict[int, float | None] = dict.fromkeys(map(id, everything))
         self._tails = {
-            ordered: Tail.pooled(r for r in everything if _is_ordered(r.settings) == ordered)
+            ordered: Tail.pooled(
+                run.reading for run in everything if _is_ordered(run.settings) == ordered
+            )
             for ordered in (False, True)
         }
         if traits.warms_up and runs:  # Cold and warm runs don't compare.
@@ -85,6 +91,7 @@ class Pipeline:
         parallel.sort(key=lambda run: run.settings.num_workers)
         self._counts = [math.log(run.settings.num_workers) for run in parallel]
         self._start_factors = [startup_seconds(r) / self._start_guess(r.settings) for r in parallel]
+        self._cpu_factors = dict[tuple[bool, bool], float]()  # By `_path`.
         self._cpu_factor, self._fetch_ceiling = 1.0, dict[bool, float]()
         self._receive_factors = {False: 1.0, True: 1.0}  # By whether batches are pinned.
         self.congested_at, self._wait_factor = math.inf, 1.0
@@ -94,7 +101,10 @@ class Pipeline:
 
     def _fit(self, runs: list[Run]) -> None:
         ratios = [run.cpu_seconds / self.predict_run(run.settings).cpu_seconds for run in runs]
-        self._cpu_factor = statistics.median(ratios)
+        self._cpu_factor, paths = statistics.median(ratios), [_path(run.settings) for run in runs]
+        for path in set(paths):
+            own = (ratio for ratio, each in zip(ratios, paths, strict=True) if each == path)
+            self._cpu_factors[path] = statistics.median(own)
         waits = [r.consume_seconds.mean() - self._step_seconds(r.settings).mean() for r in runs]
         receives = np.divide(waits, [self._caller_guess(run.settings) for run in runs])
         for pinned in {run.settings.pin_memory for run in runs}:
@@ -102,15 +112,17 @@ class Pipeline:
             self._receive_factors[pinned] = min(max(0.05, float(least)), 5.0)
         factors = self._receive_factors  # Pinned batches take no longer to receive than others.
         factors[True] = min(factors[True], 4 * factors[False])
+        runs = [run.reading for run in runs]
+
+        def predicted(run: Run) -> float:
+            return float(self.predict_run(run.settings).reading.fetch_seconds.mean())
+
         # Workers time far more batches than a probe. The quickest run is the least congested.
         waiting = [run for run in runs if 2 * run.cpu_seconds < run.fetch_seconds.mean()]
-        ratios = [
-            float(run.fetch_seconds.mean() / self.predict_run(run.settings).fetch_seconds.mean())
-            for run in waiting
-        ]
+        ratios = [float(run.fetch_seconds.mean()) / predicted(run) for run in waiting]
         self._wait_factor = min(max(0.7, min(ratios, default=1.0)), 1.15)
         # Batches that take longer than the cores explain mean that something else is shared.
-        expected = [self.predict_run(run.settings).fetch_seconds.mean() for run in runs]
+        expected = [*map(predicted, runs)]
         for run, fetch in zip(runs, expected, strict=True):
             readers = run.settings.num_workers * run.settings.fetch_threads
             if readers > 1 and run.fetch_seconds.mean() > 1.3 * fetch:
@@ -129,7 +141,15 @@ class Pipeline:
         return launch + self.traits.first_read_seconds * crowding + 1e-3
 
     def _receive_guess(self, settings: Settings) -> float:
-        return _SEND_SECONDS * (1 + self.probes[settings.batching].tensors)
+        each = _PACK_SECONDS if settings.reuse_buffers else _SEND_SECONDS
+        return _SEND_SECONDS + each * self.probes[settings.batching].tensors
+
+    def _sharing_guess(self, settings: Settings) -> float:
+        speed = _REUSED_BYTES_PER_SECOND if settings.reuse_buffers else _SHARE_BYTES_PER_SECOND
+        return self.probes[settings.batching].batch_bytes / speed
+
+    def _cpu_factor_of(self, settings: Settings) -> float:
+        return self._cpu_factors.get(_path(settings), self._cpu_factor)
 
     def _caller_guess(self, settings: Settings) -> float:
         """The part of receiving that holds the training loop up. A pin thread takes most over."""
@@ -141,25 +161,31 @@ class Pipeline:
 
     def predict_run(self, settings: Settings, congests_at: float = 2) -> Run:
         """Storage is taken to congest from `congests_at` readers on, if it was seen to."""
-        probe = self.probes[settings.batching]
-        size = probe.run.samples_per_batch
+        probed = self.probes[settings.batching].run
+        if not probed.first_epoch:
+            return self._predict(settings, probed, congests_at)
+        first = self._predict(settings, probed.first_epoch, congests_at)
+        return replace(self._predict(settings, probed, math.inf), first_epoch=first)
+
+    def _predict(self, settings: Settings, probed: Run, congests_at: float) -> Run:
+        probe, size = self.probes[settings.batching], probed.samples_per_batch
         workers, threads = settings.num_workers, settings.fetch_threads
-        pooling = self._pooling[settings.batching]
-        alone = pooling * float(probe.run.fetch_seconds.mean())
-        cpu = pooling * probe.load_cpu_seconds
+        pooling, factor = self._pooling[settings.batching], self._cpu_factor_of(settings)
+        alone = pooling * float(probed.fetch_seconds.mean())
+        cpu = pooling * (probe.load_cpu_seconds if probed is probe.run else probed.load_cpu_seconds)
         wait = max(0.0, alone - cpu) * math.ceil(size / threads) / math.ceil(size)
         extra = _THREAD_SECONDS * size * (threads > 1)
         if workers:
             receive = self._receive_guess(settings)
-            sharing = (1 + settings.pin_memory) * probe.batch_bytes / _SHARE_BYTES_PER_SECOND
-            cpu = (cpu + extra + receive + sharing) * self._cpu_factor
+            pinning = settings.pin_memory * probe.batch_bytes / _SHARE_BYTES_PER_SECOND
+            cpu = (cpu + extra + receive + self._sharing_guess(settings) + pinning) * factor
             fetch = _fetch_seconds(workers, cpu, wait * self._wait_factor, self.cpus)
             in_caller = self._caller_guess(settings) * self._receive_factors[settings.pin_memory]
             consume = self._step_seconds(settings) + max(0.0, in_caller - probe.queued_seconds)
-            cpu += (receive + probe.step_cpu_seconds) * self._cpu_factor
+            cpu += (receive + probe.step_cpu_seconds) * factor
         else:
-            fetch, consume = min(cpu, alone) + extra + wait, probe.run.consume_seconds
-            cpu = probe.run.cpu_seconds + extra
+            fetch, consume = min(cpu, alone) + extra + wait, probed.consume_seconds
+            cpu = probed.cpu_seconds + extra
         ceiling = self._fetch_ceiling.get(_is_ordered(settings))
         readers = max(1, workers) * threads
         if ceiling and readers >= congests_at:
@@ -167,24 +193,25 @@ class Pipeline:
         start = self._start_guess(settings) if workers else 0.0
         if workers and self._counts:
             start *= float(np.interp(math.log(workers), self._counts, self._start_factors))
-        spread = pooling * probe.run.fetch_seconds / alone
-        first, stretches = np.array([fetch]), probe.run.stretches
+        spread = pooling * probed.fetch_seconds / alone
+        first, stretches = np.array([fetch]), probed.stretches
         return Run(settings, size, spread * fetch, consume, cpu, first, start, stretches=stretches)
 
     def load_seconds(self, settings: Settings) -> float:
         """One reader's time for a batch, with its share of the rare slow samples."""
-        run = self.probes[settings.batching].run
+        run = self.probes[settings.batching].run.reading
         slow = self.tail(settings).mean_seconds(run.samples_per_batch)
         return float(run.fetch_seconds.mean()) + slow
 
     def transfer_seconds(self, settings: Settings) -> float:
         """The CPU time that it takes to pass one batch between processes, on both sides."""
-        sharing = self.probes[settings.batching].batch_bytes / _SHARE_BYTES_PER_SECOND
-        return (2 * self._receive_guess(settings) + sharing) * self._cpu_factor
+        guess = 2 * self._receive_guess(settings) + self._sharing_guess(settings)
+        return guess * self._cpu_factor_of(settings)
 
     def running(self, run: Run) -> Run:
         """`run`, had its workers been running already."""
-        return replace(run, settings=run.settings.but(persistent_workers=True))
+        first = run.first_epoch and self.running(run.first_epoch)
+        return replace(run, settings=run.settings.but(persistent_workers=True), first_epoch=first)
 
     def repeats(self, run: Run) -> list[Run]:
         """Every run that should agree with `run`. A probe may be slow, since it is the first."""
@@ -197,13 +224,26 @@ class Pipeline:
     def tail(self, settings: Settings) -> Tail:
         return self._tails[_is_ordered(settings)]
 
+    def epoch_rates(
+        self, run: Run, stalls: bool = True, tail_factor: float = 1.0
+    ) -> tuple[float, float]:
+        """Of the first epoch and of later ones, which differ with a sample cache."""
+        tail, samples = self.tail(run.settings).scaled(tail_factor), self.traits.epoch_samples
+        first = samples_per_second(run.reading, tail, samples, self.cpus, stalls)
+        if not (run.first_epoch and (cache := self.probes[run.settings.batching].cache)):
+            return first, first
+        tail = tail.scaled(1 - cache.kept_share)
+        full, share = samples_per_second(run, tail, samples, self.cpus, stalls), cache.fitting_share
+        return first, 1 / (share / full + (1 - share) / first)
+
     def rate(self, run: Run, stalls: bool = True, tail_factor: float = 1.0) -> float:
-        """Samples per second over an epoch, for a real or an imagined run."""
+        """Samples per second over the planned epochs, for a real or an imagined run."""
         is_kept = stalls and tail_factor == 1 and id(run) in self._measured_rates
         if is_kept and (known := self._measured_rates[id(run)]):
             return known
-        tail = self.tail(run.settings).scaled(tail_factor)
-        rate = samples_per_second(run, tail, self.traits.epoch_samples, self.cpus, stalls)
+        (rate, later), epochs = self.epoch_rates(run, stalls, tail_factor), self.traits.epochs
+        if run.first_epoch:
+            rate = epochs / (1 / rate + (epochs - 1) / later)
         if is_kept:
             self._measured_rates[id(run)] = rate
         return rate
@@ -211,7 +251,8 @@ class Pipeline:
     def cpu_share(self, run: Run) -> float:
         """How full the cores are that a run's processes can use, from 0 to 1."""
         cores = min(self.cpus, max(1, run.settings.num_workers))
-        return min(1.0, run.cpu_seconds * self.rate(run, False) / run.samples_per_batch / cores)
+        rate = self.epoch_rates(run, False)[1]
+        return min(1.0, run.cpu_seconds * rate / run.samples_per_batch / cores)
 
     def cpu_dependence(self, run: Run) -> float:
         """How much a run's pace hangs on the CPU's speed, from 0 to 1. Such runs are noisy."""
@@ -227,7 +268,7 @@ class Pipeline:
 
     def noise(self, run: Run) -> float:
         """The expected scatter of the logarithm of this run's rate."""
-        pace = run.samples_per_batch / self.rate(run, False)
+        pace = run.samples_per_batch / self.epoch_rates(run, False)[1]
         workers = max(1, run.settings.num_workers)
         sampling = sum(
             float(part.var()) / len(part) / (share * pace) ** 2
@@ -238,13 +279,22 @@ class Pipeline:
 
     def trial_seconds(self, settings: Settings, window: float) -> float:
         """How long a trial of `settings` should take."""
-        probe, run = self.probes[settings.batching], self.predict_run(settings)
+        run = self.predict_run(settings)
+        return sum(self._pass_seconds(each, window) for each in (run, run.first_epoch) if each)
+
+    def _pass_seconds(self, run: Run, window: float) -> float:
+        settings, probe = run.settings, self.probes[run.settings.batching]
         stride = probe.stride if settings.fetch_threads == 1 else 1
         fetch, step = float(run.fetch_seconds.mean()) / stride, probe.trial_step_seconds
         if not settings.num_workers:
             return 1.2 * max(window, fetch + step)
         steady = max(window, 1.2 * fetch, 3 * (step + fetch / settings.num_workers))
         return run.overhead_seconds + fetch + step + steady
+
+
+def _path(settings: Settings) -> tuple[bool, bool]:
+    """Which code loads and sends a batch. Each has costs of its own."""
+    return settings.reuse_buffers, settings.sample_cache
 
 
 def _is_ordered(settings: Settings) -> bool:

@@ -27,7 +27,11 @@ class Need(NamedTuple):
         return self.with_margin <= self.free(limits)
 
 
-def needs(settings: Settings, probe: Probe, traits: Traits, worker_bytes: int) -> list[Need]:
+def needs(
+    settings: Settings, probe: Probe, traits: Traits, worker_bytes: int, always_reuses: bool = False
+) -> list[Need]:
+    """Reused buffers take no room in /dev/shm. That counts only if the user has asked for them,
+    since otherwise the workers and the prefetch may be copied into a stock DataLoader."""
     workers, samples = settings.num_workers, traits.epoch_samples or 0
     if not workers:
         return []
@@ -40,10 +44,15 @@ def needs(settings: Settings, probe: Probe, traits: Traits, worker_bytes: int) -
     each = max(worker_bytes, traits.worker_memory_bytes + probe.batch_bytes) + copied
     # The pin thread moves each batch out of shared memory as it arrives.
     unpinned = min(batches, workers + 2) if settings.pin_memory and probe.pinned_bytes else batches
-    queue = batches * (probe.batch_bytes - probe.shared_bytes) + unpinned * probe.shared_bytes
+    held = unpinned
+    if settings.reuse_buffers:  # Each worker keeps as many as it has ever needed at once.
+        held = min(batches, unpinned + workers) + workers
+    queue = batches * (probe.batch_bytes - probe.shared_bytes) + held * probe.shared_bytes
     queue += batches * probe.pinned_bytes * settings.pin_memory
     memory = workers * each + queue + traits.leak_bytes_per_sample * samples
-    shared = unpinned * probe.shared_bytes + 2**19
-    # A worker costs the caller two pipes, and each queued tensor holds a descriptor.
-    descriptors = 16 + 4 * workers + unpinned * probe.tensors * traits.tensors_hold_descriptors
+    shared = unpinned * probe.shared_bytes * (not always_reuses) + 2**19
+    # A worker costs the caller two pipes, and each queued tensor holds a descriptor, unless it
+    # comes in a buffer, for which each worker has a socket.
+    queued = unpinned * probe.tensors * traits.tensors_hold_descriptors
+    descriptors = 16 + 4 * workers + (workers if settings.reuse_buffers else queued)
     return [Need(SHARED_MEMORY, shared), Need(MEMORY, memory), Need(DESCRIPTORS, descriptors)]

@@ -1,0 +1,101 @@
+"""Tells whether a piece of loading drew random numbers, and can take the draws back."""
+
+import ctypes
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+GENERATORS = (
+    *(random.Random, torch.Generator),
+    *(np.random.RandomState, np.random.Generator, np.random.BitGenerator),
+)
+_Access = tuple[Callable[[], Any], Callable[[Any], object]]
+_TWISTER_BYTES = 625 * 4
+
+
+def _plain(state: Any) -> Any:
+    """In a form that compares with `==`."""
+    if type(state) is dict:
+        return [*map(_plain, state.values())]
+    if type(state) is torch.Tensor:
+        state = state.numpy()
+    return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+def _access(generator: Any) -> _Access:
+    if isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    if isinstance(generator, np.random.RandomState):
+        return lambda: generator.get_state(legacy=False), generator.set_state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state, generator.set_state
+    bits = getattr(generator, "bit_generator", generator)
+    return lambda: bits.state, lambda state: setattr(bits, "state", state)
+
+
+class _NumpyGlobal:
+    """NumPy takes 60 us to give its state, so it is asked only when that may have changed."""
+
+    _raw, _state = b"", (dict[str, Any](), None)
+
+    def __call__(self) -> tuple[Any, Any]:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined, unused-ignore]
+        is_twister = type(bits) is np.random.MT19937
+        raw = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if is_twister else b""
+        # A normal number may be waiting, and can be drawn without moving the generator.
+        if not raw or raw != self._raw or self._state[0]["has_gauss"]:
+            state = np.random.get_state(legacy=False)
+            self._raw, self._state = raw, (state, _plain(state))
+        return self._state
+
+
+def _with_plain(get: Callable[[], Any], put: Callable[[Any], object]) -> _Access:
+    return lambda: (state := get(), _plain(state)), put
+
+
+class Draws:
+    """Follows the global generators, and those among `objects`."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        own = (each for each in objects if issubclass(type(each), GENERATORS))
+        own = (each for each in own if not isinstance(each, random.SystemRandom))
+        self._generators: list[_Access] = [  # Each gives its state, and that state's plain form.
+            (_NumpyGlobal(), np.random.set_state),
+            _with_plain(random.getstate, random.setstate),
+            *(_with_plain(*_access(each)) for each in (torch.default_generator, *own)),
+        ]
+        self._first: list[Any] = []
+        self._last: list[Any] = []
+        self._took_entropy = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """It also notices SystemRandom, and NumPy generators that are made without a seed."""
+        module = vars(random)
+        stock = module["_urandom"]
+
+        def urandom(size: int) -> Any:
+            self._took_entropy = True
+            return stock(size)
+
+        self._first, self._took_entropy = [get() for get, _ in self._generators], False
+        self._last, module["_urandom"] = [plain for _, plain in self._first], urandom
+        try:
+            yield
+        finally:
+            module["_urandom"] = stock
+
+    def happened(self) -> bool:
+        """Since the last call."""
+        before, self._last = self._last, [get()[1] for get, _ in self._generators]
+        took, self._took_entropy = self._took_entropy, False
+        return took or before != self._last
+
+    def rewind(self) -> None:
+        """To where `watching` began."""
+        for (_, put), (state, _) in zip(self._generators, self._first, strict=True):
+            put(state)

@@ -1,0 +1,207 @@
+"""The bytes that the cache keeps for a sample: pickles, and beside them its arrays' memory."""
+
+import ctypes
+import io
+import pickle
+import struct
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from speedtune.loading.reuse.draws import GENERATORS
+from speedtune.loading.reuse.packing import is_plain, span
+
+_IMMUTABLE = (str, bytes, int, float, complex, type(None), tuple, frozenset, type, np.generic)
+_CONSTANT = (*_IMMUTABLE, np.dtype, torch.dtype, type(len), type(lambda: None))
+Place = tuple[Any, ...]
+_LENGTH = struct.Struct("Q")
+_ALIGNMENT = 16
+
+
+class Uncacheable(Exception):
+    """Replaying this sample might not give what reading it gives."""
+
+
+class Touched(BaseException):
+    """The dataset's own code used a `Hole`. No `except Exception` of the user's may catch this."""
+
+
+class Hole:
+    """Stands in for what a random transform gave, to prove that the dataset only passes it on.
+
+    Its place is the number of that transform's call, and then the keys that lead into the result.
+    Each function in `made` gives a hole that has been touched or is still held, or else None.
+    """
+
+    __slots__ = ("__weakref__", "_parts")
+
+    def __init__(self, place: Place, value: Any, made: list[Callable[[], Any]]) -> None:
+        object.__setattr__(self, "_parts", (place, value, made))
+        made.append(weakref.ref(self))
+
+    def __getattribute__(self, *_: Any, **__: Any) -> Any:
+        inside(self)[2].append(lambda: self)  # Code in C may swallow even this exception.
+        raise Touched
+
+    __setattr__ = __bool__ = __len__ = __setitem__ = __contains__ = __getattribute__
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __repr__ = __getattribute__
+
+    def __getitem__(self, key: Any) -> "Hole":
+        place, value, made = inside(self)
+        if type(value) not in (tuple, dict) or type(key) not in (int, str):
+            Hole.__getattribute__(self)
+        return Hole((*place, key), value[key], made)
+
+    def __iter__(self) -> Iterator["Hole"]:
+        if type(value := inside(self)[1]) is not tuple:
+            Hole.__getattribute__(self)
+        return iter([self[at] for at in range(len(value))])
+
+
+def inside(hole: Hole) -> Any:
+    return object.__getattribute__(hole, "_parts")
+
+
+def _tensor(data: memoryview, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
+    storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, *layout)
+
+
+def _dressed(bare: Any, shape: Any, dtype: Any, kind: type, attributes: Any) -> torch.Tensor:
+    bare = torch.empty(shape, dtype=dtype, device="cpu") if bare is None else bare
+    tensor: torch.Tensor = bare.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _array(data: memoryview, dtype: Any, shape: Any, axes: Any) -> Any:
+    return np.frombuffer(data, dtype).reshape(shape).transpose(np.argsort(axes))
+
+
+def _image(data: memoryview, mode: str, size: Any, info: Any) -> Any:
+    from PIL import Image
+
+    image = Image.new(mode, size, None)
+    image.frombytes(data)
+    image.info = info
+    return image
+
+
+def _taken_apart(value: Any) -> tuple[Callable[..., Any], bytes, tuple[Any, ...]] | None:
+    """How to make `value` again, if it is an array of some kind: a function, memory, and more."""
+    kind = type(value)
+    if kind is torch.Tensor and is_plain(value) and value.numel() and not vars(value):
+        if span(value) > 2 * value.nbytes:  # Such as a crop, which needs none of what it skips.
+            value = value.clone()
+        memory = ctypes.string_at(value.data_ptr(), span(value))
+        return _tensor, memory, (value.dtype, tuple(value.shape), value.stride())
+    if kind is np.ndarray and value.size and value.ndim and value.dtype.kind in "biufc":
+        axes = list(range(value.ndim))
+        if not value.flags.c_contiguous:
+            axes.sort(key=lambda axis: -abs(value.strides[axis]))
+        ordered = value.transpose(axes)
+        return _array, ordered.tobytes(), (value.dtype, ordered.shape, axes)
+    is_image = kind is getattr(sys.modules.get("PIL.Image"), "Image", None)
+    if is_image and value.mode in ("RGB", "RGBA", "L") and all(value.size):
+        return _image, value.tobytes(), (value.mode, value.size, dict(value.info))
+    return None
+
+
+def _has_state(kind: type) -> bool:
+    """A copy of it would start each epoch anew, and miss what the original goes through."""
+    runs = any("__call__" in vars(each) for each in kind.__mro__) and not hasattr(kind, "keys")
+    return runs or issubclass(kind, (*GENERATORS, Dataset))
+
+
+class Writer(pickle.Pickler):
+    """Takes values at several moments of one read. What they share stays shared."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+        self._memory: list[bytes] = []
+        self._arrays: dict[int, tuple[int, Any]] = {}  # These two keep objects alive, by their ids.
+        self._earlier: dict[int, Any] = {}
+        self._now: dict[int, Any] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, _CONSTANT):
+            return None
+        if kind is Hole:
+            return None, inside(value)[0], ()
+        if id(value) in self._arrays and id(value) not in self._earlier:
+            return False, self._arrays[id(value)][0], ()
+        self._now[id(value)] = value
+        if parts := _taken_apart(value):
+            make, memory, arguments = parts
+            number, _ = self._arrays.setdefault(id(value), (len(self._memory), value))
+            if number == len(self._memory):
+                self._memory.append(memory)
+            elif self._memory[number] != memory:  # It was written in place, by we can't tell whom.
+                raise Uncacheable
+            return make, number, arguments
+        if id(value) in self._earlier or _has_state(kind):
+            raise Uncacheable
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        """For the tensors that are more than their memory, or have none."""
+        kind = type(value)
+        if not issubclass(kind, torch.Tensor):
+            return NotImplemented
+        bare = torch.Tensor.as_subclass(value, torch.Tensor)
+        hooks = ("__reduce_ex__", "__setstate__", "__torch_dispatch__")
+        if not is_plain(bare) or any(getattr(kind, n) != getattr(torch.Tensor, n) for n in hooks):
+            raise Uncacheable
+        return _dressed, (bare if bare.numel() else None, bare.shape, bare.dtype, kind, vars(value))
+
+    def add(self, value: Any) -> None:
+        try:
+            self.dump(value)
+        except Exception:  # Pickling hooks raise errors of every kind.
+            raise Uncacheable from None
+        self.clear_memo()
+        self._earlier |= self._now
+
+    def chunks(self) -> list[bytes]:
+        head = pickle.dumps(([*map(len, self._memory)], self._file.getvalue()))
+        chunks = []
+        for chunk in (_LENGTH.pack(len(head)) + head, *self._memory):
+            chunks += [chunk, bytes(-len(chunk) % _ALIGNMENT)]
+        return chunks
+
+
+class Reader:
+    """Gives a `Writer`'s values in turn, over the memory of `entry`, which must be writable."""
+
+    def __init__(self, entry: memoryview) -> None:
+        at = _LENGTH.size + _LENGTH.unpack_from(entry)[0]
+        sizes, pickles = pickle.loads(entry[_LENGTH.size : at])
+        self._file, self._memory = io.BytesIO(pickles), list[memoryview]()
+        for size in sizes:
+            at += -at % _ALIGNMENT
+            self._memory.append(entry[at : (at := at + size)])
+        self._arrays: dict[int, Any] = {}
+
+    def next(self, holes: Callable[[Place], Any]) -> Any:
+        unpickler = _Unpickler(self._file)
+        unpickler.parts = holes, self._arrays, self._memory
+        return unpickler.load()
+
+
+class _Unpickler(pickle.Unpickler):
+    parts: Any
+
+    def persistent_load(self, name: Any) -> Any:
+        (make, number, arguments), (holes, arrays, memory) = name, self.parts
+        if make is None:
+            return holes(number)
+        if number not in arrays:
+            arrays[number] = make(memory[number], *arguments)
+        return arrays[number]

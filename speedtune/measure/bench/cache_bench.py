@@ -1,0 +1,78 @@
+"""Times settings with a sample cache, by running the same settings without one twice over it."""
+
+import time
+from dataclasses import replace
+
+from speedtune.loading.reuse.store import room_bytes
+from speedtune.machine.limits import Limits
+from speedtune.measure.bench.loader_bench import LoaderBench
+from speedtune.measure.bench.trial_cache import TrialCache, close_in_child
+from speedtune.records.measurements import CacheUse, Probe, Run, Traits
+from speedtune.settings import Settings
+
+
+def cache_use(bench: LoaderBench, sizes: list[int]) -> CacheUse:
+    """From the sizes of some samples' entries."""
+    limits, count = bench.limits, len(bench.survey.loader.dataset)  # type: ignore[arg-type]
+    samples = min(count, (bench.traits.epoch_samples or count) * limits.local_ranks)
+    kept, each = sum(map(bool, sizes)) / len(sizes), sum(sizes) / len(sizes)
+    return CacheUse(kept, each * samples, room_bytes(limits.memory_bytes * limits.local_ranks))
+
+
+def _joined(settings: Settings, first: Run, later: Run) -> Run:
+    first = replace(first, settings=settings)
+    return replace(later, settings=settings, first_epoch=first, cold=first.cold)
+
+
+class CacheBench:
+    """A `Bench`. Settings without a cache go straight to `inner`."""
+
+    def __init__(self, inner: LoaderBench) -> None:
+        self._inner = inner
+        self._probes: dict[Settings, Probe] = {}
+        self.failed_at: int | None = None  # The index of a sample that failed its check.
+        self.limits: Limits = inner.limits
+        self.traits: Traits = inner.traits
+
+    def _note(self, failed_at: int | None) -> None:
+        self.failed_at = failed_at if self.failed_at is None else self.failed_at
+
+    def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
+        began, plain = time.perf_counter(), batching.but(sample_cache=False)
+        probe = self._inner.probe(plain, seconds, limit)
+        self.traits = self._inner.traits
+        if batching == plain or batching in self._probes:
+            return self._probes.get(batching, probe)
+        cache, runs = TrialCache(self._inner.survey.loader), []
+        for _ in range(2):
+            loaded = self._inner.load_alone(plain, seconds, cache)
+            stepping = probe.run.cpu_seconds - probe.load_cpu_seconds
+            cpu = loaded.load_cpu_seconds + stepping
+            runs.append(replace(loaded, consume_seconds=probe.run.consume_seconds, cpu_seconds=cpu))
+        assert cache.filled
+        keys = cache.filled.batches
+        if self._inner.survey.loader.batch_sampler is not None:
+            keys = [key for batch in keys for key in batch[:: probe.stride]]
+        sizes, failed_at = self._inner.survey.reader.call(close_in_child, keys[:256])
+        self._note(failed_at)
+        self._probes[batching] = replace(
+            probe,
+            run=_joined(batching, *runs),
+            load_cpu_seconds=runs[1].load_cpu_seconds,
+            seconds=time.perf_counter() - began,
+            cache=cache_use(self._inner, sizes),
+        )
+        return self._probes[batching]
+
+    def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
+        inner, plain = self._inner, settings.but(sample_cache=False)
+        if settings == plain:
+            run = inner.run(settings, seconds, rate, limit)
+            self.traits = inner.traits
+            return run
+        cache, end = TrialCache(inner.survey.loader), time.perf_counter() + limit
+        runs = [inner.run(plain, seconds, rate, end - time.perf_counter(), cache) for _ in range(2)]
+        self._note(cache.failed_at)
+        if not settings.num_workers:
+            self._note(inner.survey.reader.call(close_in_child, [])[1])
+        return _joined(settings, *runs)

@@ -1,0 +1,362 @@
+"""`sample_cache` on real DataLoaders: the same batches and draws, from fewer reads."""
+
+import dataclasses
+import multiprocessing
+import os
+import pickle
+import random
+import resource
+import tempfile
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from helpers import LIMITS
+from PIL import Image
+from test_buffers import assert_same
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torchvision import datasets, transforms, tv_tensors
+from torchvision.transforms import v2
+
+import speedtune
+from speedtune.loading.reuse import store
+
+COUNT = 120
+pytestmark = pytest.mark.filterwarnings("error::speedtune.errors.SpeedtuneWarning")
+
+
+@pytest.fixture(autouse=True)
+def log(tmp_path, monkeypatch):
+    """Gives the number of reads, by any process, since it was last asked."""
+    path = tmp_path / "reads"
+    monkeypatch.setenv("READS", str(path))
+
+    def reads():
+        count = path.stat().st_size if path.exists() else 0
+        path.unlink(missing_ok=True)
+        return count
+
+    return reads
+
+
+def read(index):
+    with open(os.environ["READS"], "a") as file:
+        file.write(".")
+    return torch.arange(12.0).reshape(3, 4) + index + float(os.environ.get("SHIFT", 0))
+
+
+def noisy(x):
+    return x.add_(torch.rand(()))
+
+
+def flipped_together(x, target):
+    return (x.flip(-1), {"side": -target["side"]}) if random.random() < 0.5 else (x, target)
+
+
+class Samples(Dataset):
+    """`shape(self, x, index)` makes a sample of what was read."""
+
+    def __init__(self, shape=lambda self, x, i: (self.transform(x), i), transform=noisy):
+        self.shape, self.transform, self.scale = [shape], transform, 1
+        self.labels = [{"name": at} for at in range(COUNT)]
+
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        return self.shape[0](self, read(index) * self.scale, self.labels[index]["name"])
+
+
+class OwnGenerator:
+    def __init__(self, lazy):
+        self.luck = None if lazy else np.random.default_rng(0)
+
+    def __call__(self, x):
+        self.luck = self.luck or np.random.default_rng(0)
+        return x + self.luck.random()
+
+
+class Alternating:
+    calls = 0
+
+    def __call__(self, x):
+        self.calls += 1
+        return x * (self.calls % 7 == 0)
+
+
+def unpacked(self, x, index):
+    x, target = self.transform(x, {"side": index})
+    return x, target
+
+
+def retried(self, x, index):
+    try:
+        return torch.add(self.transform(x), 1)
+    except Exception:
+        return x
+
+
+def remembered(self, x, index):
+    return self.memo.setdefault(index, (self.transform(x), index))
+
+
+def edits_its_target(x, target):
+    target["side"] *= random.choice([-1] + [1] * 9)
+    return x
+
+
+def with_attributes(dataset, **attributes):
+    vars(dataset).update(attributes)
+    return dataset
+
+
+@dataclasses.dataclass
+class Record:
+    x: object
+
+
+chain = transforms.Compose
+CACHED = {
+    "fixed": lambda: Samples(transform=torch.sqrt),
+    "in place": Samples,
+    "fixed stages first": lambda: Samples(
+        transform=chain([torch.Tensor.sqrt_, chain([noisy]), abs])
+    ),
+    "normal numbers": lambda: Samples(transform=lambda x: x + np.random.randn()),
+    "own generator": lambda: Samples(transform=OwnGenerator(False)),
+    "lazy generator": lambda: Samples(transform=OwnGenerator(True)),
+    "counting transform": lambda: Samples(transform=Alternating()),
+    "stage draws rarely": lambda: Samples(transform=lambda x: noisy(x) if x[0, 0] % 30 == 9 else x),
+    "read draws rarely": lambda: Samples(lambda self, x, i: noisy(x) if i % 30 == 9 else x),
+    "two views": lambda: Samples(
+        lambda s, x, i: [s.transform(x), s.transform(x), x], torch.rand_like
+    ),
+    "two transforms": lambda: Samples(lambda s, x, i: s.transform(s.transform(x))),
+    "with target": lambda: Samples(unpacked, flipped_together),
+    "keywords": lambda: Samples(
+        lambda s, x, i: {"x": s.transform(image=x.numpy().T)["image"], "none": torch.empty(0, 4)},
+        lambda image: {"image": image + np.random.rand()},
+    ),
+    "subclass": lambda: Samples(
+        lambda s, x, i: s.transform(tv_tensors.Image(x), tv_tensors.Mask(x)),
+        v2.Compose([v2.CenterCrop(2), v2.RandomHorizontalFlip()]),
+    ),
+    "parts": lambda: Subset(ConcatDataset([Samples(), Samples(transform=abs)]), range(60, 180)),
+}
+NOT_CACHED = {
+    "draws in the read": lambda: Samples(lambda s, x, i: s.transform(x + random.random())),
+    "draws after": lambda: Samples(lambda s, x, i: (s.transform(x), random.random())),
+    "uses the result": lambda: Samples(lambda s, x, i: (y := s.transform(x), float(y.sum()))),
+    "asks its type": lambda: Samples(lambda s, x, i: (y := s.transform(x), torch.is_tensor(y))),
+    "swallows errors": lambda: Samples(retried),
+    "drops the result": lambda: Samples(lambda s, x, i: (s.transform(x), x)[1]),
+    "returns the input too": lambda: Samples(lambda s, x, i: (s.transform(x), x)),
+    "target edited in place": lambda: Samples(
+        lambda s, x, i: (s.transform(x, target := {"side": i}), target), edits_its_target
+    ),
+    "counts": lambda: with_attributes(
+        Samples(lambda s, x, i: (setattr(s, "scale", s.scale + 1), s.transform(x))[1])
+    ),
+    "keeps samples": lambda: with_attributes(Samples(remembered), memo={}),
+}
+
+
+def cached(dataset, workers=0, **arguments):
+    config = speedtune.Config(num_workers=workers, batch_size=8, sample_cache=True)
+    return config.loader(dataset, **{"shuffle": True, **arguments})
+
+
+def seeded_epoch(loader, seed):
+    """With the script's next random numbers."""
+    for seed_with in (random.seed, np.random.seed, torch.manual_seed):
+        seed_with(seed)
+    return [*loader, random.random(), np.random.randn(), torch.rand(())]
+
+
+def compare(make, log, workers=0, between=lambda dataset: None, **arguments):
+    """Gives the reads of each cached epoch."""
+    stock = DataLoader(make(), 8, True, num_workers=workers, **arguments)
+    ours, reads = cached(make(), workers, **arguments), []
+    for epoch in range(3):
+        expected, _ = seeded_epoch(stock, epoch), log()
+        assert_same(seeded_epoch(ours, epoch), expected)
+        reads.append(log())
+        for loader in (stock, ours) if epoch == 0 else ():
+            between(loader.dataset)
+    return reads
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", CACHED)
+def test_later_epochs_are_the_same_from_few_reads(kind, workers, log):
+    first, *later = compare(CACHED[kind], log, workers)
+    assert first == COUNT and max(later) < COUNT / 4
+
+
+@pytest.mark.parametrize("kind", NOT_CACHED)
+def test_what_cannot_be_replayed_is_the_same_too(kind, log):
+    assert min(compare(NOT_CACHED[kind], log)) >= COUNT
+
+
+def test_a_result_inside_an_object(log):
+    def make():
+        return Samples(lambda s, x, i: Record(s.transform(x)))
+
+    assert compare(make, log, collate_fn=lambda rows: [row.x for row in rows])[2] < COUNT / 4
+
+
+def test_a_generator_without_a_seed_is_never_frozen():
+    loader = cached(
+        Samples(transform=lambda x: x + np.random.default_rng().random()), shuffle=False
+    )
+    first, second = (torch.cat([x for x, _ in loader]) for _ in range(2))
+    assert (first != second).all()
+
+
+def test_photos_with_both_settings_train_to_the_same_weights(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(24, 90, 120, 3), dtype=np.uint8)
+    for at, each in enumerate(pixels):
+        (tmp_path / "photos" / str(at % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(each).save(tmp_path / "photos" / str(at % 2) / f"{at}.jpg")
+    stages = [transforms.Resize(80), transforms.RandomResizedCrop(128), transforms.ToTensor()]
+    stages += [transforms.Normalize([0.4] * 3, [0.3] * 3), transforms.RandomErasing(inplace=True)]
+
+    def weights(loader):
+        torch.manual_seed(0)
+        layers = torch.nn.Conv2d(3, 4, 16, 16), torch.nn.Flatten(), torch.nn.Dropout()
+        model = torch.nn.Sequential(*layers, torch.nn.Linear(256, 2))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(3):
+            for images, labels in loader:
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(model(images), labels).backward()
+                optimizer.step()
+        return dict(model.state_dict())
+
+    for photos in (datasets.ImageFolder, speedtune.ImageFolder):
+        data = photos(tmp_path / "photos", chain(stages))
+        expected = weights(DataLoader(data, 8, True, num_workers=2))
+        assert_same(weights(cached(data, 2, reuse_buffers=True)), expected)
+        assert_same(weights(cached(data, 2, reuse_buffers=True, sample_cache=False)), expected)
+
+
+CHANGES = {
+    "number": lambda dataset: setattr(dataset, "scale", 2),
+    "one row": lambda dataset: dataset.labels[77].update(name=0),
+    "transform": lambda dataset: setattr(dataset, "transform", lambda x: noisy(x) + 1),
+    "fixed stage": lambda dataset: setattr(dataset.transform.transforms[0], "size", (2, 3)),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_epochs_empties_the_cache(change, workers, log):
+    def make():
+        return Samples(transform=chain([transforms.CenterCrop(2), noisy]))
+
+    _, second, third = compare(make, log, workers, CHANGES[change])
+    assert second == COUNT and third < COUNT / 4
+
+
+def test_a_change_in_mid_epoch_shows_at_once_without_workers():
+    loader = cached(dataset := Samples(transform=abs), shuffle=False)
+    list(loader)
+    batches = iter(loader)
+    next(batches)
+    dataset.scale = 0
+    assert not any(x.any() for x, _ in batches)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_shared_counter_of_reads_is_no_change(workers):
+    def counted(self, x, index):
+        self.reads[index] += 1
+        return x
+
+    dataset = with_attributes(Samples(counted), reads=torch.zeros(COUNT).share_memory_())
+    loader = cached(dataset, workers)
+    assert sum(len(x) for _ in range(3) for x in loader) == 3 * COUNT > 2 * dataset.reads.sum()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_failed_spot_check_turns_it_off_with_one_warning(workers, monkeypatch):
+    loader = cached(Samples(transform=abs), workers, shuffle=False)
+    before = torch.cat([x for x, _ in loader])
+    monkeypatch.setenv("SHIFT", "5")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", speedtune.SpeedtuneWarning)
+        for _ in range(2):
+            assert torch.equal(torch.cat([x for x, _ in loader]), before + 5)
+    assert ["[sample-cache-off]" in str(each.message) for each in caught].count(True) == 1
+
+
+def test_a_part_is_cached_where_the_whole_does_not_fit(log, monkeypatch):
+    monkeypatch.setattr(
+        store, "read_limits", lambda: dataclasses.replace(LIMITS, memory_bytes=40_000)
+    )
+    assert COUNT / 4 < compare(Samples, log, 2)[2] < 0.8 * COUNT
+
+
+def test_a_full_disk_or_none_costs_only_speed(log, monkeypatch, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (15_000, limits[1]))
+    try:
+        reads = compare(Samples, log)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert COUNT / 2 < reads[2] < COUNT == compare(Samples, log)[2]
+
+
+def labelled(self, x, index):
+    return self.transform(x), index
+
+
+def test_spawned_workers_use_it_and_a_pickle_starts_empty(log):
+    loader = pickle.loads(
+        pickle.dumps(cached(Samples(labelled), 1, multiprocessing_context="spawn"))
+    )
+    assert [(len(list(loader)), log() < COUNT / 4) for _ in range(2)] == [(15, False), (15, True)]
+
+
+def test_it_survives_accelerates_rebuild_and_stands_in_for_the_dataset(log):
+    from accelerate.data_loader import prepare_data_loader
+
+    loader = cached(dataset := Samples(), 2)
+    assert isinstance(loader.dataset, Samples) and loader.dataset.labels is dataset.labels
+    rebuilt = prepare_data_loader(loader)
+    assert [(len(list(rebuilt)), log() < COUNT / 4) for _ in range(2)] == [(15, False), (15, True)]
+    assert loader.dataset[3][1] == 3 and log() == 1
+
+
+@pytest.mark.parametrize("scale, is_shared", [(1, True), (2, False)])
+def test_ranks_of_a_node_share_it_if_their_datasets_agree(scale, is_shared, log, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("MASTER_PORT", str(os.getpid()))
+    context = multiprocessing.get_context("fork")
+    filled, done = context.Event(), context.Event()
+
+    def other_rank():
+        loader = cached(Samples())
+        list(loader)
+        filled.set()
+        done.wait(60)
+
+    (rank := context.Process(target=other_rank)).start()
+    assert filled.wait(60) and log() == COUNT
+    batches = list(cached(with_attributes(Samples(), scale=scale), shuffle=False))
+    done.set()
+    rank.join()
+    assert (log() < COUNT / 4) == is_shared and int(batches[-1][0].max()) == scale * (COUNT + 10)
+
+
+def test_what_it_cannot_serve_is_refused():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(9))
+
+    with pytest.raises(speedtune.SpeedtuneError, match="no stream"):
+        speedtune.tune(Stream(), 2, sample_cache=True)
+    with pytest.raises(speedtune.SpeedtuneError, match="fetch_threads"):
+        cached(Samples(), fetch_threads=2)
