@@ -85,7 +85,7 @@ WARNINGS = {
         "the cache before training."
     ),
     "sample-cache-off": (
-        "Sample {index} is no longer what the sample cache kept, so the cache is off, and some "
+        "Sample {index} is no longer what the sample cache kept, so it turned itself off, and some "
         "samples before it may have been stale. The data changes, or draws random numbers in a way "
         "that can't be seen. Leave sample_cache out."
     ),

@@ -103,6 +103,18 @@ def uint8() -> dict[str, Any]:
     )
 
 
+def sample_cache() -> dict[str, Any]:
+    """Over three epochs, of which the first fills the cache."""
+    work = workloads.photos()
+    result, followed = tune(work, epochs=3), tune(work, epochs=3, sample_cache=True)
+
+    def three_epochs() -> float:
+        loader = followed.loader()
+        return harmonic_mean([epoch_rate(loader) for _ in range(3)])
+
+    return compare("sample_cache", result, partial(epoch_rate, result.loader()), three_epochs)
+
+
 def shared_memory() -> dict[str, Any]:
     """Runs in a mount namespace of its own, and changes the size of /dev/shm there."""
     work = Workload(Waits([0.02] * 1200, (3, 224, 224)), 8, partial(device_step, 0.002))
@@ -138,6 +150,7 @@ CASES = {
     "fetch_threads": lambda: opened("fetch_threads", workloads.remote(), fetch_threads="auto"),
     "buckets": lambda: opened("buckets", workloads.text(), sampling="bucket"),
     "uint8": uint8,
+    "sample_cache": sample_cache,
     "shared_memory": shared_memory,
     "in_order": stragglers_in_any_order,
 }

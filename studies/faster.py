@@ -1,10 +1,13 @@
-"""What samplers, padding and faster fetching gain over the best stock loader, in whole epochs.
+"""What speedtune's own ways to load gain over the best stock loader, in whole epochs.
 
     python studies/faster.py [text tensors remote hdf5 planning]
+    python studies/faster.py [photos validation volumes clips detection graphs memory picks]
 
-A run resumes from results/faster.jsonl.
+The second group needs requirements-libraries.txt. Each study runs in its own process, and a run
+resumes from results/faster.jsonl.
 """
 
+import subprocess
 import sys
 import tempfile
 import time
@@ -15,6 +18,7 @@ from statistics import harmonic_mean
 from typing import Any
 
 import numpy as np
+import reuse
 import torch
 import workloads
 from stopwatch import Record, epoch_rate
@@ -140,5 +144,11 @@ def planning() -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     studies = {each.__name__: each for each in (tensors, remote, hdf5, planning, text)}
-    for name in sys.argv[1:] or studies:
-        studies[name]()
+    studies |= reuse.STUDIES
+    asked = sys.argv[1:]
+    names = [name for name in studies if not asked or {name, name.split(":")[0]} & set(asked)]
+    if len(names) == 1:
+        studies[names[0]]()
+    else:
+        for name in names:
+            subprocess.run([sys.executable, __file__, name], check=True)

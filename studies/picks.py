@@ -65,10 +65,10 @@ def _timed(method: Callable[..., dict[str, Any]], workload: Workload, *arguments
 
 
 def _tune(workload: Workload, own: tuple[int, int] = (0, 2), cache: bool = False) -> Any:
-    # Stock settings only: whole-batch indexing is judged in faster.py.
+    # Stock settings only: whole-batch indexing and reused buffers are judged in faster.py.
     with mock.patch("speedtune.loading.build.can_index_batches", return_value=False):
         arguments = {"step": workload.step, "restore": workload.restore, "verbose": False}
-        return speedtune.tune(workload.loader(*own), cache=cache, **arguments)
+        return speedtune.tune(workload.loader(*own), cache=cache, reuse_buffers=False, **arguments)
 
 
 def _pick(settings: Any) -> list[int]:

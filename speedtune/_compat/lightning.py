@@ -13,13 +13,23 @@ from speedtune.errors import SpeedtuneWarning
 from speedtune.notices import warning
 from speedtune.settings import IN_LOADER
 
-_SETTINGS = ("dataset", *IN_LOADER, "timeout", "multiprocessing_context")
+_CONTEXT = "multiprocessing_context"
+_SETTINGS = ("dataset", *IN_LOADER, "timeout", _CONTEXT)
 
 
 def record_arguments(thing: Any, **arguments: Any) -> None:
     """Has Lightning rebuild `thing` from these."""
     saved = {"args": (), "arg_names": (), "kwargs": arguments, "default_kwargs": {}}
     vars(thing).update({f"__pl_saved_{name}": value for name, value in saved.items()})
+
+
+def _sets_context(kind: type) -> bool:
+    """Whether a subclass's constructor names that argument itself."""
+    own = kind.__mro__[: kind.__mro__.index(DataLoader)]
+    inits = (inspect.unwrap(vars(each)["__init__"]) for each in own if "__init__" in vars(each))
+    return any(
+        _CONTEXT in repr(init.__code__.co_consts) for init in inits if inspect.isfunction(init)
+    )
 
 
 def keep_through_rebuild(loader: DataLoader[Any], original: DataLoader[Any]) -> None:
@@ -41,6 +51,8 @@ def keep_through_rebuild(loader: DataLoader[Any], original: DataLoader[Any]) -> 
         for name in _SETTINGS
         if name in parameters or (has_rest and getattr(loader, name) is not getattr(original, name))
     }
+    if _CONTEXT not in {*parameters, *state["__pl_saved_kwargs"]} and _sets_context(type(loader)):
+        current.pop(_CONTEXT, None)
     positional = [current.pop(name, value) for name, value in given.items()]
     if len(positional) < len(state["__pl_saved_args"]) or "dataset" not in parameters:
         current.pop("dataset", None)

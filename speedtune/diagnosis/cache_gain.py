@@ -22,18 +22,18 @@ class Savings(NamedTuple):
 
 def savings(loader: Loader, keys: Sequence[Any], seconds: float) -> Savings | None:
     recorder, end = Recorder(loader.dataset, set()), time.perf_counter() + seconds
-    recorder.record(keys[0])  # The first read only shows which transforms are random.
+    recorder.rehearse(keys[0])  # The first read only shows which transforms are random.
     rows = []
     for key in keys[1:_MOST_SAMPLES]:
         start = time.perf_counter()
         read_one(loader, key)
         read = cached = time.perf_counter() - start
-        entry = bytearray().join(recorder.record(key)[1] or ())
-        if entry:
+        size, replay = recorder.rehearse(key)
+        if size:
             start = time.perf_counter()
-            recorder.replay(memoryview(entry.copy()))
+            replay()
             cached = time.perf_counter() - start
-        rows.append((read, cached, len(entry)))
+        rows.append((read, cached, size))
         if time.perf_counter() > end:
             break
     if not rows:

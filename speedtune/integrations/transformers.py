@@ -10,7 +10,7 @@ from speedtune._compat.dataloader import copied
 from speedtune.common.parsers import check_names
 from speedtune.errors import UsageError
 from speedtune.integrations.trainer_step import refuse_sharded, training_step
-from speedtune.loading.build import settings_of, with_fetching
+from speedtune.loading.build import is_stream, settings_of, with_fetching
 from speedtune.machine.environment import ENVIRONMENT
 from speedtune.measure.isolation.processes import refuse_while_bootstrapping
 from speedtune.notices import warning
@@ -56,6 +56,14 @@ def _plain_loader(trainer: Any) -> Any:
     return copied(loader, worker_init_fn=None) if seeds_only else loader
 
 
+def _planned_epochs(args: Any, loader: Any) -> int:
+    epochs = args.num_train_epochs
+    if args.max_steps > 0 and not is_stream(loader):
+        batches = args.max_steps * args.gradient_accumulation_steps * args.world_size
+        epochs = batches / max(1, len(loader))
+    return max(1, math.ceil(epochs))
+
+
 def tune_trainer(
     trainer: Any,
     batch_size: Any = None,
@@ -89,7 +97,7 @@ def tune_trainer(
         arguments["batch_size"] = batch_size
 
     with training_step(trainer, effective * devices) as (step, restore):
-        arguments.setdefault("epochs", max(1, math.ceil(args.num_train_epochs)))
+        arguments.setdefault("epochs", _planned_epochs(args, loader))
         arguments |= {"step": step, "restore": restore, "device": args.device}
         result, warnings = Session(parse(loader, arguments, ENVIRONMENT.get()), verbose).run()
     changes = {f"dataloader_{name}": getattr(result.config, name) for name in _SETTINGS}
@@ -105,6 +113,9 @@ def tune_trainer(
     own_settings = {name: getattr(result.config, name) for name in _OWN_SETTINGS}
     trainer.get_train_dataloader = _TunedLoaders(trainer, _stock_loaders(trainer), own_settings)
     paste = ", ".join(f"{name}={value}" for name, value in changes.items())
-    result = replace(result, warnings=[each.text for each in warnings])
+    chosen = " and ".join(name for name, value in own_settings.items() if value)
+    note = f"TrainingArguments can't hold {chosen}, so keep the call to tune_trainer for that gain."
+    notes = result.notes + [note] * bool(chosen)
+    result = replace(result, warnings=[each.text for each in warnings], notes=notes)
     announce(result, verbose, f"TrainingArguments(..., {paste})")
     return args

@@ -1,5 +1,6 @@
 """Faster ways to fetch a batch, as stand-ins for the user's dataset."""
 
+import copy
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,18 @@ class StandIn:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return type(self), (self.__wrapped__, *self._options)
+
+    def __copy__(self) -> Any:
+        return type(self)(copy.copy(self.__wrapped__), *self._options)
+
+    def __eq__(self, other: object) -> Any:
+        return self is other or self.__wrapped__ == other
+
+    def __hash__(self) -> int:
+        try:
+            return hash(self.__wrapped__)
+        except TypeError:
+            return id(self.__wrapped__)
 
     def __len__(self) -> int:
         return len(self.__wrapped__)

@@ -11,7 +11,9 @@ from speedtune.machine.nvml import Reading
 from speedtune.settings import Settings
 
 Seconds = NDArray[np.float64]
-Fault = Literal["workers", "any workers", "error", "queue", "pinning", "batch", "time", "peer"]
+Fault = Literal[
+    "workers", "any workers", "error", "queue", "pinning", "cache", "batch", "time", "peer"
+]
 
 
 class TrialFailed(Exception):

@@ -5,6 +5,7 @@ TERMS = {
         "Samples per second over a whole epoch, worked out from short trials. The true rate lies "
         "in its interval nine times in ten."
     ),
+    "Epochs": "The rates of the first epoch, which fills the sample cache, and of the later ones.",
     "Speed-up": (
         "The rate of the winner, which speedtune chose, against that of the baseline, which is "
         "the settings that you started with."
@@ -37,6 +38,8 @@ TERMS = {
         "num_workers: the processes that load batches. With 0, the training loop loads them itself."
     ),
     "prefetch": "prefetch_factor: the batches that each worker loads ahead.",
+    "reuse": "reuse_buffers: whether workers send batches in shared memory that they use again.",
+    "cache": "sample_cache: whether the part of each sample that never changes is kept.",
     "batch": "batch_size: the samples in a batch.",
     "pin": "pin_memory: whether batches go into memory that copies faster to a GPU.",
     "sampling": "The order in which samples are read and grouped.",

@@ -25,6 +25,8 @@ def speaks_for(failed: Settings, failure: TrialFailed, settings: Settings) -> bo
         as_much = larger and settings.sampling == failed.sampling
     elif failure.fault == "pinning":
         as_much = settings.pin_memory
+    elif failure.fault == "cache":
+        as_much = settings.sample_cache
     elif failure.fault == "queue":
         as_much = larger and settings.queue_depth >= failed.queue_depth
         as_much = as_much and settings.reuse_buffers <= failed.reuse_buffers

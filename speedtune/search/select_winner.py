@@ -56,7 +56,7 @@ def _failure_warnings(history: History) -> Iterator[Notice]:
         amounts = {"need": size(need.amount), "have": size(need.free(history.limits))}
         yield warning("does-not-fit", resource=need.resource, **amounts)
     for settings, failure in history.failures.items():
-        if failure.fault != "time":
+        if failure.fault not in ("time", "cache"):  # These have warnings of their own.
             yield warning("trial-failed", settings=settings.describe(), reason=failure)
 
 

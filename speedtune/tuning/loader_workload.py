@@ -103,7 +103,7 @@ class LoaderWorkload:
         traits = replace(traits, epochs=request.epochs)
         self._bench = LoaderBench(survey, traits, runner, limits, neighbours, may_pin)
         self._random_states = survey.reader.call(random_states)
-        self._caches = CacheBench(self._bench)
+        self._caches = CacheBench(self._bench, not space.baseline.sample_cache)
         return self._caches, space
 
     def _heed_step_writes(self) -> bool:

@@ -306,3 +306,16 @@ def test_a_broken_contract_gives_the_settings_back_with_a_warning(name, changed,
     result = tune(loader, num_workers=[0, 2])
     assert result.loader() is loader and codes(result) == {"not-measured"}
     assert "private parts of torch" in result.warnings[0] and "Traceback" not in result.warnings[0]
+
+
+def test_the_running_epoch_is_found_from_inside_a_read():
+    epoch = iter(DataLoader([0], collate_fn=lambda _: dataloader.running_epoch()))
+    assert next(epoch) is epoch and dataloader.running_epoch() is None
+
+
+def test_a_workers_default_collate_stacks_into_the_storage_that_we_give():
+    def start(_):
+        workers.replace_shared_storage(lambda size: torch.UntypedStorage(size + 800))
+
+    (batch,) = DataLoader(torch.ones(2, 3), 2, num_workers=1, worker_init_fn=start)
+    assert batch.untyped_storage().nbytes() == 824 and batch.sum() == 6

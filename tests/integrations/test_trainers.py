@@ -140,7 +140,7 @@ def test_a_transformers_trainer(tmp_path, capfd):
     with pytest.raises(SpeedtuneError, match="Unknown argument 'sampling'"):
         tune_trainer(trainer, sampling="bucket")
 
-    tuned = tune_trainer(trainer, [4, 16], num_workers=[0, 2], budget=15)
+    tuned = tune_trainer(trainer, [4, 16], num_workers=[0, 2], reuse_buffers=True, budget=15)
     assert isinstance(tuned, transformers.TrainingArguments) and tuned.dataloader_num_workers == 2
     assert (tuned.per_device_train_batch_size, tuned.gradient_accumulation_steps) == (16, 1)
     printed = capfd.readouterr().err
@@ -149,6 +149,7 @@ def test_a_transformers_trainer(tmp_path, capfd):
 
     loader = trainer.get_train_dataloader()
     assert (loader.num_workers, len(loader)) == (2, 50)
+    assert not next(iter(loader))["input_ids"].is_shared()  # It came in a reused buffer.
     assert trainer.train().global_step == 50
     assert not all(map(torch.equal, before, model.parameters()))
 

@@ -57,9 +57,16 @@ def _mapped(fd: int) -> Bytes:
     return np.frombuffer(memory, np.uint8)
 
 
-def _storage_over(view: Bytes) -> torch.UntypedStorage:
+def aligned_bytes(size: int) -> Bytes:
+    """Aligned as torch's own memory is, since math libraries round by that."""
+    return torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
+
+
+def storage_over(view: Bytes) -> torch.UntypedStorage:
     """`view` lives for as long as any tensor or array that shares this storage."""
-    return torch.from_numpy(view).untyped_storage()
+    storage = torch.from_numpy(view).untyped_storage()
+    vars(storage)["_first_memory"] = view  # `share_memory_` moves it, and leaves arrays behind.
+    return storage
 
 
 @dataclass(eq=False)
@@ -104,7 +111,7 @@ class Pool:
                 setup_clock[:] += np.subtract((time.perf_counter(), time.thread_time()), began)
             view = buffer.memory[_HEAD : _HEAD + size]
             buffer.view, buffer.used_at = weakref.ref(view), self._batches
-        return _storage_over(view)
+        return storage_over(view)
 
     def _new(self, size: int) -> Buffer:
         step = max(_HEAD, 2 ** size.bit_length() // 32)  # So that nearly equal sizes share buffers.
@@ -172,7 +179,7 @@ class Borrower:
         memory = self._memory(number)
         view = memory[_HEAD : _HEAD + size]
         weakref.finalize(view, _give_back, memory, _forks).atexit = False
-        return _storage_over(view)
+        return storage_over(view)
 
     def forget(self, numbers: list[int]) -> None:
         for number in numbers:

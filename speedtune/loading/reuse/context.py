@@ -55,7 +55,7 @@ def _arrived(number: int, packed: Any, item: Any, news: list[Any]) -> Any:
 
 
 @dataclass
-class _Message:
+class _Delivery:
     parts: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,7 +94,7 @@ class _Start:
             with suppress(Exception):  # What can't be packed travels, or fails, as it would have.
                 packed = pool and packing.pack(item, pool)
             if packed or news:
-                item = _Message((self.number, packed, None if packed else item, news))
+                item = _Delivery((self.number, packed, None if packed else item, news))
             put(item, *rest, **named)
 
         results.put = send

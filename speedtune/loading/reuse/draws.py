@@ -82,7 +82,8 @@ class Draws:
             self._took_entropy = True
             return stock(size)
 
-        self._first, self._took_entropy = [get() for get, _ in self._generators], False
+        self.mark()
+        self._took_entropy = False
         self._last, module["_urandom"] = [plain for _, plain in self._first], urandom
         try:
             yield
@@ -95,7 +96,10 @@ class Draws:
         took, self._took_entropy = self._took_entropy, False
         return took or before != self._last
 
+    def mark(self) -> None:
+        self._first = [get() for get, _ in self._generators]
+
     def rewind(self) -> None:
-        """To where `watching` began."""
+        """To the last `mark`, or to where `watching` began."""
         for (_, put), (state, _) in zip(self._generators, self._first, strict=True):
             put(state)

@@ -5,8 +5,7 @@ import io
 import pickle
 import struct
 import sys
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,57 +13,16 @@ import torch
 from torch.utils.data import Dataset
 
 from speedtune.loading.reuse.draws import GENERATORS
-from speedtune.loading.reuse.packing import is_plain, span
+from speedtune.loading.reuse.holes import Hole, Place, place_of
+from speedtune.loading.reuse.packing import ALIGNMENT, is_plain, span
 
 _IMMUTABLE = (str, bytes, int, float, complex, type(None), tuple, frozenset, type, np.generic)
 _CONSTANT = (*_IMMUTABLE, np.dtype, torch.dtype, type(len), type(lambda: None))
-Place = tuple[Any, ...]
 _LENGTH = struct.Struct("Q")
-_ALIGNMENT = 16
 
 
 class Uncacheable(Exception):
     """Replaying this sample might not give what reading it gives."""
-
-
-class Touched(BaseException):
-    """The dataset's own code used a `Hole`. No `except Exception` of the user's may catch this."""
-
-
-class Hole:
-    """Stands in for what a random transform gave, to prove that the dataset only passes it on.
-
-    Its place is the number of that transform's call, and then the keys that lead into the result.
-    Each function in `made` gives a hole that has been touched or is still held, or else None.
-    """
-
-    __slots__ = ("__weakref__", "_parts")
-
-    def __init__(self, place: Place, value: Any, made: list[Callable[[], Any]]) -> None:
-        object.__setattr__(self, "_parts", (place, value, made))
-        made.append(weakref.ref(self))
-
-    def __getattribute__(self, *_: Any, **__: Any) -> Any:
-        inside(self)[2].append(lambda: self)  # Code in C may swallow even this exception.
-        raise Touched
-
-    __setattr__ = __bool__ = __len__ = __setitem__ = __contains__ = __getattribute__
-    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __repr__ = __getattribute__
-
-    def __getitem__(self, key: Any) -> "Hole":
-        place, value, made = inside(self)
-        if type(value) not in (tuple, dict) or type(key) not in (int, str):
-            Hole.__getattribute__(self)
-        return Hole((*place, key), value[key], made)
-
-    def __iter__(self) -> Iterator["Hole"]:
-        if type(value := inside(self)[1]) is not tuple:
-            Hole.__getattribute__(self)
-        return iter([self[at] for at in range(len(value))])
-
-
-def inside(hole: Hole) -> Any:
-    return object.__getattribute__(hole, "_parts")
 
 
 def _tensor(data: memoryview, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
@@ -79,8 +37,22 @@ def _dressed(bare: Any, shape: Any, dtype: Any, kind: type, attributes: Any) -> 
     return tensor
 
 
-def _array(data: memoryview, dtype: Any, shape: Any, axes: Any) -> Any:
-    return np.frombuffer(data, dtype).reshape(shape).transpose(np.argsort(axes))
+def _spread_tensor(data: memoryview, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
+    dense = torch.frombuffer(data, dtype=dtype).view(shape)
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu").copy_(dense)
+
+
+def _array(
+    data: memoryview, dtype: Any, shape: Any, strides: Any, is_dense: bool, axes: Any
+) -> Any:
+    if is_dense:
+        array: Any = np.ndarray(shape, dtype, data, strides=strides)
+    else:
+        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+        memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
+        array = np.ndarray(shape, dtype, memory, -sum(min(0, each) for each in reaches), strides)
+        array[...] = np.frombuffer(data, dtype).reshape(shape)
+    return array.transpose(np.argsort(axes))
 
 
 def _image(data: memoryview, mode: str, size: Any, info: Any) -> Any:
@@ -96,16 +68,17 @@ def _taken_apart(value: Any) -> tuple[Callable[..., Any], bytes, tuple[Any, ...]
     """How to make `value` again, if it is an array of some kind: a function, memory, and more."""
     kind = type(value)
     if kind is torch.Tensor and is_plain(value) and value.numel() and not vars(value):
-        if span(value) > 2 * value.nbytes:  # Such as a crop, which needs none of what it skips.
-            value = value.clone()
+        if span(value) > 2 * value.nbytes and 0 not in value.stride():  # Such as a crop.
+            dense = value.contiguous()
+            memory = ctypes.string_at(dense.data_ptr(), dense.nbytes)
+            return _spread_tensor, memory, (value.dtype, tuple(value.shape), value.stride())
         memory = ctypes.string_at(value.data_ptr(), span(value))
         return _tensor, memory, (value.dtype, tuple(value.shape), value.stride())
     if kind is np.ndarray and value.size and value.ndim and value.dtype.kind in "biufc":
-        axes = list(range(value.ndim))
-        if not value.flags.c_contiguous:
-            axes.sort(key=lambda axis: -abs(value.strides[axis]))
+        axes = sorted(range(value.ndim), key=lambda axis: -abs(value.strides[axis]))
         ordered = value.transpose(axes)
-        return _array, ordered.tobytes(), (value.dtype, ordered.shape, axes)
+        layout = ordered.shape, ordered.strides, ordered.flags.c_contiguous
+        return _array, ordered.tobytes(), (value.dtype, *layout, axes)
     is_image = kind is getattr(sys.modules.get("PIL.Image"), "Image", None)
     if is_image and value.mode in ("RGB", "RGBA", "L") and all(value.size):
         return _image, value.tobytes(), (value.mode, value.size, dict(value.info))
@@ -134,7 +107,7 @@ class Writer(pickle.Pickler):
         if issubclass(kind, _CONSTANT):
             return None
         if kind is Hole:
-            return None, inside(value)[0], ()
+            return None, place_of(value), ()
         if id(value) in self._arrays and id(value) not in self._earlier:
             return False, self._arrays[id(value)][0], ()
         self._now[id(value)] = value
@@ -169,11 +142,15 @@ class Writer(pickle.Pickler):
         self.clear_memo()
         self._earlier |= self._now
 
+    def last(self) -> Any:
+        """A copy of the latest value, as it was then."""
+        return values_of(memoryview(bytearray().join(self.chunks())))[-1]
+
     def chunks(self) -> list[bytes]:
         head = pickle.dumps(([*map(len, self._memory)], self._file.getvalue()))
         chunks = []
         for chunk in (_LENGTH.pack(len(head)) + head, *self._memory):
-            chunks += [chunk, bytes(-len(chunk) % _ALIGNMENT)]
+            chunks += [chunk, bytes(-len(chunk) % ALIGNMENT)]
         return chunks
 
 
@@ -185,9 +162,13 @@ class Reader:
         sizes, pickles = pickle.loads(entry[_LENGTH.size : at])
         self._file, self._memory = io.BytesIO(pickles), list[memoryview]()
         for size in sizes:
-            at += -at % _ALIGNMENT
+            at += -at % ALIGNMENT
             self._memory.append(entry[at : (at := at + size)])
         self._arrays: dict[int, Any] = {}
+
+    @property
+    def has_more(self) -> bool:
+        return self._file.tell() < len(self._file.getvalue())
 
     def next(self, holes: Callable[[Place], Any]) -> Any:
         unpickler = _Unpickler(self._file)
@@ -205,3 +186,11 @@ class _Unpickler(pickle.Unpickler):
         if number not in arrays:
             arrays[number] = make(memory[number], *arguments)
         return arrays[number]
+
+
+def values_of(entry: memoryview) -> list[Any]:
+    """All of them, with its place for each hole."""
+    reader, values = Reader(entry), []
+    while reader.has_more:
+        values.append(reader.next(tuple))
+    return values

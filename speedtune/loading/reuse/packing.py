@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from speedtune.loading.reuse.buffers import Borrower, Buffer, Pool
+from speedtune.loading.reuse.buffers import Borrower, Buffer, Pool, aligned_bytes, storage_over
 
 LENT_BYTES = 2**20  # From this size on, a piece of memory gets its own buffer.
 _INLINE_BYTES = 2**14  # Up to this, the small pieces go through the pipe.
-_ALIGNMENT = 16  # Of the widest dtype.
+ALIGNMENT = 64  # Of torch's own memory.
 _SLACK_BYTES = 4096
 
 
@@ -54,20 +54,20 @@ class _Source:
         merged: list[list[Any]] = []
         for start, end, number in sorted(self.uses):
             if not merged or start >= merged[-1][1]:
-                merged.append([start - start % _ALIGNMENT, end, []])
+                merged.append([start - start % ALIGNMENT, end, []])
             merged[-1][1] = max(merged[-1][1], end)
             merged[-1][2].append(number)
         return [(start, end, numbers) for start, end, numbers in merged]
 
 
-def _storage(number: int) -> Any:
-    """This and the next two stand in a pickle for the methods of `_Unpacker`."""
+def _storage_slot(number: int) -> Any:
+    """This and the next two are only names in a pickle, which `_Unpacker` fills in."""
 
 
-def _tensor(number: int, *layout: Any) -> Any: ...
+def _tensor_slot(number: int, *layout: Any) -> Any: ...
 
 
-def _array(storage: Any, *layout: Any) -> Any: ...
+def _array_slot(flat: Any, *layout: Any) -> Any: ...
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -115,13 +115,13 @@ class _Packer(ForkingPickler):
             offset = value.storage_offset()
             start = offset * value.element_size()
             number = self._use(value.untyped_storage(), start, span(value), value.nbytes)
-            return _tensor, (number, value.dtype, offset, tuple(value.shape), value.stride())
+            return _tensor_slot, (number, value.dtype, offset, tuple(value.shape), value.stride())
         if kind is UntypedStorage and value.device.type == "cpu":
-            return _storage, (self._use(value, 0, value.nbytes(), 0),)
+            return _storage_slot, (self._use(value, 0, value.nbytes(), 0),)
         if kind is np.ndarray and value.nbytes >= _INLINE_BYTES and _is_numeric(value):
             order: Any = "F" if value.flags.fnc else "C"  # As NumPy's own pickle has it.
             flat = np.require(value.ravel(order).view(np.uint8), requirements="W")
-            return _array, (torch.from_numpy(flat), value.shape, value.dtype, order)
+            return _array_slot, (torch.from_numpy(flat), value.shape, value.dtype, order)
         if issubclass(kind, Tensor) and value.layout is torch.strided and not value.is_nested:
             self._source(value.untyped_storage()).wanted_bytes += value.nbytes
         if issubclass(kind, Guarded):
@@ -155,7 +155,8 @@ class _Parcel:
             sum(end - start for start, end, _ in pieces),
             [u.number for u in source.uses],
         )
-        if size >= LENT_BYTES and self.pool.lendable(storage):
+        buffer = self.pool.lendable(storage)
+        if size >= LENT_BYTES and buffer and buffer not in self.lent:
             yield "lent", self._lend(storage), 0, everyone
         elif storage.is_shared() or size > 4 * source.wanted_bytes + LENT_BYTES:
             yield "stock", storage, 0, everyone  # Such as a column of the whole dataset.
@@ -206,7 +207,11 @@ class _Unpacker(pickle.Unpickler):
         def array(flat: Tensor, shape: Any, dtype: Any, order: Any) -> Any:
             return flat.numpy().view(dtype).reshape(shape, order=order)
 
-        self._makers = {"_tensor": tensor, "_array": array, "_storage": lambda at: pieces[at][0]}
+        self._makers = {
+            "_tensor_slot": tensor,
+            "_array_slot": array,
+            "_storage_slot": lambda at: pieces[at][0],
+        }
 
     def find_class(self, module: str, name: str) -> Any:
         return self._makers[name] if module == __name__ else super().find_class(module, name)
@@ -214,16 +219,16 @@ class _Unpacker(pickle.Unpickler):
 
 def unpack(borrower: Borrower, structure: bytes, memory: bytes, dropped: list[int]) -> Any:
     places, small = pickle.loads(memory)
-    if type(small) is bytes:
-        base = np.frombuffer(small, np.uint8).ctypes.data
-    else:
-        small = borrower.borrow(*small)
-        base = small.data_ptr()
-    pieces = {}
+    if type(small) is not bytes:
+        small = (
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(borrower.borrow(*small)).numpy()
+        )
+    small, pieces = np.frombuffer(small, np.uint8), {}
     for how, where, start, numbers in places:
         if how == "small":
-            storage = UntypedStorage(where[1])
-            ctypes.memmove(storage.data_ptr(), base + where[0], where[1])
+            copy = aligned_bytes(where[1])
+            copy[:] = small[where[0] : where[0] + where[1]]
+            storage = storage_over(copy)
         else:
             storage = borrower.borrow(*where) if how == "lent" else where
         for number in numbers:

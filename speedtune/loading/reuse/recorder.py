@@ -3,52 +3,36 @@
 A read runs with the dataset's transforms under watch. What a random stage is given goes into the
 entry, and so does the sample, with a `Hole` where that stage's result belongs. The read can be
 replayed only if the dataset's own code drew nothing, wrote no attribute, and touched no hole.
+Holes are used only once a read with real results has shown that the dataset passes those on.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
-import wrapt
-from torch.utils.data import Dataset
 
 from speedtune.loading.reuse import entries
+from speedtune.loading.reuse.digests import digest
 from speedtune.loading.reuse.draws import GENERATORS, Draws
-from speedtune.loading.reuse.entries import Hole, Place, Touched, Uncacheable
+from speedtune.loading.reuse.entries import Uncacheable, values_of
+from speedtune.loading.reuse.holes import Hole, Holes, Place, Touched, outline, replaced
 from speedtune.loading.reuse.pipelines import Stage, run_stages, stages_of
+from speedtune.loading.reuse.transform_sites import (
+    Watched,
+    compares_identities,
+    datasets_in,
+    transforms_of,
+)
 from speedtune.loading.state_watch import BRIEF, StateWatch, Write
 
 # What reads have shown: (RANDOM, transform, stage), (WRITES, path), or (WHOLE,), which says that
 # the dataset goes on working with what its random transforms give.
 Fact = tuple[Any, ...]
 RANDOM, WRITES, WHOLE = "random", "writes", "whole"
-_LEAVES = (torch.Tensor, str, int, float, type)
 _Split = tuple[str, int]
-
-
-def _is_dataset(thing: Any) -> bool:
-    kind = type(thing)
-    reads = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not callable(thing)
-    is_own = reads and hasattr(thing, "__dict__") and not hasattr(kind, "shape")
-    return issubclass(kind, Dataset) or (is_own and not issubclass(kind, Mapping))
-
-
-def _transforms(dataset: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any, str]]:
-    """The path, table and name of each attribute that can be called, in inner datasets too."""
-    if id(dataset) in seen:
-        return
-    seen.add(id(dataset))
-    table = getattr(dataset, "__dict__", {})
-    for name, value in list(table.items()):
-        if _is_dataset(value):
-            yield from _transforms(value, f"{path}.{name}", seen)
-        elif type(value) in (list, tuple) and value and issubclass(type(value[0]), Dataset):
-            for at, each in enumerate(value):
-                yield from _transforms(each, f"{path}.{name}[{at}]", seen)
-        elif callable(value) and not isinstance(value, type):
-            yield f"{path}.{name}", table, name
 
 
 def _run(stages: list[Stage], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -59,34 +43,32 @@ def _run(stages: list[Stage], args: Any, kwargs: dict[str, Any]) -> Any:
     return args
 
 
-def _filled(value: Any, calls: set[int], depth: int = 6) -> Any:
-    """`value` with each hole's own value in its place. `calls` gets those that made the holes."""
-    kind = type(value)
-    if kind is Hole:
-        place, value, _ = entries.inside(value)
-        calls.add(place[0])
-    elif not depth or issubclass(kind, _LEAVES) or hasattr(kind, "tobytes"):
-        pass
-    elif issubclass(kind, tuple):
-        parts = [_filled(part, calls, depth - 1) for part in value]
-        if any(map(operator.is_not, parts, value)):
-            return tuple.__new__(kind, parts)
-    elif issubclass(kind, list | dict):
-        for key, part in list(value.items() if issubclass(kind, dict) else enumerate(value)):
-            if (new := _filled(part, calls, depth - 1)) is not part:
-                value[key] = new
-    elif not callable(value):
-        _filled(getattr(value, "__dict__", None), calls, depth - 1)
-    return value
+def _is_passed_on(result: Any, *into: Any) -> bool:
+    """Whether `result`, or a part of it, is among these values."""
+    parts = result.values() if type(result) is dict else result if type(result) is tuple else ()
+    wanted, found = {id(each) for each in (result, *parts)}, []
+
+    def note(part: Any) -> Any:
+        found.append(id(part) in wanted)
+        return part
+
+    replaced(into, note)
+    return any(found)
 
 
-class _Watched(wrapt.CallableObjectProxy):  # type: ignore[type-arg, unused-ignore]
-    def __init__(self, transform: Any, call: Any) -> None:
-        super().__init__(transform)
-        self._self_call = call
+def _answers_in_place(args: Any, kwargs: Any, result: Any, before: Callable[[], Any]) -> bool:
+    """Whether a transform has edited an argument that it does not return, such as the boxes."""
+    given = [*args, *kwargs.values()]
+    is_single = len(given) == 1 and not isinstance(given[0], dict | list)
+    if is_single or (isinstance(result, tuple | dict | list) and len(result) >= len(given)):
+        return False
+    return digest((args, kwargs)) != digest(before()[2:])
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._self_call(args, kwargs)
+
+class Recorded(NamedTuple):
+    sample: Any
+    entry: list[bytes] | None = None
+    drew: bool = False  # Outside the stages that were known to be random.
 
 
 class Recorder:
@@ -95,21 +77,27 @@ class Recorder:
     def __init__(self, dataset: Any, facts: set[Fact]) -> None:
         self.dataset, self.facts = dataset, facts
         self._written: set[str] = set()
+        self.has_filled = False  # Whether a read has given a value to an attribute that had none.
         self._look()
 
     def _look(self) -> None:
-        found = _transforms(self.dataset, "dataset", set())
-        self.transforms = {path: (table, name) for path, table, name in found}
+        datasets = dict(datasets_in(self.dataset, "dataset", set()))
+        self.transforms = transforms_of(datasets)
+        if any(map(compares_identities, map(type, datasets.values()))):
+            self.facts.add((WHOLE,))
         self.watch = StateWatch({"dataset": self.dataset}, BRIEF)
         objects = self.watch.reached.objects
         self.draws = Draws(each.thing for each in objects)
         self._generators = {id(o.thing) for o in objects if issubclass(type(o.thing), GENERATORS)}
         tensors = (each for each in objects if type(each.thing) is torch.Tensor)
         self._shared = {each.path for each in tensors if each.thing.is_shared()}
+        self._hides_state = bool(self.watch.reached.iterator())
 
     def was_changed(self) -> bool:
-        """Whether anything but reading has written to what the dataset reads."""
-        return any((WRITES, each.path) not in self.facts for each in self.watch.writes())
+        """Whether anything but reading may have changed what the dataset reads."""
+        return self._hides_state or any(
+            (WRITES, each.path) not in self.facts for each in self.watch.writes()
+        )
 
     def _carries_state(self, write: Write) -> bool:
         """Otherwise it opens something, or keeps a count for someone else to see."""
@@ -121,7 +109,8 @@ class Recorder:
         if not (writes := self.watch.writes()):
             return False
         paths = {each.path for each in writes}
-        self.facts.update((WRITES, each.path) for each in writes if not each.late)
+        self.facts.update((WRITES, each.path) for each in writes if not (each.late or each.fills))
+        self.has_filled |= any(each.fills for each in writes)
         carries = any(map(self._carries_state, writes))
         if paths - self._written:  # It may have made a generator.
             self._written, generators = self._written | paths, self._generators
@@ -129,65 +118,91 @@ class Recorder:
             carries |= bool(self._generators - generators)
         return carries
 
-    def record(
-        self, key: Any, splits: list[_Split] | None = None
-    ) -> tuple[Any, list[bytes] | None]:
-        """The sample, and its entry if it can have one. A check gives an old entry's `splits`."""
-        is_check = splits is not None
-        if splits is None:
-            known = (fact[1:] for fact in self.facts if fact[0] == RANDOM)
-            splits = [] if (WHOLE,) in self.facts else sorted(known)
-        read, draws = _Read(self, splits, is_check), self.draws
+    @property
+    def splits(self) -> list[_Split]:
+        """The stages from which on a transform has to run for every read."""
+        known = (fact[1:] for fact in self.facts if fact[0] == RANDOM)
+        return [] if (WHOLE,) in self.facts else sorted(known)
+
+    def record(self, key: Any, old: memoryview | None = None) -> Recorded:
+        """Reads the sample. To check an `old` entry, it splits the transforms as that one does."""
+        read = _Read(self, self.splits if old is None else entries.Reader(old).next(tuple))
+        read.old_outlines = None if old is None else values_of(old)[2::2]
+        draws = self.draws
         with draws.watching():
             try:
                 return read.run(key)
             except (Touched, Exception):
-                if not read.holes:
+                if not read.holes.calls:
                     raise
-            if any(hole() is not None for hole in read.holes):
-                self.watch.undo()  # The dataset may have kept one.
+            read.holes.mend()
             draws.rewind()
+        self.facts.add((WHOLE,))
+        return Recorded(self.read_plainly(key))
+
+    def read_plainly(self, key: Any) -> Any:
         sample = self.dataset[key]
         self.wrote()
-        self.facts.add((WHOLE,))
-        return sample, None
+        return sample
 
-    def replay(self, entry: memoryview) -> Any:
-        reader, results = entries.Reader(entry), list[Any]()
+    def replay(self, key: Any, entry: memoryview, again: Callable[[], Any]) -> Any:
+        """Transforms may write to `entry`, and `again` gives another copy of it."""
+        reader, results, draws = entries.Reader(entry), list[Any](), self.draws
 
         def result(place: Place) -> Any:
             return functools.reduce(operator.getitem, place, results)
 
+        def last_input() -> Any:
+            return values_of(again())[2 * len(results) - 1]
+
         reader.next(result)
-        while True:
-            path, *rest = reader.next(result)
-            if path is None:
-                if results:
-                    self.wrote()
-                return rest[0]
-            (table, name), (first, args, kwargs) = self.transforms[path], rest
+        while (step := reader.next(result))[0] is not None:
+            path, first, args, kwargs = step
+            table, name = self.transforms[path]
+            if not results:
+                draws.mark()
             stages = stages_of(table[name], 0 if kwargs else len(args))
-            results.append(_run(stages[first:], args, kwargs))
+            with suppress(Exception):  # The dataset may have a handler for it.
+                results.append(_run(stages[first:], args, kwargs))
+                self.wrote()
+                is_alike = reader.next(result) == (outline(results[-1]),)
+                if is_alike and not _answers_in_place(args, kwargs, results[-1], last_input):
+                    continue
+            draws.rewind()  # The dataset may do something else with this result.
+            return self.read_plainly(key)
+        return step[1]
 
+    def rehearse(self, key: Any) -> tuple[int, Callable[[], Any]]:
+        """The size of an entry, and work like a replay's. The dataset gets no hole for this."""
+        read = _Read(self, self.splits)
+        read.rehearsal = []
+        with self.draws.watching():
+            chunks = read.run(key).entry or []
+        entry, steps = bytearray().join(chunks), read.rehearsal
 
-def splits_of(entry: memoryview) -> list[_Split]:
-    splits: list[_Split] = entries.Reader(entry).next(tuple)
-    return splits
+        def work() -> None:
+            for stages, (*_, args, kwargs) in zip(
+                steps, values_of(memoryview(entry))[1:], strict=False
+            ):
+                _run(stages, args, kwargs)
+
+        return len(entry), work
 
 
 class _Read:
-    def __init__(self, recorder: Recorder, splits: list[_Split], is_check: bool) -> None:
-        self._recorder, self._splits, self._is_check = recorder, splits, is_check
-        self._draws = recorder.draws
+    def __init__(self, recorder: Recorder, splits: Any) -> None:
+        self._recorder, self._splits, self._draws = recorder, splits, recorder.draws
         self._writer: entries.Writer | None = entries.Writer()
-        self.holes: list[Callable[[], Any]] = []
-        self._calls, self._used = 0, set[int]()
+        self.holes, self._drew = Holes(), False
+        self.old_outlines: list[Any] | None = None
+        self.rehearsal: list[list[Stage]] | None = None  # The stages that would run again.
+        self._real: list[Any] = []  # The results of calls that turned out to be random.
         self._swapped: list[tuple[Any, str, Any, Any]] = []
 
     def _swap(self) -> None:
         for path, (table, name) in self._recorder.transforms.items():
             if callable(own := table.get(name)):
-                table[name] = _Watched(own, functools.partial(self._call, path, own))
+                table[name] = Watched(own, functools.partial(self._call, path, own))
                 self._swapped.append((table, name, own, table[name]))
 
     def _swap_back(self) -> None:
@@ -196,10 +211,13 @@ class _Read:
             if table.get(name) is watched:
                 table[name] = own
 
-    def _varied(self) -> bool:
+    def _is_spoilt(self) -> bool:
         """Whether what has run since the last look may go differently next time."""
         drew, wrote = self._draws.happened(), self._recorder.wrote()
-        return drew or (wrote and not self._is_check)
+        self._drew |= drew
+        if is_spoilt := drew or (wrote and self.old_outlines is None):
+            self._writer = None
+        return is_spoilt
 
     def _add(self, *value: Any) -> None:
         try:
@@ -208,48 +226,72 @@ class _Read:
         except Uncacheable:
             self._writer = None
 
-    def run(self, key: Any) -> tuple[Any, list[bytes] | None]:
+    def run(self, key: Any) -> Recorded:
+        recorder, holes = self._recorder, self.holes
         self._add(*self._splits)
-        if self._splits or (WHOLE,) not in self._recorder.facts:
+        if self._splits or (WHOLE,) not in recorder.facts:
             self._swap()
         try:
-            sample = self._recorder.dataset[key]
+            sample = recorder.dataset[key]
         finally:
             self._swap_back()
-        self._add(None, sample)
-        if self.holes:
-            sample = _filled(sample, self._used)
-            if len(self._used) < self._calls or any(hole() is not None for hole in self.holes):
-                raise Touched
-        is_fixed = not self._varied()
-        return sample, self._writer.chunks() if self._writer and is_fixed else None
+        if not self.rehearsal:
+            self._add(None, sample)
+        sample = holes.fill(sample) if holes.calls else sample
+        if holes.were_touched or len(holes.used) < holes.calls:
+            raise Touched
+        self._is_spoilt()
+        if holes.mend() or not all(_is_passed_on(result, sample) for result in self._real):
+            recorder.facts.add((WHOLE,))
+            self._writer = None
+        return Recorded(sample, self._writer.chunks() if self._writer else None, self._drew)
 
     def _call(self, path: str, transform: Stage, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._swapped:  # The dataset has kept its stand-in.
             return transform(*args, **kwargs)
         self._swap_back()
         try:
-            if self._varied():
+            self._is_spoilt()
+            if self.holes.went_wrong:  # A loop that tries again must come to an end.
                 self._writer = None
+            self._real = [each for each in self._real if not _is_passed_on(each, args, kwargs)]
             return self._stages(path, transform, args, kwargs)
         finally:
             self._swap()
 
     def _stages(self, path: str, transform: Stage, args: Any, kwargs: dict[str, Any]) -> Any:
-        stages, result = stages_of(transform, 0 if kwargs else len(args)), None
+        stages, result, is_random = stages_of(transform, 0 if kwargs else len(args)), None, False
         has_holes = any(type(each) is Hole for each in (*args, *kwargs.values()))
         for at, stage in enumerate(stages):
             if has_holes or (path, at) in self._splits:
                 self._add(path, at, args, kwargs)
-                result = _run(stages[at:], *_filled((args, kwargs), self._used))
-                self._varied()
-                if not self._writer:
-                    return result
-                self._calls += 1
-                return Hole((self._calls - 1,), result, self.holes)
+                return self._random(stages[at:], args, kwargs)
             result = stage(*args, **kwargs)
-            if self._varied():
-                self._writer = None
+            if self._is_spoilt():
+                is_random = True
                 self._recorder.facts.add((RANDOM, path, at))
             args = (result,) if len(args) == 1 else result
+        self._real += [result] * is_random
         return result
+
+    def _random(self, stages: list[Stage], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.holes.calls:
+            args, kwargs = self.holes.fill((args, kwargs))
+        try:
+            result = _run(stages, args, kwargs)
+        except Exception:  # A handler in the dataset may take over.
+            self._writer = None
+            raise
+        finally:
+            self._draws.happened()
+            self._recorder.wrote()
+        if self.rehearsal is not None:
+            self.rehearsal.append(stages)
+            return result
+        shape, old = outline(result), self.old_outlines
+        if not isinstance(shape, str | list) or (old and old[self.holes.calls :][:1] != [(shape,)]):
+            self._writer = None
+        if self._writer and _answers_in_place(args, kwargs, result, self._writer.last):
+            self._writer = None
+        self._add(shape)
+        return self.holes.for_result(result) if self._writer else result

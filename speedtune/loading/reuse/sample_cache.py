@@ -14,9 +14,9 @@ from speedtune._compat.dataloader import running_epoch
 from speedtune.common.identity import hashed
 from speedtune.errors import SpeedtuneWarning
 from speedtune.loading.fetching import StandIn
-from speedtune.loading.reuse import entries
 from speedtune.loading.reuse.digests import digest, digests_of
-from speedtune.loading.reuse.recorder import WRITES, Fact, Recorder, splits_of
+from speedtune.loading.reuse.entries import values_of
+from speedtune.loading.reuse.recorder import WRITES, Fact, Recorder
 from speedtune.loading.reuse.store import Store, is_available, open_store
 from speedtune.notices import warning
 
@@ -36,20 +36,10 @@ def _is_index(key: Any) -> bool:
     return isinstance(key, int | np.integer) and bool(key >= 0)
 
 
-def _contents(entry: memoryview) -> bytes:
-    reader = entries.Reader(entry)
-    values = [reader.next(tuple), reader.next(tuple)]
-    while values[-1][0] is not None:
-        values.append(reader.next(tuple))
-    return digest(values)
-
-
-def _are_same(entry: memoryview, chunks: list[bytes] | None) -> bool:
+def _are_same(entry: memoryview, chunks: list[bytes]) -> bool:
     """Equal values can have different pickles."""
-    if chunks is None:
-        return False
-    fresh = bytearray().join(chunks)
-    return fresh == entry or _contents(memoryview(fresh)) == _contents(entry)
+    fresh = memoryview(bytearray().join(chunks))
+    return fresh.obj == entry or digest(values_of(fresh)) == digest(values_of(entry))
 
 
 class SampleCache:
@@ -65,12 +55,12 @@ class SampleCache:
         self._digests: dict[str, bytes] = {}
         self._store: Store | None = None
         self._pid, self._is_worker = os.getpid(), False
-        self._epoch: Any = lambda: None
+        self._epochs, self._count = weakref.WeakSet[Any](), 0
         self._start_anew()
 
     def _start_anew(self) -> None:
         self._recorder: Recorder | None = None
-        self._hits, self._is_paused, self._luck = 0, False, random.Random()
+        self._hits, self._reads, self._is_paused, self._luck = 0, 0, False, random.Random()
 
     @property
     def failed_at(self) -> int | None:
@@ -95,9 +85,10 @@ class SampleCache:
 
     def _begin(self, epoch: Any) -> None:
         """`epoch` is any object that is new for each one."""
-        if self._epoch() is epoch:
+        if epoch in self._epochs:
             return
-        self._epoch, self._pid = weakref.ref(epoch), os.getpid()
+        self._epochs.add(epoch)
+        self._pid = os.getpid()
         self._start_anew()
         if self.failed_at is not None or not is_available():
             return
@@ -150,23 +141,28 @@ class SampleCache:
             return self._dataset[key]
         store, recorder = self._store, self._recorder
         assert store and recorder
-        if (entry := store.get(int(key))) is None:
-            if store.is_full:
-                sample = self._dataset[key]
-                recorder.wrote()
-                return sample
-            sample, chunks = recorder.record(key)
-            if chunks:
-                store.put(int(key), chunks)
-            return sample
-        self._hits += 1
-        if self._luck.random() > max(_LEAST_CHECKED, 1 / (2 * self._hits - 1)):
-            return recorder.replay(entry)
-        sample, chunks = recorder.record(key, splits_of(entry))
-        if not _are_same(entry, chunks):
+        sample = self._through(store, recorder, key)
+        if recorder.has_filled and not self._is_worker:  # From now on, a change to that counts.
+            self._digests, recorder.has_filled = digests_of(self._dataset), False
+        return sample
+
+    def _through(self, store: Store, recorder: Recorder, key: Any) -> Any:
+        entry = store.get(int(key))
+        if entry is None and store.is_full:
+            return recorder.read_plainly(key)
+        if entry and self._luck.random() > max(_LEAST_CHECKED, 1 / (2 * self._hits + 1)):
+            self._hits += 1
+            return recorder.replay(key, entry, lambda: store.get(int(key)))
+        read, self._reads = recorder.record(key, entry), self._reads + 1
+        if entry is None:
+            if read.entry:
+                store.put(int(key), read.entry)
+        elif read.entry and _are_same(entry, read.entry):
+            self._hits += 1
+        elif read.entry or (read.drew and self._reads > 1):  # A first read may draw as it connects.
             store.destroy()
             self.learn([(_OFF, int(key))])
-        return sample
+        return read.sample
 
 
 def _is_below(path: str, other: str) -> bool:

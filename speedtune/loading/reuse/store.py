@@ -16,9 +16,9 @@ from multiprocessing import reduction
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+from speedtune.loading.reuse.buffers import aligned_bytes
 from speedtune.machine.limits import read_limits
 
 _PAIR = struct.Struct("QQ")  # The file's end and its limit; then each sample's place and size.
@@ -58,7 +58,7 @@ class Store:
             slot = os.pread(self._fd, _PAIR.size, _PAIR.size * (index + 1))
             place, size = _PAIR.unpack(slot)
             if size:
-                head, entry = bytearray(_PAIR.size), np.empty(size, np.uint8)
+                head, entry = bytearray(_PAIR.size), aligned_bytes(size)
                 read = os.preadv(self._fd, [head, entry.data], place)
                 if read == _PAIR.size + size and head == _PAIR.pack(index, size):
                     return entry.data

@@ -7,7 +7,7 @@ from speedtune.loading.reuse.store import room_bytes
 from speedtune.machine.limits import Limits
 from speedtune.measure.bench.loader_bench import LoaderBench
 from speedtune.measure.bench.trial_cache import TrialCache, close_in_child
-from speedtune.records.measurements import CacheUse, Probe, Run, Traits
+from speedtune.records.measurements import CacheUse, Probe, Run, Traits, TrialFailed
 from speedtune.settings import Settings
 
 
@@ -19,16 +19,14 @@ def cache_use(bench: LoaderBench, sizes: list[int]) -> CacheUse:
     return CacheUse(kept, each * samples, room_bytes(limits.memory_bytes * limits.local_ranks))
 
 
-def _joined(settings: Settings, first: Run, later: Run) -> Run:
-    first = replace(first, settings=settings)
-    return replace(later, settings=settings, first_epoch=first, cold=first.cold)
-
-
 class CacheBench:
-    """A `Bench`. Settings without a cache go straight to `inner`."""
+    """A `Bench`. Settings without a cache go straight to `inner`.
 
-    def __init__(self, inner: LoaderBench) -> None:
-        self._inner = inner
+    Once a spot check has failed, a cache that `is_optional` is ruled out. Any other gains nothing.
+    """
+
+    def __init__(self, inner: LoaderBench, is_optional: bool) -> None:
+        self._inner, self._is_optional = inner, is_optional
         self._probes: dict[Settings, Probe] = {}
         self.failed_at: int | None = None  # The index of a sample that failed its check.
         self.limits: Limits = inner.limits
@@ -36,6 +34,14 @@ class CacheBench:
 
     def _note(self, failed_at: int | None) -> None:
         self.failed_at = failed_at if self.failed_at is None else self.failed_at
+
+    def _joined(self, settings: Settings, first: Run, later: Run) -> Run:
+        if self.failed_at is not None:
+            if self._is_optional:
+                raise TrialFailed("cache", "a sample was not what the cache had kept")
+            later = first
+        first = replace(first, settings=settings)
+        return replace(later, settings=settings, first_epoch=first, cold=first.cold)
 
     def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         began, plain = time.perf_counter(), batching.but(sample_cache=False)
@@ -55,10 +61,11 @@ class CacheBench:
             keys = [key for batch in keys for key in batch[:: probe.stride]]
         sizes, failed_at = self._inner.survey.reader.call(close_in_child, keys[:256])
         self._note(failed_at)
+        run = self._joined(batching, *runs)
         self._probes[batching] = replace(
             probe,
-            run=_joined(batching, *runs),
-            load_cpu_seconds=runs[1].load_cpu_seconds,
+            run=run,
+            load_cpu_seconds=run.load_cpu_seconds,
             seconds=time.perf_counter() - began,
             cache=cache_use(self._inner, sizes),
         )
@@ -75,4 +82,4 @@ class CacheBench:
         self._note(cache.failed_at)
         if not settings.num_workers:
             self._note(inner.survey.reader.call(close_in_child, [])[1])
-        return _joined(settings, *runs)
+        return self._joined(settings, *runs)

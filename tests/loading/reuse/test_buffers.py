@@ -206,7 +206,35 @@ def test_kept_labels_hold_no_buffer():
     gc.collect()
     labels = [label for _, label in reusing(Numbered(100))]
     assert torch.cat(labels).tolist() == [*range(100)] and not mapped_buffers()
-    labels[0].resize_(5)
+
+
+def test_two_storages_over_one_buffer_are_not_both_lent():
+    def twice(samples):
+        values, labels = torch.utils.data.default_collate(samples)
+        return values, labels, values.numpy()
+
+    assert all(is_intact(*kept) for kept in [b[:2] for b in reusing(Numbered(), collate_fn=twice)])
+
+
+def test_an_array_outlives_the_move_of_its_tensor_to_shared_memory():
+    kept = []
+    for values, labels in reusing(Numbered()):
+        kept.append((values.numpy(), torch.from_numpy(labels.numpy())))
+        values.share_memory_(), labels.share_memory_()
+    assert all(is_intact(*batch) for batch in kept) and kept[3][1].tolist() == [6, 7]
+
+
+def test_a_subclass_with_a_context_of_its_own_still_goes_through_lightnings_rebuild():
+    from lightning.fabric.utilities.data import _replace_dunder_methods
+    from lightning.pytorch.utilities.data import _update_dataloader
+
+    class Forking(DataLoader):
+        def __init__(self, dataset, **arguments):
+            super().__init__(dataset, multiprocessing_context="fork", **arguments)
+
+    with _replace_dunder_methods(DataLoader, "dataset"):
+        loader = reusing(Forking(Numbered(8), batch_size=2, num_workers=1))
+    assert _update_dataloader(loader, range(4)).num_workers == 2
 
 
 def test_a_batch_that_only_a_forked_child_holds_is_not_overwritten():

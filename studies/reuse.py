@@ -1,0 +1,188 @@
+"""The parts of faster.py that measure reused buffers and the sample cache."""
+
+import gc
+import re
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import harmonic_mean
+from typing import Any
+
+import numpy as np
+import reuse_workloads
+import torch
+from reuse_workloads import ROWS
+from stopwatch import Record, epoch_rate
+from torch.utils.data import Subset
+from workloads import WORKLOADS, Workload, device_step
+
+import speedtune
+
+RECORD = Record("faster")
+REPEATS = 5
+JPEGS = ("photos", "validation")
+
+
+def _used_mib() -> float:
+    """Of the whole machine, which also counts shared memory that is on its way to a process."""
+    found = re.findall(r"^(?:AnonPages|Shmem): +(\d+)", Path("/proc/meminfo").read_text(), re.M)
+    return sum(map(int, found)) / 1024
+
+
+def _epoch(loader: Any, work: Workload, idle_mib: float | None = None) -> dict[str, float]:
+    """The rate, and the most memory that was in use beyond `idle_mib`."""
+    gc.collect()
+    seen, over = [_used_mib()], threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.05):
+            seen.append(_used_mib())
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        rate = epoch_rate(loader, work.step)
+    finally:
+        over.set()
+        watcher.join()
+    return {"rate": rate, "mib": max(seen) - (idle_mib or seen[0])}
+
+
+def _workload(name: str) -> Workload:
+    work = ROWS[name]()
+    if name == "clips":
+        rate = RECORD.once("clips/loading alone", epoch_rate, work.loader())
+        work.step = partial(device_step, 1 / rate)
+    return work
+
+
+def _tuned(key: str, work: Workload, **arguments: Any) -> speedtune.Config:
+    def tune() -> dict[str, Any]:
+        given = {"step": work.step, "restore": work.restore, "cache": False, "verbose": False}
+        with work.trouble():
+            result = speedtune.tune(work.loader(), **given, **arguments)
+        tips = {tip.kind: 1 + tip.gain for tip in result.diagnosis.advice}
+        rates = result.first_epoch_samples_per_second, result.later_epoch_samples_per_second
+        about = {"rate": result.samples_per_second, "epochs": rates, "seconds": result.seconds}
+        return {"settings": result.config.values(), **about, "advice": tips}
+
+    return speedtune.Config(**RECORD.once(key, tune)["settings"])
+
+
+def _on_one_thread(timed: Callable[[], Any]) -> Any:
+    """As in a DataLoader's workers. Threads that each start more would only get in the way."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return timed()
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _best(key: str, work: Workload, makers: dict[str, Callable[[], Any]]) -> tuple[str, Any]:
+    """The fastest over one epoch each, and a function that times it again."""
+
+    def timed(label: str) -> dict[str, float]:
+        if key.endswith("stock"):
+            return _epoch(makers[label](), work)
+        return _on_one_thread(lambda: _epoch(makers[label](), work))
+
+    rates = {label: RECORD.once(f"{key}/{label}", timed, label)["rate"] for label in makers}
+    best = max(rates, key=rates.__getitem__)
+    return best, partial(timed, best)
+
+
+def _contenders(name: str, work: Workload) -> dict[str, Callable[[], dict[str, float]]]:
+    counts = (2, 4, 8) if name == "detection" else (2, 4)
+    grids = {
+        "stock": {f"{n} workers": partial(work.loader, n) for n in (0, 1, 3, *counts)},
+        "SPDL": {f"{n} threads": partial(reuse_workloads.spdl, work, n) for n in counts},
+        "torchdata.nodes": {
+            f"{n} {word}": partial(reuse_workloads.nodes, work, n, method)
+            for method, word in (("thread", "threads"), ("process", "processes"))
+            for n in counts
+        },
+    }
+    found = {}
+    for library, makers in grids.items():
+        label, timed = _best(f"{name}/grid/{library}", work, makers)
+        found[f"{library}, {label}"] = timed
+    config = _tuned(f"{name}/tuned", work)
+    found[f"speedtune, {config.num_workers} workers"] = partial(
+        _epoch, config.loader(work.loader()), work
+    )
+    if name in JPEGS:
+        cached = _tuned(f"{name}/tuned with cache", work, sample_cache=True)
+        epoch_rate(full := cached.loader(work.dataset))
+        found["with the cache, first epoch"] = lambda: _epoch(cached.loader(work.dataset), work)
+        found["with the cache, later epochs"] = partial(_epoch, full, work)
+        with suppress(ImportError):
+            epoch_rate(compiled := reuse_workloads.ffcv(work, 2))
+            found["FFCV, 2 threads"] = partial(_epoch, compiled, work)
+    return found
+
+
+def _race(name: str, timers: dict[str, Callable[[], Any]], repeats: int) -> dict[str, Any]:
+    for repeat in range(repeats):
+        for label in list(timers)[:: (-1) ** repeat]:
+            RECORD.once(f"{name}/{label}/{repeat}", timers[label])
+    return {label: list(RECORD.under(f"{name}/{label}").values()) for label in timers}
+
+
+def _rate(epochs: list[dict[str, float]]) -> float:
+    return harmonic_mean([each["rate"] for each in epochs])
+
+
+def row(name: str) -> None:
+    """The best stock loader comes first."""
+    work = _workload(name)
+    results = _race(name, _contenders(name, work), REPEATS)
+    stock = next(iter(results.values()))
+    for label, epochs in results.items():
+        ratios = [ours["rate"] / own["rate"] for ours, own in zip(epochs, stock, strict=True)]
+        gain = f"{_rate(epochs) / _rate(stock):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        memory = max(each["mib"] for each in epochs)
+        print(f"| {name} | {label} | {_rate(epochs):,.0f} | {gain} | {memory:,.0f} |")
+
+
+def memory(name: str) -> None:
+    """Over 20 epochs of a third of the samples, and over one of ten times as many."""
+    work = _workload(name)
+    config = _tuned(f"{name}/tuned", work)
+    if name in JPEGS:
+        config = _tuned(f"{name}/tuned with cache", work, sample_cache=True)
+
+    def peaks(count: int, epochs: int) -> list[float]:
+        part = replace(work, dataset=Subset(work.dataset, np.arange(count) % len(work.dataset)))
+        loader, idle = config.loader(part.loader()), _used_mib()
+        return [_epoch(loader, part, idle)["mib"] for _ in range(epochs)]
+
+    count = len(work.dataset) // 3
+    small = RECORD.once(f"{name}/memory/20 epochs", peaks, count, 20)
+    large = RECORD.once(f"{name}/memory/ten times", peaks, 10 * count, 1)
+    print(f"| {name} | {max(small[:5]):,.0f} | {max(small[-5:]):,.0f} | {large[0]:,.0f} |")
+
+
+def against_stock_picks(name: str) -> None:
+    """A workload of picks.py: the default search against one without reused buffers."""
+    work, key = WORKLOADS[name](), f"picks/{name}"
+    configs = {
+        "without": _tuned(f"{key}/tuned without", work, reuse_buffers=False),
+        "with": _tuned(f"{key}/tuned with", work),
+    }
+    picks = [f"{c.num_workers}{', reused' * c.reuse_buffers}" for c in configs.values()]
+    gain = "the same pick"
+    if configs["with"] != configs["without"]:
+        timers = {k: partial(_epoch, c.loader(work.loader()), work) for k, c in configs.items()}
+        results = _race(key, timers, 3)
+        gain = f"{_rate(results['with']) / _rate(results['without']):.2f}x"
+    print(f"| `{name}` | {' | '.join(picks)} | {gain} |")
+
+
+STUDIES = {
+    **{name: partial(row, name) for name in ROWS},
+    **{f"memory:{name}": partial(memory, name) for name in ROWS},
+    **{f"picks:{name}": partial(against_stock_picks, name) for name in WORKLOADS},
+}
