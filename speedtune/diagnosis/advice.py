@@ -164,8 +164,8 @@ def from_cache(history: History, winner: Settings, saved: Savings, use: CacheUse
     later = replace(later, cpu_seconds=run.cpu_seconds - probe.load_cpu_seconds + cpu)
     gain = _what_if(history, winner, replace(probe, run=later, load_cpu_seconds=cpu, cache=use))
     text = (
-        f"sample_cache=True for {history.traits.epochs} epochs, which takes "
-        f"{size(min(use.wanted_bytes, use.room_bytes))} of disk, if the data stays as it is"
+        f"sample_cache=True for {history.traits.epochs} epochs, which takes {use.space}, "
+        "if the data stays as it is"
     )
     return _worth("sample_cache", gain, text)
 

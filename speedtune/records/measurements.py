@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from speedtune.machine.limits import Limits
 from speedtune.machine.nvml import Reading
+from speedtune.notices import size
 from speedtune.settings import Settings
 
 Seconds = NDArray[np.float64]
@@ -74,11 +75,23 @@ class CacheUse(NamedTuple):
 
     kept_share: float  # Of the samples, those that have a fixed part.
     wanted_bytes: float  # For all that one node reads.
-    room_bytes: float
+    memory_bytes: float  # These two are what it will take of that.
+    disk_bytes: float = 0.0
+
+    @property
+    def space(self) -> str:
+        """In words."""
+        on_disk = f" and {size(self.disk_bytes)} of disk" * bool(self.disk_bytes)
+        return f"{size(self.memory_bytes)} of memory{on_disk}"
 
     @property
     def fitting_share(self) -> float:
-        return min(1.0, self.room_bytes / max(1.0, self.wanted_bytes))
+        """A sample on disk counts half: it is put there only if that halves its time."""
+        return (
+            (self.memory_bytes + self.disk_bytes / 2) / self.wanted_bytes
+            if self.kept_share
+            else 1.0
+        )
 
 
 @dataclass(frozen=True)

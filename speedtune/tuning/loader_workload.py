@@ -205,7 +205,9 @@ class LoaderWorkload:
             if self._may_cache(history, winner):
                 keys = survey.fresh_keys(32)[0]
                 if saved := survey.reader.call(cache_gain.savings, keys, seconds / 4):
-                    use = cache_use(self._bench, saved.sizes)
+                    use = cache_use(
+                        self._bench, saved.sizes, saved.read_seconds - saved.cached_seconds
+                    )
                     tips += advice.from_cache(history, winner, saved, use)
                 seconds *= 0.7
             keys, size = list[Any](), winner.batch_size or 1

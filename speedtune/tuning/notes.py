@@ -9,7 +9,7 @@ from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.checkpoints import checkpointed_part, has_state
 from speedtune.measure.survey.survey import Survey
 from speedtune.measure.survey.worker_checks import Findings
-from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS, Notice, size, warning
+from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS, Notice, warning
 from speedtune.records.measurements import CacheUse
 from speedtune.report.formatting import duration
 from speedtune.search.history import History
@@ -102,12 +102,9 @@ def _on_the_cache(use: CacheUse) -> str:
             "The sample cache keeps nothing, as it found no fixed part in the samples. It needs "
             "the random steps to be in a `transform` whose result the dataset only passes on."
         )
-    if use.fitting_share == 1:
-        return f"The sample cache will take about {size(use.wanted_bytes)} in the temporary folder."
-    return (
-        f"The sample cache has room for {use.fitting_share:.0%} of its {size(use.wanted_bytes)}: "
-        "it takes at most half of the free memory, and half of the temporary folder's free disk."
-    )
+    share = (use.memory_bytes + use.disk_bytes) / use.wanted_bytes
+    part = f", which holds {share:.0%} of the samples. There is no room for more" * (share < 1)
+    return f"The sample cache will take about {use.space}{part}."
 
 
 def on_the_rates(request: Request, history: History, winner: Settings) -> list[str]:

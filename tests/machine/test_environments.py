@@ -75,6 +75,21 @@ def test_the_winner_fits_dockers_shared_memory(run_script, small_shm):
     assert any("--shm-size" in text and "% higher" in text for text in result["warnings"])
 
 
+def test_reused_buffers_that_were_asked_for_need_no_shared_memory(run_script, small_shm):
+    source = """
+        import time, torch, speedtune
+        class Large(torch.utils.data.Dataset):
+            def __len__(self):
+                return 200
+            def __getitem__(self, index):
+                time.sleep(0.05)
+                return torch.zeros(3 * 2**20, dtype=torch.uint8)
+        loader = speedtune.auto(Large(), 4, num_workers=[0, 8], reuse_buffers=True, budget=12)
+        print(loader.num_workers, len(list(loader)))
+    """
+    assert run_script(source, small_shm)[0].split() == ["8", "50"]
+
+
 def test_running_out_of_shared_memory_unforeseen_costs_one_trial(run_script, small_shm):
     source = """
         import time, torch, helpers
@@ -84,7 +99,8 @@ def test_running_out_of_shared_memory_unforeseen_costs_one_trial(run_script, sma
             def __getitem__(self, index):
                 time.sleep(0.05)
                 return torch.zeros(3 * 2**20, dtype=torch.uint8)
-        result = helpers.tune(Large(), 4, num_workers=[0, 1, 8], step=0.04, budget=12)
+        given = dict(step=0.04, budget=12, reuse_buffers=False)
+        result = helpers.tune(Large(), 4, num_workers=[0, 1, 8], **given)
         print(result.config.num_workers, result.warnings)
     """
     output = run_script(source, small_shm)[0]

@@ -48,6 +48,11 @@ def _checked(result: int) -> int:
     return result
 
 
+def memory_file(name: str) -> int:
+    """Some builds of Python lack `os.memfd_create`. The name shows only in /proc."""
+    return _checked(_libc().memfd_create(name.encode(), 1))  # MFD_CLOEXEC
+
+
 def _mapped(fd: int) -> Bytes:
     """Not by the mmap module, which keeps a descriptor open for each mapping."""
     size, access = os.fstat(fd).st_size, mmap.PROT_READ | mmap.PROT_WRITE
@@ -115,7 +120,7 @@ class Pool:
 
     def _new(self, size: int) -> Buffer:
         step = max(_HEAD, 2 ** size.bit_length() // 32)  # So that nearly equal sizes share buffers.
-        fd = _checked(_libc().memfd_create(b"speedtune-batch", 1))  # MFD_CLOEXEC
+        fd = memory_file("speedtune-batch")
         try:
             os.ftruncate(fd, _HEAD + -(-size // step) * step)
             buffer = Buffer(next(self._numbers), _mapped(fd))

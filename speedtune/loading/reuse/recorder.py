@@ -8,6 +8,7 @@ Holes are used only once a read with real results has shown that the dataset pas
 
 import functools
 import operator
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ from speedtune.loading.state_watch import BRIEF, StateWatch, Write
 # the dataset goes on working with what its random transforms give.
 Fact = tuple[Any, ...]
 RANDOM, WRITES, WHOLE = "random", "writes", "whole"
+_CAREFUL_READS = 8  # Later ones don't look after each fixed stage, unless one of them varies.
 _Split = tuple[str, int]
 
 
@@ -69,6 +71,7 @@ class Recorded(NamedTuple):
     sample: Any
     entry: list[bytes] | None = None
     drew: bool = False  # Outside the stages that were known to be random.
+    fixed_seconds: float = 0.0  # What the entry saves.
 
 
 class Recorder:
@@ -77,6 +80,7 @@ class Recorder:
     def __init__(self, dataset: Any, facts: set[Fact]) -> None:
         self.dataset, self.facts = dataset, facts
         self._written: set[str] = set()
+        self.reads, self.is_erratic = 0, False  # Whether a later read has varied, too.
         self.has_filled = False  # Whether a read has given a value to an attribute that had none.
         self._look()
 
@@ -193,7 +197,9 @@ class _Read:
     def __init__(self, recorder: Recorder, splits: Any) -> None:
         self._recorder, self._splits, self._draws = recorder, splits, recorder.draws
         self._writer: entries.Writer | None = entries.Writer()
-        self.holes, self._drew = Holes(), False
+        self.holes, self._drew, self._random_seconds = Holes(), False, 0.0
+        self._is_careful = recorder.is_erratic or recorder.reads < _CAREFUL_READS
+        recorder.reads += 1
         self.old_outlines: list[Any] | None = None
         self.rehearsal: list[list[Stage]] | None = None  # The stages that would run again.
         self._real: list[Any] = []  # The results of calls that turned out to be random.
@@ -217,6 +223,7 @@ class _Read:
         self._drew |= drew
         if is_spoilt := drew or (wrote and self.old_outlines is None):
             self._writer = None
+            self._recorder.is_erratic |= not self._is_careful
         return is_spoilt
 
     def _add(self, *value: Any) -> None:
@@ -227,7 +234,7 @@ class _Read:
             self._writer = None
 
     def run(self, key: Any) -> Recorded:
-        recorder, holes = self._recorder, self.holes
+        recorder, holes, began = self._recorder, self.holes, time.perf_counter()
         self._add(*self._splits)
         if self._splits or (WHOLE,) not in recorder.facts:
             self._swap()
@@ -235,6 +242,7 @@ class _Read:
             sample = recorder.dataset[key]
         finally:
             self._swap_back()
+        fixed_seconds = time.perf_counter() - began - self._random_seconds
         if not self.rehearsal:
             self._add(None, sample)
         sample = holes.fill(sample) if holes.calls else sample
@@ -244,14 +252,16 @@ class _Read:
         if holes.mend() or not all(_is_passed_on(result, sample) for result in self._real):
             recorder.facts.add((WHOLE,))
             self._writer = None
-        return Recorded(sample, self._writer.chunks() if self._writer else None, self._drew)
+        entry = self._writer.chunks() if self._writer else None
+        return Recorded(sample, entry, self._drew, fixed_seconds)
 
     def _call(self, path: str, transform: Stage, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._swapped:  # The dataset has kept its stand-in.
             return transform(*args, **kwargs)
         self._swap_back()
         try:
-            self._is_spoilt()
+            if self._is_careful:
+                self._is_spoilt()
             if self.holes.went_wrong:  # A loop that tries again must come to an end.
                 self._writer = None
             self._real = [each for each in self._real if not _is_passed_on(each, args, kwargs)]
@@ -264,10 +274,15 @@ class _Read:
         has_holes = any(type(each) is Hole for each in (*args, *kwargs.values()))
         for at, stage in enumerate(stages):
             if has_holes or (path, at) in self._splits:
+                began = time.perf_counter()
+                if not self._is_careful:
+                    self._is_spoilt()
                 self._add(path, at, args, kwargs)
-                return self._random(stages[at:], args, kwargs)
+                result = self._random(stages[at:], args, kwargs)
+                self._random_seconds += time.perf_counter() - began
+                return result
             result = stage(*args, **kwargs)
-            if self._is_spoilt():
+            if self._is_careful and self._is_spoilt():
                 is_random = True
                 self._recorder.facts.add((RANDOM, path, at))
             args = (result,) if len(args) == 1 else result

@@ -60,7 +60,7 @@ class SampleCache:
 
     def _start_anew(self) -> None:
         self._recorder: Recorder | None = None
-        self._hits, self._reads, self._is_paused, self._luck = 0, 0, False, random.Random()
+        self._hits, self._is_paused, self._luck = 0, False, random.Random()
 
     @property
     def failed_at(self) -> int | None:
@@ -153,13 +153,13 @@ class SampleCache:
         if entry and self._luck.random() > max(_LEAST_CHECKED, 1 / (2 * self._hits + 1)):
             self._hits += 1
             return recorder.replay(key, entry, lambda: store.get(int(key)))
-        read, self._reads = recorder.record(key, entry), self._reads + 1
+        read = recorder.record(key, entry)
         if entry is None:
             if read.entry:
-                store.put(int(key), read.entry)
+                store.put(int(key), read.entry, read.fixed_seconds)
         elif read.entry and _are_same(entry, read.entry):
             self._hits += 1
-        elif read.entry or (read.drew and self._reads > 1):  # A first read may draw as it connects.
+        elif read.entry or (read.drew and recorder.reads > 1):  # The first may draw to connect.
             store.destroy()
             self.learn([(_OFF, int(key))])
         return read.sample

@@ -1,14 +1,14 @@
-"""The file that holds a cache's entries, and how the processes of a job come to share one.
+"""The two files that hold a cache's entries, and how the processes of a job come to share them.
 
-The file has no name, so it goes with the last process that has it open. It is read through the
-system's page cache, which gives that memory up when a program needs it.
+One is in memory, and takes entries until it is full. The other is on disk, and takes only those
+that are far slower to make than to read from there: the system may drop a disk file's pages at any
+time. Neither has a name, so they go with the last process that has them open.
 """
 
 import os
 import shutil
 import socket
 import struct
-import sys
 import tempfile
 import weakref
 from contextlib import suppress
@@ -18,80 +18,103 @@ from typing import Any
 
 import torch
 
-from speedtune.loading.reuse.buffers import aligned_bytes
+from speedtune.loading.reuse import buffers
 from speedtune.machine.limits import read_limits
 
-_PAIR = struct.Struct("QQ")  # The file's end and its limit; then each sample's place and size.
-_SHARE = 0.5  # Of the free memory, and of the free disk.
+_PAIR = struct.Struct("QQ")  # A file's end and its limit; then each sample's place and size.
+_ON_DISK = 2**62  # Added to a place.
+_MEMORY_SHARE, _DISK_SHARE = 1 / 3, 1 / 2  # Of what is free.
+_DISK_BYTES_PER_SECOND, _DISK_SEEK_SECONDS = 2e8, 5e-4  # Those of a modest network disk.
+_MOST_REFUSALS = 16  # In a row. After that, this process offers nothing more.
 
 
 def is_available() -> bool:
-    return sys.platform == "linux"
+    return buffers.are_available()
 
 
-def room_bytes(memory_bytes: float) -> int:
-    """What one cache may take. Beyond the memory, reading it back might gain nothing."""
+def room_bytes(free_memory_bytes: float) -> tuple[int, int]:
+    """What one cache may take of the memory, and of the disk."""
+    disk = 0
     with suppress(OSError):
-        return int(_SHARE * min(memory_bytes, shutil.disk_usage(tempfile.gettempdir()).free))
-    return 0
+        disk = shutil.disk_usage(tempfile.gettempdir()).free
+    return int(_MEMORY_SHARE * free_memory_bytes), int(_DISK_SHARE * disk)
 
 
-def _received(handle: Any, count: int) -> "Store":
-    return Store(handle.detach(), count)
+def is_worth_disk(size: float, saved_seconds: float) -> bool:
+    return saved_seconds > 2 * (_DISK_SEEK_SECONDS + size / _DISK_BYTES_PER_SECOND)
+
+
+def _reserve(fd: int, size: int) -> int:
+    import fcntl
+
+    fcntl.lockf(fd, fcntl.LOCK_EX)
+    try:
+        end, limit = _PAIR.unpack(os.pread(fd, _PAIR.size, 0))
+        if end + size > limit:
+            raise OSError("The file has reached its limit.")
+        os.pwrite(fd, _PAIR.pack(end + size, limit), 0)
+        return int(end)
+    finally:
+        fcntl.lockf(fd, fcntl.LOCK_UN)
+
+
+def _close(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def _received(handles: list[Any]) -> "Store":
+    return Store([handle.detach() for handle in handles])
 
 
 class Store:
-    """Entries for the indices below `count`. A failure to read or write is only a miss."""
+    """Entries by index. A failure to read or write is only a miss.
 
-    def __init__(self, fd: int, count: int, beacon: socket.socket | None = None) -> None:
-        self._fd, self._count, self.is_full = fd, count, False
-        weakref.finalize(self, os.close, fd)
+    `fds` are the file in memory and, if there is one, that on disk.
+    """
+
+    def __init__(self, fds: list[int], beacon: socket.socket | None = None) -> None:
+        self._fds, self._refusals = fds, 0
+        weakref.finalize(self, _close, fds)
         if beacon:
             weakref.finalize(self, beacon.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (reduction.DupFd(self._fd), self._count)
+        return _received, ([*map(reduction.DupFd, self._fds)],)
+
+    @property
+    def is_full(self) -> bool:
+        return self._refusals >= _MOST_REFUSALS
 
     def get(self, index: int) -> memoryview | None:
         """A copy, which transforms may write to."""
-        with suppress(OSError, struct.error):
-            slot = os.pread(self._fd, _PAIR.size, _PAIR.size * (index + 1))
-            place, size = _PAIR.unpack(slot)
+        with suppress(OSError, struct.error, IndexError):
+            place, size = _PAIR.unpack(os.pread(self._fds[0], _PAIR.size, _PAIR.size * (index + 1)))
             if size:
-                head, entry = bytearray(_PAIR.size), aligned_bytes(size)
-                read = os.preadv(self._fd, [head, entry.data], place)
+                head, entry = bytearray(_PAIR.size), buffers.aligned_bytes(size)
+                read = os.preadv(self._fds[place // _ON_DISK], [head, entry.data], place % _ON_DISK)
                 if read == _PAIR.size + size and head == _PAIR.pack(index, size):
                     return entry.data
         return None
 
-    def _reserve(self, size: int) -> int:
-        import fcntl
-
-        fcntl.lockf(self._fd, fcntl.LOCK_EX)
-        try:
-            end, limit = _PAIR.unpack(os.pread(self._fd, _PAIR.size, 0))
-            if end + size > limit:
-                raise OSError("The cache is full.")
-            os.pwrite(self._fd, _PAIR.pack(end + size, limit), 0)
-            return int(end)
-        finally:
-            fcntl.lockf(self._fd, fcntl.LOCK_UN)
-
-    def put(self, index: int, chunks: list[bytes]) -> None:
+    def put(self, index: int, chunks: list[bytes], saved_seconds: float) -> None:
         size = sum(map(len, chunks))
         chunks = [b"".join(chunks)] if len(chunks) > 500 else chunks  # One call takes 1024.
-        try:
-            place = self._reserve(_PAIR.size + size)
-            written = os.pwritev(self._fd, [_PAIR.pack(index, size), *chunks], place)
-            if written == _PAIR.size + size:
-                os.pwrite(self._fd, _PAIR.pack(place, size), _PAIR.size * (index + 1))
-        except (OSError, struct.error):
-            self.is_full = True
+        self._refusals += 1
+        for tier, fd in enumerate(self._fds[: 1 + is_worth_disk(size, saved_seconds)]):
+            with suppress(OSError, struct.error):
+                place = _reserve(fd, _PAIR.size + size)
+                if os.pwritev(fd, [_PAIR.pack(index, size), *chunks], place) == _PAIR.size + size:
+                    slot = _PAIR.pack(place + tier * _ON_DISK, size)
+                    os.pwrite(self._fds[0], slot, _PAIR.size * (index + 1))
+                    self._refusals = 0
+                    return
 
     def destroy(self) -> None:
         """For every process: it holds nothing, and takes nothing more."""
-        with suppress(OSError):
-            os.ftruncate(self._fd, 0)
+        for fd in self._fds:
+            with suppress(OSError):
+                os.ftruncate(fd, 0)
 
 
 def _job() -> str | None:
@@ -102,49 +125,51 @@ def _job() -> str | None:
     return None
 
 
-def _neighbours_file(address: str, name: str) -> int | None:
-    """The file of the process that listens at `address`, which never has to answer."""
+def _neighbours_files(address: str, name: str) -> list[int]:
+    """Those of the process that listens at `address`, which never has to answer."""
+    found: dict[str, int] = {}
     with suppress(OSError), socket.socket(socket.AF_UNIX) as caller:
         caller.setblocking(False)
         caller.connect(address)
-        pid, user, _ = struct.unpack(
-            "3i", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )
+        credentials = caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, user, _ = struct.unpack("3i", credentials)
         for link in Path(f"/proc/{pid}/fd").iterdir() if user == os.geteuid() else ():
             with suppress(OSError):
-                if name in os.readlink(link):
-                    return os.open(link, os.O_RDWR)
-    return None
+                tier = os.readlink(link).partition(name)[2][:1]
+                if tier and tier not in found:
+                    found[tier] = os.open(link, os.O_RDWR)
+    fds = [found[tier] for tier in sorted(found)]
+    if "0" in found:
+        return fds
+    _close(fds)
+    return []
 
 
-def _own_file(name: str, count: int) -> int:
-    fd, path = tempfile.mkstemp(prefix=name)
-    try:
+def _own_files(name: str, count: int) -> list[int]:
+    limits, fds = read_limits(), []
+    memory, disk = room_bytes(limits.memory_bytes * limits.local_ranks)
+    with suppress(OSError):
+        fds.append(buffers.memory_file(f"{name}0"))
+        os.pwrite(fds[0], _PAIR.pack(_PAIR.size * (count + 1), memory), 0)
+        fd, path = tempfile.mkstemp(prefix=f"{name}1")
+        fds.append(fd)
         os.unlink(path)
-        limits = read_limits()
-        room = room_bytes(limits.memory_bytes * limits.local_ranks)
-        os.pwrite(fd, _PAIR.pack(_PAIR.size * (count + 1), room), 0)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
+        os.pwrite(fd, _PAIR.pack(_PAIR.size, disk), 0)
+    return fds
 
 
-def open_store(key: str, count: int, shared: bool) -> Store | None:
-    """A new store, or that of another rank on this node whose dataset has the same `key`."""
-    name, job = f"speedtune-samples-{key}", _job() if shared else None
-    try:
-        fd = _own_file(name, count)
-    except OSError:
-        return None
+def open_store(key: str, count: int, shared: bool) -> Store:
+    """For `count` samples: a new one, or that of a rank on this node with the same `key`."""
+    name, job = f"speedtune-samples-{key}-", _job() if shared else None
+    fds = _own_files(name, count)
     if not job:
-        return Store(fd, count)
-    address, beacon = f"\0{name}-{job}", socket.socket(socket.AF_UNIX)
+        return Store(fds)
+    address, beacon = f"\0{name}{job}", socket.socket(socket.AF_UNIX)
     with suppress(OSError):
         beacon.bind(address)  # Only the first rank can.
         beacon.listen(1024)
-        return Store(fd, count, beacon)
+        return Store(fds, beacon)
     beacon.close()
-    if (theirs := _neighbours_file(address, name)) is not None:
-        os.close(fd)
-    return Store(fd if theirs is None else theirs, count)
+    if theirs := _neighbours_files(address, name):
+        _close(fds)
+    return Store(theirs or fds)

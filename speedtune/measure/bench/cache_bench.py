@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from speedtune.loading.reuse.store import room_bytes
+from speedtune.loading.reuse.store import is_worth_disk, room_bytes
 from speedtune.machine.limits import Limits
 from speedtune.measure.bench.loader_bench import LoaderBench
 from speedtune.measure.bench.trial_cache import TrialCache, close_in_child
@@ -11,12 +11,17 @@ from speedtune.records.measurements import CacheUse, Probe, Run, Traits, TrialFa
 from speedtune.settings import Settings
 
 
-def cache_use(bench: LoaderBench, sizes: list[int]) -> CacheUse:
-    """From the sizes of some samples' entries."""
+def cache_use(bench: LoaderBench, sizes: list[int], saved_seconds: float) -> CacheUse:
+    """From the sizes of some samples' entries, and the time that one saves."""
     limits, count = bench.limits, len(bench.survey.loader.dataset)  # type: ignore[arg-type]
     samples = min(count, (bench.traits.epoch_samples or count) * limits.local_ranks)
     kept, each = sum(map(bool, sizes)) / len(sizes), sum(sizes) / len(sizes)
-    return CacheUse(kept, each * samples, room_bytes(limits.memory_bytes * limits.local_ranks))
+    memory, disk = room_bytes(limits.memory_bytes * limits.local_ranks)
+    memory, disk = (
+        min(memory, wanted := round(each * samples)),
+        disk * is_worth_disk(each, saved_seconds),
+    )
+    return CacheUse(kept, wanted, memory, min(disk, wanted - memory))
 
 
 class CacheBench:
@@ -62,12 +67,13 @@ class CacheBench:
         sizes, failed_at = self._inner.survey.reader.call(close_in_child, keys[:256])
         self._note(failed_at)
         run = self._joined(batching, *runs)
+        saved = float(probe.run.fetch_seconds.mean() - run.fetch_seconds.mean())
         self._probes[batching] = replace(
             probe,
             run=run,
             load_cpu_seconds=run.load_cpu_seconds,
             seconds=time.perf_counter() - began,
-            cache=cache_use(self._inner, sizes),
+            cache=cache_use(self._inner, sizes, saved / run.samples_per_batch),
         )
         return self._probes[batching]
 

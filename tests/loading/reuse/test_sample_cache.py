@@ -9,6 +9,7 @@ import pickle
 import random
 import resource
 import tempfile
+import time
 import warnings
 
 import numpy as np
@@ -379,22 +380,33 @@ def test_a_failed_spot_check_turns_it_off_with_one_warning(workers, monkeypatch)
     assert ["[sample-cache-off]" in str(each.message) for each in caught].count(True) == 1
 
 
-def test_a_part_is_cached_where_the_whole_does_not_fit(log, monkeypatch):
-    monkeypatch.setattr(
-        store, "read_limits", lambda: dataclasses.replace(LIMITS, memory_bytes=40_000)
-    )
-    assert COUNT / 4 < compare(Samples, log, 2)[2] < 0.8 * COUNT
+@pytest.fixture
+def little_memory(monkeypatch):
+    limits = dataclasses.replace(LIMITS, memory_bytes=80_000)
+    monkeypatch.setattr(store, "read_limits", lambda: limits)
 
 
-def test_a_full_disk_or_none_costs_only_speed(log, monkeypatch, tmp_path):
+def slow():
+    return Samples(lambda self, x, index: (time.sleep(0.002), self.transform(x))[1])
+
+
+def test_a_part_is_cached_where_the_whole_does_not_fit(log, little_memory):
+    assert COUNT / 4 < compare(Samples, log)[2] < 0.8 * COUNT
+
+
+def test_slow_samples_that_do_not_fit_in_memory_go_to_disk(log, little_memory):
+    assert compare(slow, log, 2)[2] < COUNT / 4
+
+
+def test_a_full_disk_or_none_costs_only_speed(log, little_memory, monkeypatch, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (15_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
-        reads = compare(Samples, log)
+        assert COUNT / 2 < compare(slow, log)[2] < COUNT
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    assert COUNT / 2 < reads[2] < COUNT == compare(Samples, log)[2]
+    assert COUNT / 4 < compare(slow, log)[2] < 0.8 * COUNT
 
 
 def labelled(self, x, index):
