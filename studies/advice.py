@@ -97,9 +97,10 @@ def cores() -> dict[str, Any]:
 def uint8() -> dict[str, Any]:
     floats, integers = workloads.photos(), workloads.photos()
     integers.dataset.transform.transforms[2:] = [transforms.PILToTensor()]
-    result = tune(floats)
+    stock = partial(tune, reuse_buffers=False)
+    result = stock(floats)
     return compare(
-        "uint8", result, *(partial(epoch_rate, r.loader()) for r in (result, tune(integers)))
+        "uint8", result, *(partial(epoch_rate, r.loader()) for r in (result, stock(integers)))
     )
 
 

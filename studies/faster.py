@@ -1,9 +1,10 @@
 """What speedtune's own ways to load gain over the best stock loader, in whole epochs.
 
     python studies/faster.py [text tensors remote hdf5 planning]
-    python studies/faster.py [photos validation volumes clips detection graphs memory picks]
+    python studies/faster.py [photos validation volumes_numpy volumes_torch clips]
+    python studies/faster.py [detection graphs memory picks]
 
-The second group needs requirements-libraries.txt. Each study runs in its own process, and a run
+The last two groups need requirements-libraries.txt. Each study runs in its own process, and a run
 resumes from results/faster.jsonl.
 """
 

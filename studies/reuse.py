@@ -1,12 +1,15 @@
 """The parts of faster.py that measure reused buffers and the sample cache."""
 
 import gc
+import math
 import re
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from statistics import harmonic_mean
 from typing import Any
@@ -22,7 +25,7 @@ from workloads import WORKLOADS, Workload, device_step
 import speedtune
 
 RECORD = Record("faster")
-REPEATS = 5
+REPEATS = 4
 JPEGS = ("photos", "validation")
 
 
@@ -82,14 +85,19 @@ def _on_one_thread(timed: Callable[[], Any]) -> Any:
 
 
 def _best(key: str, work: Workload, makers: dict[str, Callable[[], Any]]) -> tuple[str, Any]:
-    """The fastest over one epoch each, and a function that times it again."""
+    """The fastest over an epoch or 10 s each, and a function that times a whole epoch of it."""
 
-    def timed(label: str) -> dict[str, float]:
-        if key.endswith("stock"):
-            return _epoch(makers[label](), work)
-        return _on_one_thread(lambda: _epoch(makers[label](), work))
+    def timed(label: str, seconds: float = math.inf) -> dict[str, float]:
+        end = time.perf_counter() + seconds
+        epoch = partial(
+            _epoch, takewhile(lambda _: time.perf_counter() < end, batches(label)), work
+        )
+        return epoch() if key.endswith("stock") else _on_one_thread(epoch)
 
-    rates = {label: RECORD.once(f"{key}/{label}", timed, label)["rate"] for label in makers}
+    def batches(label: str) -> Iterator[Any]:
+        yield from makers[label]()
+
+    rates = {label: RECORD.once(f"{key}/{label}", timed, label, 10)["rate"] for label in makers}
     best = max(rates, key=rates.__getitem__)
     return best, partial(timed, best)
 

@@ -43,18 +43,26 @@ class Counted(Dataset):
 class Volumes(Counted):
     """Random 96³ crops of scans in memory, flipped, with a random contrast."""
 
-    scans = torch.zeros(0)
+    scans: Any = None
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Any, int]:
         x, y, z = (random.randrange(32) for _ in range(3))
         crop = self.scans[index % len(self.scans), :, x : x + 96, y : y + 96, z : z + 96]
-        return crop.flip(random.randint(1, 2)) * random.uniform(0.9, 1.1), index
+        flip = np.flip if isinstance(crop, np.ndarray) else torch.flip
+        return flip(crop, (random.randint(1, 2),)) * random.uniform(0.9, 1.1), index
 
 
-def volumes() -> Workload:
+def volumes_torch() -> Workload:
+    """Without workers, torch spreads each operation over all cores."""
     dataset = Volumes(1600)
     dataset.scans = torch.rand(8, 1, 128, 128, 128)
     return Workload(dataset, 8)
+
+
+def volumes_numpy() -> Workload:
+    work = volumes_torch()
+    work.dataset.scans = work.dataset.scans.numpy()
+    return work
 
 
 class Clips(Counted):
@@ -109,7 +117,10 @@ def graphs() -> Workload:
     return Workload(Graphs(8000), 32, collate_fn=side_by_side)
 
 
-ROWS = {each.__name__: each for each in (photos, validation, volumes, clips, detection, graphs)}
+ROWS = {
+    each.__name__: each
+    for each in (photos, validation, volumes_numpy, volumes_torch, clips, detection, graphs)
+}
 
 
 def _batch(work: Workload, indices: list[int]) -> Any:

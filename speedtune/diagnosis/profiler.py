@@ -4,6 +4,7 @@ import cProfile
 import os
 import pstats
 import re
+import socket
 import statistics
 import time
 from collections import Counter
@@ -23,9 +24,11 @@ from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import leaves
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
+from speedtune.loading.reuse import buffers, packing
 from speedtune.measure.bench.held_samples import copying_seconds
 from speedtune.measure.bench.slow_batches import filler
 from speedtune.measure.isolation.read_samples import samples
+from speedtune.settings import Settings
 
 READING, DECODING, COLLATING = "reading", "decoding", "collating"
 _TO_FLOAT = ("Normalize", "ToDtype", "ConvertImageDtype")
@@ -140,6 +143,17 @@ def _transfer_seconds(batch: Any) -> float:
     return time.perf_counter() - start
 
 
+def _reused_transfer_seconds(batch: Any) -> float:
+    """The first transfer makes the buffers, and the second uses them again."""
+    near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with near, far:
+        pool, borrower = buffers.Pool(far), buffers.Borrower(near)
+        for _ in range(2):
+            start = time.perf_counter()
+            packing.unpack(borrower, *packing.pack(batch, pool))
+    return time.perf_counter() - start
+
+
 def _batch_costs(loader: Loader, read: list[Any], size: int) -> tuple[Any, float | None]:
     """A batch of `size`, and the time of collating it. The user's function gets only a real one."""
     if len(read) < size and loader.collate_fn is not default_collate:
@@ -149,11 +163,11 @@ def _batch_costs(loader: Loader, read: list[Any], size: int) -> tuple[Any, float
     return batch, time.perf_counter() - copying_seconds(loader) - start
 
 
-def profile(loader: Loader, keys: Sequence[Any], size: int, sends: bool, seconds: float) -> Profile:
-    """The first `size` of the keys, or of a stream's samples, are a batch that training could have.
-
-    `sends` is whether batches pass between processes.
-    """
+def profile(
+    loader: Loader, keys: Sequence[Any], size: int, winner: Settings, seconds: float
+) -> Profile:
+    """The first `size` of the keys, or of a stream's samples, are a batch that training could have."""
+    reuses = winner.reuse_buffers and winner.num_workers and buffers.are_available()
     timers, rows, kept = _Timers(), list[dict[str, float]](), list[Any]()
     source, began = samples(loader, keys), time.perf_counter()
     with ExitStack() as stack:
@@ -176,12 +190,14 @@ def profile(loader: Loader, keys: Sequence[Any], size: int, sends: bool, seconds
     if loader.batch_sampler is not None and (fetches_singly(loader.dataset) or is_stream(loader)):
         batch, collating = _batch_costs(loader, kept, size)
         parts |= {} if collating is None else {COLLATING: collating / size}
-        transfer = _transfer_seconds(batch) / size if sends else None
+        send = _reused_transfer_seconds if reuses else _transfer_seconds
+        transfer = send(batch) / size if winner.num_workers else None
 
     remains = parts.pop("as uint8", 0.0)
     total = sum(parts.values())
     found = Profile({name: part / total for name, part in parts.items()}, transfer)
-    if floats and parts.keys() & {"ToTensor", *_TO_FLOAT[1:]}:
+    is_fused = reuses and parts.keys() >= {"ToTensor", "Normalize"}  # Little is left to save.
+    if floats and not is_fused and parts.keys() & {"ToTensor", *_TO_FLOAT[1:]}:
         saved = sum(parts.get(name, 0.0) for name in ("ToTensor", *_TO_FLOAT)) - 1.5 * remains
         found.uint8_saving = max(0.0, saved + 0.75 * parts.get(COLLATING, 0.0)) / total
     if not composed:

@@ -215,7 +215,7 @@ class LoaderWorkload:
                 keys = survey.picker.plan(winner, 2000, 1).batches
                 if survey.loader.batch_sampler is not None:
                     keys, size = [key for batch in keys for key in batch], len(keys[0])
-            found = survey.reader.call(profile, keys, size, winner.num_workers > 0, seconds)
+            found = survey.reader.call(profile, keys, size, winner, seconds)
         if found.uint8_saving is not None and not winner.sample_cache:
             tips += advice.from_uint8(history, winner, found.uint8_saving)
         return found, tips
