@@ -166,7 +166,7 @@ def _batch_costs(loader: Loader, read: list[Any], size: int) -> tuple[Any, float
 def profile(
     loader: Loader, keys: Sequence[Any], size: int, winner: Settings, seconds: float
 ) -> Profile:
-    """The first `size` of the keys, or of a stream's samples, are a batch that training could have."""
+    """The first `size` keys, or samples of a stream, are a batch that training could have."""
     reuses = winner.reuse_buffers and winner.num_workers and buffers.are_available()
     timers, rows, kept = _Timers(), list[dict[str, float]](), list[Any]()
     source, began = samples(loader, keys), time.perf_counter()
