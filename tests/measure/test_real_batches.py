@@ -11,6 +11,7 @@ from helpers import codes, tune
 from simulation import simulate
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+import speedtune
 from speedtune.diagnosis import bucket_gain
 from speedtune.diagnosis.profiler import profile
 from speedtune.machine.device import Device
@@ -128,7 +129,7 @@ def test_a_slow_sampler_is_drawn_until_it_fills_a_batch():
 def test_the_profile_collates_a_whole_batch_or_none(tmp_path, seconds, collated):
     collate = Strict(tmp_path)
     loader = DataLoader(Records(seconds), 32, collate_fn=collate)
-    found = profile(loader, range(64), 32, False, 0.3)
+    found = profile(loader, range(64), 32, speedtune.Config(num_workers=0), 0.3)
     assert len(collate.batches(32)) == collated == ("collating" in found.parts)
 
 

@@ -365,7 +365,10 @@ def test_a_shared_counter_of_reads_is_no_change(workers):
 
     dataset = with_attributes(Samples(counted), reads=torch.zeros(COUNT).share_memory_())
     loader = cached(dataset, workers)
-    assert sum(len(x) for _ in range(3) for x in loader) == 3 * COUNT > 2 * dataset.reads.sum()
+    for _ in range(3):  # At first, one worker may take the other's count for a change.
+        before = int(dataset.reads.sum())
+        assert sum(len(x) for x in loader) == COUNT
+    assert dataset.reads.sum() - before < COUNT / 4
 
 
 @pytest.mark.parametrize("workers", [0, 2])
