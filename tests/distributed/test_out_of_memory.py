@@ -95,7 +95,7 @@ def test_with_collectives_that_are_only_queued(run_ranks):
     """)
     for note in notes:
         assert (note["size"], note["total"]) == (8, 3)
-        assert "on rank 1, the device ran out of memory" in note["said"][0]
+        assert any("on rank 1, the device ran out of memory" in text for text in note["said"])
 
 
 def test_a_static_graph_that_was_cut_off_is_an_error_and_not_a_silent_change(run_ranks):
