@@ -25,6 +25,28 @@ class WatchedWorkerInfo(_torch._utils.worker.WorkerInfo):  # type: ignore[misc]
         return super().__getattribute__(name)
 
 
+def watch_worker_seed(asked: Callable[[], None]) -> None:
+    """For the rest of this worker, `asked()` runs whenever its seed is read from its record."""
+    module = _torch._utils.worker
+
+    class Info(module.WorkerInfo):  # type: ignore[misc, name-defined]
+        __slots__ = ()
+
+        def __getattribute__(self, name: str) -> Any:
+            if name in ("seed", "rng"):
+                asked()
+            return super().__getattribute__(name)
+
+    if type(module._worker_info) is module.WorkerInfo:
+        object.__setattr__(module._worker_info, "__class__", Info)
+
+
+def starts_another_epoch(message: Any) -> bool:
+    """Whether a persistent worker's `message` confirms that. It gets no index before it arrives."""
+    first = message[0] if type(message) is tuple and message else None
+    return isinstance(first, _torch._utils.worker._ResumeIteration)
+
+
 def act_as_worker(loader: Any, info: Any) -> object:
     """`get_worker_info()` gives `info` from now on, and the loader's worker_init_fn runs."""
     init = loader.worker_init_fn

@@ -159,7 +159,13 @@ def from_cache(history: History, winner: Settings, saved: Savings, use: CacheUse
     rest = max(0.0, whole / run.samples_per_batch - saved.read_seconds)  # Collating, mostly.
     left = min(1.0, (saved.cached_seconds + rest) / (saved.read_seconds + rest))
     cpu = min(probe.load_cpu_seconds, left * whole)
-    first = replace(run, load_cpu_seconds=probe.load_cpu_seconds)
+    filling = whole * saved.filling_seconds / (saved.read_seconds + rest)  # For a batch.
+    first = replace(
+        run,
+        fetch_seconds=run.fetch_seconds + filling,
+        cpu_seconds=run.cpu_seconds + filling,
+        load_cpu_seconds=probe.load_cpu_seconds + filling,
+    )
     later = replace(run, fetch_seconds=run.fetch_seconds * left, first_epoch=first)
     later = replace(later, cpu_seconds=run.cpu_seconds - probe.load_cpu_seconds + cpu)
     gain = _what_if(history, winner, replace(probe, run=later, load_cpu_seconds=cpu, cache=use))

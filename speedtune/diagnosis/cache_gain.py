@@ -1,4 +1,4 @@
-"""What a sample cache would save, from a few samples. It runs in the reading child."""
+"""What a sample cache would save and cost, from a few samples. It runs in the reading child."""
 
 import statistics
 import time
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from speedtune._compat.dataloader import Loader
 from speedtune.loading.reuse.recorder import Recorder
+from speedtune.loading.reuse.store import open_store
 from speedtune.measure.isolation.read_samples import read_one
 
 _MOST_SAMPLES = 24
@@ -16,6 +17,7 @@ class Savings(NamedTuple):
     """For one sample."""
 
     read_seconds: float
+    filling_seconds: float  # What the first epoch adds to a read.
     cached_seconds: float
     sizes: list[int]  # Of the entries.
 
@@ -23,20 +25,29 @@ class Savings(NamedTuple):
 def savings(loader: Loader, keys: Sequence[Any], seconds: float) -> Savings | None:
     recorder, end = Recorder(loader.dataset, set()), time.perf_counter() + seconds
     recorder.rehearse(keys[0])  # The first read only shows which transforms are random.
-    rows = []
-    for key in keys[1:_MOST_SAMPLES]:
+    rows, store = (
+        list[tuple[float, float, float, int]](),
+        open_store("estimate", _MOST_SAMPLES, shared=False),
+    )
+    for slot, key in enumerate(keys[1:_MOST_SAMPLES]):
         start = time.perf_counter()
         read_one(loader, key)
         read = cached = time.perf_counter() - start
-        size, replay = recorder.rehearse(key)
-        if size:
-            start = time.perf_counter()
-            replay()
-            cached = time.perf_counter() - start
-        rows.append((read, cached, size))
-        if time.perf_counter() > end:
+        if rows and time.perf_counter() > end:  # A rare slow sample is not read twice.
             break
+        start = time.perf_counter()
+        chunks, replay = recorder.rehearse(key)
+        watching = max(0.0, time.perf_counter() - start - read)  # A second read can be quicker.
+        start = time.perf_counter()
+        if chunks:
+            store.put(slot, chunks, saved_seconds=0)
+        filling, start = watching + time.perf_counter() - start, time.perf_counter()
+        if entry := store.get(slot):
+            replay(entry)
+            cached = time.perf_counter() - start
+        rows.append((read, filling, cached, sum(map(len, chunks))))
     if not rows:
         return None
-    reads, replays, sizes = zip(*rows, strict=True)
-    return Savings(statistics.median(reads), statistics.median(replays), list(sizes))
+    reads, fillings, replays, sizes = zip(*rows, strict=True)
+    median = statistics.median
+    return Savings(median(reads), median(fillings), median(replays), list(sizes))

@@ -301,6 +301,12 @@ class StateWatch:
         """Starting a sweep has a cost of its own, so it waits until it can do some work."""
         return max(self._in_turn[0].seconds, _LEAST_SWEEP)
 
+    def undo_assignments(self) -> None:
+        """Those to the user's own variables, of the ones that every check compares."""
+        for part in self._each_time:
+            if isinstance(part, _VariablesPart) and part.put and part.found.users:
+                part.put(None)
+
     def undo(self) -> list[Write]:
         """Puts back what has changed in the user's own state, and returns all that had changed."""
         changed = [part for part in (*self._each_time, *self._in_turn) if not part.is_same()]

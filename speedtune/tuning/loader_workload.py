@@ -19,7 +19,7 @@ from speedtune.loading import build
 from speedtune.loading.added_workers import guard_added_workers
 from speedtune.loading.config import Config, unsavable
 from speedtune.loading.lengths import find_lengths, token_budget
-from speedtune.loading.reuse import store
+from speedtune.loading.reuse import buffers
 from speedtune.loading.reuse.context import own_context
 from speedtune.loading.samplers import Indices
 from speedtune.machine.limits import Limits
@@ -223,7 +223,7 @@ class LoaderWorkload:
     def _may_cache(self, history: History, winner: Settings) -> bool:
         is_untried = not any(each.sample_cache for each in history.probes)
         is_slow = self._survey.seen.typical_seconds > FAST_SAMPLE_SECONDS
-        suits = build.can_cache(self.request.base) and store.is_available()
+        suits = build.can_cache(self.request.base) and buffers.are_available()
         return is_untried and is_slow and suits and winner.fetch_threads == 1
 
     def _may_bucket(self, winner: Settings) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from speedtune.errors import UsageError
 from speedtune.loading import build
 from speedtune.loading.lengths import token_budget
-from speedtune.loading.reuse import buffers, store
+from speedtune.loading.reuse import buffers
 from speedtune.measure.survey.length_scan import NoLengths, scan_lengths
 from speedtune.measure.survey.survey import Survey
 from speedtune.measure.survey.worker_checks import Findings
@@ -123,9 +123,12 @@ class SpaceBuilder:
             kind = Settings(sampling=sampling, batch_indexing=indexed)
             batchings += [self._with_budget(kind.but(batch_size=size)) for size in each]
         caches = request.values("sample_cache", (False, True))
-        if True in caches and not (build.can_cache(request.base) and store.is_available()):
+        if True in caches and not (build.can_cache(request.base) and buffers.are_available()):
             self.notes.append("sample_cache was not searched: it can't serve this dataset here.")
             caches = (request.baseline.sample_cache,)
+        elif True in caches and 1 not in threads:
+            self.notes.append("sample_cache was not searched: it can't be used with fetch_threads.")
+            caches = (False,)
         cached = [each.but(sample_cache=True, batch_indexing=False) for each in batchings]
         return tuple(dict.fromkeys(batchings * (False in caches) + cached * (True in caches)))
 

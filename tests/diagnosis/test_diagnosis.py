@@ -15,14 +15,18 @@ from torchvision import datasets, transforms
 import speedtune
 from speedtune.diagnosis import advice
 from speedtune.diagnosis.bottleneck import diagnose
+from speedtune.diagnosis.cache_gain import Savings
 from speedtune.diagnosis.profiler import Profile
+from speedtune.records.measurements import CacheUse
 from speedtune.settings import Settings
 
 DEFAULT = Settings(batch_size=32, sampling="random")
 
 
-def simulate(world):
-    selection, runner = study(SimulatedBench(world, 0), space_for(world, DEFAULT, (DEFAULT,)))
+def simulate(world, epochs=1):
+    bench = SimulatedBench(world, 0)
+    bench.traits = replace(bench.traits, epochs=epochs)
+    selection, runner = study(bench, space_for(world, DEFAULT, (DEFAULT,)))
     return selection, runner.history
 
 
@@ -57,6 +61,15 @@ def test_the_cores_that_are_advised_saturate_the_step():
     rate = epoch_rate(larger, simulate(larger)[0].winner)
     assert larger.cores <= 10 and rate > 0.9 / world.step
     assert 1 + tip.gain == pytest.approx(rate / selection.rate.value, rel=0.1)
+
+
+@pytest.mark.parametrize("epochs", [3, 30])
+def test_a_cache_is_advised_only_for_enough_epochs_to_repay_filling_it(epochs):
+    selection, history = simulate(World(2, 100_000, cpu=0.004), epochs)
+    saved = Savings(read_seconds=0.004, filling_seconds=0.004, cached_seconds=0.002, sizes=[8])
+    tips = advice.from_cache(history, selection.winner, saved, CacheUse(1.0, 8, 8))
+    real = 4 * epochs / (8 + 2 * (epochs - 1))
+    assert [1 + tip.gain for tip in tips] == pytest.approx([real] * (epochs > 3), rel=0.06)
 
 
 def test_waiting_inside_a_computing_transform_is_not_blamed_on_storage():

@@ -204,3 +204,18 @@ def test_gpu_check(tmp_path):
     rows = re.findall(r"^\| ([\w ]+) \| \d+ \|.* \| [1-9]\d*% \|$", table, re.M)
     assert rows == ["default", "4 workers", "grid best", "tuned"]
     assert "GPU: emulated" in table and re.search(r"The gpu tests: \d+ passed(?!, \d+ skip)", table)
+
+
+def test_batches_in_reused_buffers_are_pinned_and_can_be_kept(emulated):
+    emulated("""
+        rows = [(torch.full((2**17,), float(at)), {"label": at}) for at in range(96)]
+        config = speedtune.Config(2, pin_memory=True, batch_size=4, reuse_buffers=True)
+        loader, kept, mapped = config.loader(rows), [], 0
+        for batch in loader:
+            kept.append(batch)
+            mapped = max(mapped, open("/proc/self/maps").read().count("speedtune-batch"))
+        assert 2 <= mapped <= 8, mapped
+        for (images, about), (stock, stock_about) in zip(kept, DataLoader(rows, 4), strict=True):
+            assert images.is_pinned() and about["label"].is_pinned()
+            assert images.equal(stock) and about["label"].equal(stock_about["label"])
+    """)

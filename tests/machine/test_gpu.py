@@ -8,6 +8,7 @@ import torch
 from helpers import codes, tune
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+import speedtune
 from speedtune.machine.nvml import card_names
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timed]
@@ -72,6 +73,12 @@ def test_pinned_trials_run(backend):
     assert any(t.pin_memory and t.samples_per_second for t in result.trials)
     assert any(note.startswith("Pinning:") for note in result.notes)
     assert next(iter(result.loader())).is_pinned()
+
+
+def test_batches_in_reused_buffers_are_pinned_and_can_be_kept(backend):
+    rows = [torch.full((2**17,), float(at)) for at in range(96)]
+    kept = list(speedtune.Config(2, pin_memory=True, batch_size=4, reuse_buffers=True).loader(rows))
+    assert all(batch.is_pinned() for batch in kept) and torch.cat(kept).equal(torch.stack(rows))
 
 
 def test_a_batch_too_large_for_the_device_is_ruled_out(device, backend):

@@ -11,6 +11,7 @@ from simulator import SimulatedBench, World
 from torch.utils.data import DataLoader
 
 import speedtune
+from speedtune.measure.bench.cache_bench import CacheBench
 from speedtune.records.measurements import CacheUse
 from speedtune.search.model.pipeline import Pipeline
 from speedtune.search.model.resources import SHARED_MEMORY, needs
@@ -61,6 +62,14 @@ def test_shared_memory_is_left_out_only_where_reuse_was_asked_for():
     assert asked < 1e6 and searched > 6e7
 
 
+def test_a_shared_gpu_stays_known_through_probes_and_runs():
+    bench = CacheBench(SimulatedBench(World(2, 1000, wait=0.01), 0), True)
+    bench.traits = replace(bench.traits, gpu_shared=True)
+    bench.probe(Settings(), 0.1, 9)
+    bench.run(Settings(2), 0.1, 100, 9)
+    assert bench.traits.gpu_shared
+
+
 def test_epochs_is_checked():
     with pytest.raises(speedtune.SpeedtuneError, match="epochs"):
         speedtune.tune(Slow(), 8, epochs=0)
@@ -109,3 +118,10 @@ def test_data_that_changes_gets_no_cache():
     changing = Slow(lambda index: time.time() % 1)
     result = tune(changing, 8, num_workers=0, sample_cache="auto", budget=10)
     assert "sample-cache-off" in codes(result) and not result.config.sample_cache
+
+
+@pytest.mark.timed
+def test_fixed_threads_leave_the_cache_out_and_say_so():
+    result = tune(Slow(), 8, num_workers=0, sample_cache="auto", fetch_threads=4, budget=4)
+    assert not any(trial.sample_cache for trial in result.trials)
+    assert any("can't be used with fetch_threads" in note for note in result.notes)

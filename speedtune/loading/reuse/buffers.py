@@ -179,12 +179,12 @@ class Borrower:
                 os.close(fds[0])
         return self._mapped[number]
 
-    def borrow(self, number: int, size: int) -> torch.UntypedStorage:
-        """The worker gets the buffer back when the last view of this storage has died."""
+    def borrow(self, number: int, size: int) -> Bytes:
+        """The worker gets the buffer back when this array has died."""
         memory = self._memory(number)
         view = memory[_HEAD : _HEAD + size]
         weakref.finalize(view, _give_back, memory, _forks).atexit = False
-        return storage_over(view)
+        return view
 
     def forget(self, numbers: list[int]) -> None:
         for number in numbers:

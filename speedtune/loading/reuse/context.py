@@ -19,8 +19,9 @@ from multiprocessing.queues import Queue
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
-from speedtune._compat.workers import replace_shared_storage
+from speedtune._compat.workers import replace_shared_storage, starts_another_epoch
 from speedtune.loading.reuse import buffers, packing, pipelines
 from speedtune.loading.reuse.sample_cache import Ticket, cache_in
 
@@ -47,10 +48,12 @@ def _collate_into(pool: buffers.Pool) -> None:
     replace_shared_storage(storage)
 
 
-def _arrived(number: int, packed: Any, item: Any, news: list[Any]) -> Any:
+def _arrived(number: int, packed: Any, item: Any, news: list[Any], resumes: bool) -> Any:
     worker = _RUNNING[number]
     if news:
         worker.cache.learn(news)
+    if resumes:
+        worker.cache.resume()
     return packing.unpack(worker.borrower, *packed) if packed else item
 
 
@@ -87,17 +90,24 @@ class _Start:
         cache, results = cache_in(args), _results_queue(args)
         if cache and self.ticket:
             cache.join(self.ticket)
+        if not (pool or cache):
+            return
         put = results.put
 
         def send(item: Any, *rest: Any, **named: Any) -> None:
             packed, news = None, cache.news() if cache else []
             with suppress(Exception):  # What can't be packed travels, or fails, as it would have.
                 packed = pool and packing.pack(item, pool)
-            if packed or news:
-                item = _Delivery((self.number, packed, None if packed else item, news))
+            resumes = bool(cache) and starts_another_epoch(item) and _is_first_worker()
+            if packed or news or resumes:
+                item = _Delivery((self.number, packed, None if packed else item, news, resumes))
             put(item, *rest, **named)
 
         results.put = send
+
+
+def _is_first_worker() -> bool:
+    return getattr(get_worker_info(), "id", 0) == 0
 
 
 def _results_queue(args: tuple[Any, ...]) -> Any:

@@ -4,6 +4,7 @@ import hashlib
 import mmap
 import os
 import pickle
+import sys
 import types
 import zlib
 from collections.abc import Collection
@@ -20,6 +21,7 @@ from speedtune.loading.reachable import CONTAINERS, Reachable
 from speedtune.loading.reuse.draws import GENERATORS
 
 _MOST_BYTES = 2**30  # Of all arrays together. Beyond that, each is known by a sample of it.
+_SMALL_BYTES = 2**24
 _SAMPLED = 64  # Places in such an array.
 _STATELESS = ("_thread", "threading", "logging", "multiprocessing.synchronize")
 
@@ -30,6 +32,11 @@ def _file_behind(array: Any) -> Any:
     while isinstance(array, np.ndarray | memoryview):
         array = array.base if isinstance(array, np.ndarray) else array.obj
     return isinstance(array, mmap.mmap) and f"file {name}"
+
+
+def is_image(value: Any) -> bool:
+    """Whether it is a PIL image that lies in memory."""
+    return type(value) is getattr(sys.modules.get("PIL.Image"), "Image", None)
 
 
 def own_code(kind: type) -> list[Any]:
@@ -72,7 +79,9 @@ class _Hasher(pickle.Pickler):
 
         def add_buffer(buffer: pickle.PickleBuffer) -> None:
             flat = np.frombuffer(buffer.raw(), np.uint8)
-            add(b"%d %d" % (len(flat), digests.checksum(flat, not flat.flags.writeable)))
+            # A library's read-only buffer may hide a mapped file, which is slow to read whole.
+            is_constant = not flat.flags.writeable and len(flat) > _SMALL_BYTES
+            add(b"%d %d" % (len(flat), digests.checksum(flat, is_constant)))
 
         sink: Any = types.SimpleNamespace(write=add)
         super().__init__(sink, 5, buffer_callback=add_buffer)
@@ -84,7 +93,7 @@ class _Hasher(pickle.Pickler):
             return id(tensor), write_counter(tensor)()
         bare = torch.Tensor.as_subclass(tensor.detach(), torch.Tensor).to_dense()
         edits = write_counter(tensor)() if bare.nbytes > self._digests.bytes_left else 0
-        array = bare.unsqueeze(-1).view(torch.uint8) if bare.is_contiguous() else bare
+        array = bare.unsqueeze(-1).view(torch.uint8)  # NumPy lacks some of the dtypes.
         return str(bare.dtype), tuple(bare.shape), edits, self._digests.checksum(array.numpy())
 
     def _parts(self, value: Any) -> Any:
@@ -98,6 +107,9 @@ class _Hasher(pickle.Pickler):
                 return value.tolist()
             file = not value.flags.writeable and _file_behind(value)
             return str(value.dtype), value.shape, file, self._digests.checksum(value, file)
+        if is_image(value) and self._digests.bytes_left:
+            pixels = np.frombuffer(value.tobytes(), np.uint8)
+            return value.mode, value.size, value.getpalette(), self._digests.checksum(pixels)
         if kind is types.FunctionType:
             return value.__qualname__, value.__code__, value.__defaults__
         if kind is types.CodeType:
@@ -160,3 +172,11 @@ def digests_of(dataset: Any) -> dict[str, bytes]:
                 value = owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
                 found[path] = found.get(path, b"") + digests.of(value)
     return found
+
+
+def numbers_of(dataset: Any) -> dict[str, Any]:
+    """The attributes and globals that its code can read and that are numbers, by their paths."""
+    reached = Reachable({"dataset": dataset}, seconds=0)
+    tables = (each for each in reached.variables if isinstance(each.owner, dict))
+    values = {path: t.owner.get(name) for t in tables for name, path in t.paths.items()}
+    return {path: repr(v) for path, v in values.items() if isinstance(v, int | float | np.number)}

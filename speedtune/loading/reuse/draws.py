@@ -4,10 +4,13 @@ import ctypes
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+
+from speedtune._compat.workers import watch_worker_seed
 
 GENERATORS = (
     *(random.Random, torch.Generator),
@@ -15,6 +18,19 @@ GENERATORS = (
 )
 _Access = tuple[Callable[[], Any], Callable[[Any], object]]
 _TWISTER_BYTES = 625 * 4
+# What a generator that is made for one read gets a changing seed from.
+_SEED_SOURCES = ((random, "_urandom"), (torch, "initial_seed"), (torch.random, "initial_seed"))
+_seeds_taken = 0
+
+
+def _note_seed() -> None:
+    global _seeds_taken
+    _seeds_taken += 1
+
+
+def _noting_seed(source: Callable[..., Any], *args: Any) -> Any:
+    _note_seed()
+    return source(*args)
 
 
 def _plain(state: Any) -> Any:
@@ -68,38 +84,32 @@ class Draws:
             _with_plain(random.getstate, random.setstate),
             *(_with_plain(*_access(each)) for each in (torch.default_generator, *own)),
         ]
-        self._first: list[Any] = []
         self._last: list[Any] = []
-        self._took_entropy = False
+        self._seeds_taken = _seeds_taken
+        watch_worker_seed(_note_seed)
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """It also notices SystemRandom, and NumPy generators that are made without a seed."""
-        module = vars(random)
-        stock = module["_urandom"]
-
-        def urandom(size: int) -> Any:
-            self._took_entropy = True
-            return stock(size)
-
-        self.mark()
-        self._took_entropy = False
-        self._last, module["_urandom"] = [plain for _, plain in self._first], urandom
+    def watching(self) -> Iterator[list[Any]]:
+        """Gives the `states`. Asking for a seed counts as a draw, too."""
+        first, stock = self.states(), [getattr(*each) for each in _SEED_SOURCES]
+        self._last, self._seeds_taken = [plain for _, plain in first], _seeds_taken
+        for place, source in zip(_SEED_SOURCES, stock, strict=True):
+            setattr(*place, partial(_noting_seed, source))
         try:
-            yield
+            yield first
         finally:
-            module["_urandom"] = stock
+            for place, source in zip(_SEED_SOURCES, stock, strict=True):
+                setattr(*place, source)
 
     def happened(self) -> bool:
         """Since the last call."""
         before, self._last = self._last, [get()[1] for get, _ in self._generators]
-        took, self._took_entropy = self._took_entropy, False
+        took, self._seeds_taken = self._seeds_taken != _seeds_taken, _seeds_taken
         return took or before != self._last
 
-    def mark(self) -> None:
-        self._first = [get() for get, _ in self._generators]
+    def states(self) -> list[Any]:
+        return [get() for get, _ in self._generators]
 
-    def rewind(self) -> None:
-        """To the last `mark`, or to where `watching` began."""
-        for (_, put), (state, _) in zip(self._generators, self._first, strict=True):
+    def rewind(self, states: list[Any]) -> None:
+        for (_, put), (state, _) in zip(self._generators, states, strict=True):
             put(state)

@@ -4,7 +4,6 @@ import ctypes
 import io
 import pickle
 import struct
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from speedtune.loading.reuse.digests import is_image
 from speedtune.loading.reuse.draws import GENERATORS
 from speedtune.loading.reuse.holes import Hole, Place, place_of
-from speedtune.loading.reuse.packing import ALIGNMENT, is_plain, span
+from speedtune.loading.reuse.packing import ALIGNMENT, is_plain, span, tensor_over
 
 _IMMUTABLE = (str, bytes, int, float, complex, type(None), tuple, frozenset, type, np.generic)
 _CONSTANT = (*_IMMUTABLE, np.dtype, torch.dtype, type(len), type(lambda: None))
@@ -27,7 +27,7 @@ class Uncacheable(Exception):
 
 def _tensor(data: memoryview, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
     storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, *layout)
+    return tensor_over(storage, dtype, 0, *layout)
 
 
 def _dressed(bare: Any, shape: Any, dtype: Any, kind: type, attributes: Any) -> torch.Tensor:
@@ -43,7 +43,7 @@ def _spread_tensor(data: memoryview, dtype: torch.dtype, shape: Any, strides: An
 
 
 def _array(
-    data: memoryview, dtype: Any, shape: Any, strides: Any, is_dense: bool, axes: Any
+    data: memoryview, dtype: Any, shape: Any, strides: Any, is_dense: bool, axes: Any, writes: bool
 ) -> Any:
     if is_dense:
         array: Any = np.ndarray(shape, dtype, data, strides=strides)
@@ -52,6 +52,7 @@ def _array(
         memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
         array = np.ndarray(shape, dtype, memory, -sum(min(0, each) for each in reaches), strides)
         array[...] = np.frombuffer(data, dtype).reshape(shape)
+    array.flags.writeable = writes
     return array.transpose(np.argsort(axes))
 
 
@@ -78,11 +79,21 @@ def _taken_apart(value: Any) -> tuple[Callable[..., Any], bytes, tuple[Any, ...]
         axes = sorted(range(value.ndim), key=lambda axis: -abs(value.strides[axis]))
         ordered = value.transpose(axes)
         layout = ordered.shape, ordered.strides, ordered.flags.c_contiguous
-        return _array, ordered.tobytes(), (value.dtype, *layout, axes)
-    is_image = kind is getattr(sys.modules.get("PIL.Image"), "Image", None)
-    if is_image and value.mode in ("RGB", "RGBA", "L") and all(value.size):
+        return _array, ordered.tobytes(), (value.dtype, *layout, axes, value.flags.writeable)
+    if is_image(value) and value.mode in ("RGB", "RGBA", "L") and all(value.size):
         return _image, value.tobytes(), (value.mode, value.size, dict(value.info))
     return None
+
+
+def _bounds(value: Any) -> tuple[int, int]:
+    """The addresses of an array's first byte, and of the one after its last."""
+    if type(value) is torch.Tensor and is_plain(value):
+        return value.data_ptr(), value.data_ptr() + span(value)
+    if type(value) is np.ndarray and value.size:
+        reaches = [(size - 1) * step for size, step in zip(value.shape, value.strides, strict=True)]
+        start = value.ctypes.data + sum(min(0, each) for each in reaches)
+        return start, start + sum(map(abs, reaches)) + value.itemsize
+    return 0, 0
 
 
 def _has_state(kind: type) -> bool:
@@ -101,6 +112,7 @@ class Writer(pickle.Pickler):
         self._arrays: dict[int, tuple[int, Any]] = {}  # These two keep objects alive, by their ids.
         self._earlier: dict[int, Any] = {}
         self._now: dict[int, Any] = {}
+        self._earlier_bounds: list[tuple[int, int]] = []
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
@@ -116,12 +128,20 @@ class Writer(pickle.Pickler):
             number, _ = self._arrays.setdefault(id(value), (len(self._memory), value))
             if number == len(self._memory):
                 self._memory.append(memory)
+                self._refuse_view_of_earlier(value)
             elif self._memory[number] != memory:  # It was written in place, by we can't tell whom.
                 raise Uncacheable
             return make, number, arguments
         if id(value) in self._earlier or _has_state(kind):
             raise Uncacheable
         return None
+
+    def _refuse_view_of_earlier(self, array: Any) -> None:
+        """Their copies would share no memory, so a transform's edit would reach only one."""
+        start, end = _bounds(array)
+        for other_start, other_end in self._earlier_bounds:
+            if start < other_end and other_start < end:
+                raise Uncacheable
 
     def reducer_override(self, value: Any) -> Any:
         """For the tensors that are more than their memory, or have none."""
@@ -141,10 +161,7 @@ class Writer(pickle.Pickler):
             raise Uncacheable from None
         self.clear_memo()
         self._earlier |= self._now
-
-    def last(self) -> Any:
-        """A copy of the latest value, as it was then."""
-        return values_of(memoryview(bytearray().join(self.chunks())))[-1]
+        self._earlier_bounds = [_bounds(array) for _, array in self._arrays.values()]
 
     def chunks(self) -> list[bytes]:
         head = pickle.dumps(([*map(len, self._memory)], self._file.getvalue()))

@@ -81,6 +81,11 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def tensor_over(storage: UntypedStorage, dtype: torch.dtype, *layout: Any) -> Tensor:
+    """`layout` is the offset, the shape and the strides."""
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+
+
 def span(tensor: Tensor) -> int:
     """The bytes from its first element to its last."""
     if tensor.is_contiguous() or not tensor.numel():
@@ -202,7 +207,7 @@ class _Unpacker(pickle.Unpickler):
         def tensor(number: int, dtype: torch.dtype, offset: int, *layout: Any) -> Tensor:
             storage, start = pieces[number]
             offset = max(0, offset - start // dtype.itemsize)
-            return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, *layout)
+            return tensor_over(storage, dtype, offset, *layout)
 
         def array(flat: Tensor, shape: Any, dtype: Any, order: Any) -> Any:
             return flat.numpy().view(dtype).reshape(shape, order=order)
@@ -219,18 +224,15 @@ class _Unpacker(pickle.Unpickler):
 
 def unpack(borrower: Borrower, structure: bytes, memory: bytes, dropped: list[int]) -> Any:
     places, small = pickle.loads(memory)
-    if type(small) is not bytes:
-        small = (
-            torch.empty(0, dtype=torch.uint8, device="cpu").set_(borrower.borrow(*small)).numpy()
-        )
-    small, pieces = np.frombuffer(small, np.uint8), {}
+    small = np.frombuffer(small, np.uint8) if type(small) is bytes else borrower.borrow(*small)
+    pieces = {}
     for how, where, start, numbers in places:
         if how == "small":
             copy = aligned_bytes(where[1])
             copy[:] = small[where[0] : where[0] + where[1]]
             storage = storage_over(copy)
         else:
-            storage = borrower.borrow(*where) if how == "lent" else where
+            storage = storage_over(borrower.borrow(*where)) if how == "lent" else where
         for number in numbers:
             pieces[number] = storage, start
     borrower.forget(dropped)

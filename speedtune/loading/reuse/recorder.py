@@ -1,77 +1,39 @@
-"""Finds the part of a sample that is the same on every read, and makes the sample from it again.
-
-A read runs with the dataset's transforms under watch. What a random stage is given goes into the
-entry, and so does the sample, with a `Hole` where that stage's result belongs. The read can be
-replayed only if the dataset's own code drew nothing, wrote no attribute, and touched no hole.
-Holes are used only once a read with real results has shown that the dataset passes those on.
-"""
+"""Finds the part of a sample that is the same on every read, and makes the sample from it again."""
 
 import functools
 import operator
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from speedtune.loading.reuse import entries
+from speedtune.loading.reuse.arguments import Arguments
 from speedtune.loading.reuse.digests import digest
 from speedtune.loading.reuse.draws import GENERATORS, Draws
-from speedtune.loading.reuse.entries import Uncacheable, values_of
-from speedtune.loading.reuse.holes import Hole, Holes, Place, Touched, outline, replaced
-from speedtune.loading.reuse.pipelines import Stage, run_stages, stages_of
+from speedtune.loading.reuse.entries import values_of
+from speedtune.loading.reuse.holes import Place, Touched, outline
+from speedtune.loading.reuse.pipelines import stages_of
 from speedtune.loading.reuse.transform_sites import (
-    Watched,
     compares_identities,
     datasets_in,
     transforms_of,
 )
+from speedtune.loading.reuse.watched_read import (
+    EDIT_IS_UNUSED,
+    EDIT_IS_USED,
+    RANDOM,
+    WHOLE,
+    WRITES,
+    Fact,
+    Recorded,
+    WatchedRead,
+    run_call,
+)
 from speedtune.loading.state_watch import BRIEF, StateWatch, Write
 
-# What reads have shown: (RANDOM, transform, stage), (WRITES, path), or (WHOLE,), which says that
-# the dataset goes on working with what its random transforms give.
-Fact = tuple[Any, ...]
-RANDOM, WRITES, WHOLE = "random", "writes", "whole"
-_CAREFUL_READS = 8  # Later ones don't look after each fixed stage, unless one of them varies.
 _Split = tuple[str, int]
-
-
-def _run(stages: list[Stage], args: Any, kwargs: dict[str, Any]) -> Any:
-    if len(args) == 1 and not kwargs:
-        return run_stages(stages, args[0])
-    for stage in stages:
-        args = stage(*args, **kwargs)
-    return args
-
-
-def _is_passed_on(result: Any, *into: Any) -> bool:
-    """Whether `result`, or a part of it, is among these values."""
-    parts = result.values() if type(result) is dict else result if type(result) is tuple else ()
-    wanted, found = {id(each) for each in (result, *parts)}, []
-
-    def note(part: Any) -> Any:
-        found.append(id(part) in wanted)
-        return part
-
-    replaced(into, note)
-    return any(found)
-
-
-def _answers_in_place(args: Any, kwargs: Any, result: Any, before: Callable[[], Any]) -> bool:
-    """Whether a transform has edited an argument that it does not return, such as the boxes."""
-    given = [*args, *kwargs.values()]
-    is_single = len(given) == 1 and not isinstance(given[0], dict | list)
-    if is_single or (isinstance(result, tuple | dict | list) and len(result) >= len(given)):
-        return False
-    return digest((args, kwargs)) != digest(before()[2:])
-
-
-class Recorded(NamedTuple):
-    sample: Any
-    entry: list[bytes] | None = None
-    drew: bool = False  # Outside the stages that were known to be random.
-    fixed_seconds: float = 0.0  # What the entry saves.
 
 
 class Recorder:
@@ -81,7 +43,8 @@ class Recorder:
         self.dataset, self.facts = dataset, facts
         self._written: set[str] = set()
         self.reads, self.is_erratic = 0, False  # Whether a later read has varied, too.
-        self.has_filled = False  # Whether a read has given a value to an attribute that had none.
+        self.fills = 0  # How often a read has given a value to an attribute that had none.
+        self._has_compared = False
         self._look()
 
     def _look(self) -> None:
@@ -114,7 +77,7 @@ class Recorder:
             return False
         paths = {each.path for each in writes}
         self.facts.update((WRITES, each.path) for each in writes if not (each.late or each.fills))
-        self.has_filled |= any(each.fills for each in writes)
+        self.fills += any(each.fills for each in writes)
         carries = any(map(self._carries_state, writes))
         if paths - self._written:  # It may have made a generator.
             self._written, generators = self._written | paths, self._generators
@@ -130,183 +93,118 @@ class Recorder:
 
     def record(self, key: Any, old: memoryview | None = None) -> Recorded:
         """Reads the sample. To check an `old` entry, it splits the transforms as that one does."""
-        read = _Read(self, self.splits if old is None else entries.Reader(old).next(tuple))
+        splits = self.splits if old is None else entries.Reader(old).next(tuple)
+        read = WatchedRead(self, splits)
         read.old_outlines = None if old is None else values_of(old)[2::2]
-        draws = self.draws
-        with draws.watching():
+        differs = False
+        with self.draws.watching() as first:
             try:
-                return read.run(key)
+                found = read.run(key)
             except (Touched, Exception):
                 if not read.holes.calls:
                     raise
+            else:
+                trusted = set(filter(self._edits_harmlessly, read.editors))
+                is_open = read.editors > trusted or (read.editors and old is not None)
+                if found.entry and is_open:
+                    is_unused = self._is_same_unedited(key, splits, first, found.entry)
+                    kind = EDIT_IS_UNUSED if is_unused else EDIT_IS_USED
+                    self.facts.update((kind, path) for path in read.editors)
+                    if not is_unused:
+                        return Recorded(found.sample, differs=bool(trusted))
+                is_due = read.holes.calls and (old is not None or not self._has_compared)
+                differs = bool(is_due and found.entry and self._replay_differs(key, found.entry))
+                if not differs:
+                    return found
             read.holes.mend()
-            draws.rewind()
+            self.draws.rewind(first)
         self.facts.add((WHOLE,))
-        return Recorded(self.read_plainly(key))
+        return Recorded(self.read_plainly(key), differs=differs)
+
+    @property
+    def _may_read_again(self) -> bool:
+        """Otherwise that would leave a trace."""
+        return not any(fact[0] == WRITES for fact in self.facts)
+
+    def _edits_harmlessly(self, path: str) -> bool:
+        return (EDIT_IS_UNUSED, path) in self.facts and (EDIT_IS_USED, path) not in self.facts
+
+    def _is_same_unedited(self, key: Any, splits: Any, first: Any, entry: list[bytes]) -> bool:
+        """Whether the entry is the same when the transforms' edits can't reach the dataset."""
+        if not self._may_read_again:
+            return False
+        read, states = WatchedRead(self, splits, shields=True), self.draws.states()
+        self.draws.rewind(first)
+        self.draws.happened()
+        try:
+            return read.run(key).entry == entry
+        except (Touched, Exception):
+            return False
+        finally:
+            read.holes.mend()
+            self.draws.rewind(states)
+
+    def _replay_differs(self, key: Any, chunks: list[bytes]) -> bool:
+        """From a read that has no holes, with the same draws. It sees what holes can't feel."""
+        if not self._may_read_again:
+            return False
+        self._has_compared, states = True, self.draws.states()
+
+        def outcome(make: Callable[[], Any]) -> bytes | None:
+            try:
+                return digest(make())
+            except Exception:  # With these draws, which are not the read's own.
+                return None
+            finally:
+                self.draws.rewind(states)
+
+        def replayed() -> Any:
+            return self.replay(key, memoryview(bytearray().join(chunks)))
+
+        ours = outcome(replayed)
+        # Two replays differ if a transform has a source of its own, and then nothing can be told.
+        return ours != outcome(lambda: self.dataset[key]) and ours == outcome(replayed)
 
     def read_plainly(self, key: Any) -> Any:
         sample = self.dataset[key]
         self.wrote()
         return sample
 
-    def replay(self, key: Any, entry: memoryview, again: Callable[[], Any]) -> Any:
-        """Transforms may write to `entry`, and `again` gives another copy of it."""
-        reader, results, draws = entries.Reader(entry), list[Any](), self.draws
+    def replay(self, key: Any, entry: memoryview) -> Any:
+        """Transforms may write to `entry`."""
+        reader, results, states = entries.Reader(entry), list[Any](), None
 
         def result(place: Place) -> Any:
             return functools.reduce(operator.getitem, place, results)
 
-        def last_input() -> Any:
-            return values_of(again())[2 * len(results) - 1]
-
         reader.next(result)
         while (step := reader.next(result))[0] is not None:
-            path, first, args, kwargs = step
-            table, name = self.transforms[path]
-            if not results:
-                draws.mark()
-            stages = stages_of(table[name], 0 if kwargs else len(args))
-            with suppress(Exception):  # The dataset may have a handler for it.
-                results.append(_run(stages[first:], args, kwargs))
-                self.wrote()
+            (path, first, args, kwargs), states = step, states or self.draws.states()
+            with suppress(Exception):  # The dataset may have a handler, or no such transform yet.
+                table, name = self.transforms[path]
+                stages = stages_of(table[name], 0 if kwargs else len(args))
+                given = None if self._edits_harmlessly(path) else Arguments(args, kwargs)
+                results.append(run_call(stages[first:], args, kwargs))
                 is_alike = reader.next(result) == (outline(results[-1]),)
-                if is_alike and not _answers_in_place(args, kwargs, results[-1], last_input):
+                if is_alike and not (given and given.hold_part_of(results[-1])):
                     continue
-            draws.rewind()  # The dataset may do something else with this result.
+            self.draws.rewind(states)  # The dataset may do something else with this result.
+            self.watch.undo_assignments()
             return self.read_plainly(key)
+        if results:
+            self.wrote()
         return step[1]
 
-    def rehearse(self, key: Any) -> tuple[int, Callable[[], Any]]:
-        """The size of an entry, and work like a replay's. The dataset gets no hole for this."""
-        read = _Read(self, self.splits)
+    def rehearse(self, key: Any) -> tuple[list[bytes], Callable[[memoryview], Any]]:
+        """An entry, and work like a replay's of it. The dataset gets no hole for this."""
+        read = WatchedRead(self, self.splits)
         read.rehearsal = []
         with self.draws.watching():
             chunks = read.run(key).entry or []
-        entry, steps = bytearray().join(chunks), read.rehearsal
+        steps = read.rehearsal
 
-        def work() -> None:
-            for stages, (*_, args, kwargs) in zip(
-                steps, values_of(memoryview(entry))[1:], strict=False
-            ):
-                _run(stages, args, kwargs)
+        def work(entry: memoryview) -> None:
+            for stages, (*_, args, kwargs) in zip(steps, values_of(entry)[1:], strict=False):
+                run_call(stages, args, kwargs)
 
-        return len(entry), work
-
-
-class _Read:
-    def __init__(self, recorder: Recorder, splits: Any) -> None:
-        self._recorder, self._splits, self._draws = recorder, splits, recorder.draws
-        self._writer: entries.Writer | None = entries.Writer()
-        self.holes, self._drew, self._random_seconds = Holes(), False, 0.0
-        self._is_careful = recorder.is_erratic or recorder.reads < _CAREFUL_READS
-        recorder.reads += 1
-        self.old_outlines: list[Any] | None = None
-        self.rehearsal: list[list[Stage]] | None = None  # The stages that would run again.
-        self._real: list[Any] = []  # The results of calls that turned out to be random.
-        self._swapped: list[tuple[Any, str, Any, Any]] = []
-
-    def _swap(self) -> None:
-        for path, (table, name) in self._recorder.transforms.items():
-            if callable(own := table.get(name)):
-                table[name] = Watched(own, functools.partial(self._call, path, own))
-                self._swapped.append((table, name, own, table[name]))
-
-    def _swap_back(self) -> None:
-        while self._swapped:
-            table, name, own, watched = self._swapped.pop()
-            if table.get(name) is watched:
-                table[name] = own
-
-    def _is_spoilt(self) -> bool:
-        """Whether what has run since the last look may go differently next time."""
-        drew, wrote = self._draws.happened(), self._recorder.wrote()
-        self._drew |= drew
-        if is_spoilt := drew or (wrote and self.old_outlines is None):
-            self._writer = None
-            self._recorder.is_erratic |= not self._is_careful
-        return is_spoilt
-
-    def _add(self, *value: Any) -> None:
-        try:
-            if self._writer:
-                self._writer.add(value)
-        except Uncacheable:
-            self._writer = None
-
-    def run(self, key: Any) -> Recorded:
-        recorder, holes, began = self._recorder, self.holes, time.perf_counter()
-        self._add(*self._splits)
-        if self._splits or (WHOLE,) not in recorder.facts:
-            self._swap()
-        try:
-            sample = recorder.dataset[key]
-        finally:
-            self._swap_back()
-        fixed_seconds = time.perf_counter() - began - self._random_seconds
-        if not self.rehearsal:
-            self._add(None, sample)
-        sample = holes.fill(sample) if holes.calls else sample
-        if holes.were_touched or len(holes.used) < holes.calls:
-            raise Touched
-        self._is_spoilt()
-        if holes.mend() or not all(_is_passed_on(result, sample) for result in self._real):
-            recorder.facts.add((WHOLE,))
-            self._writer = None
-        entry = self._writer.chunks() if self._writer else None
-        return Recorded(sample, entry, self._drew, fixed_seconds)
-
-    def _call(self, path: str, transform: Stage, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self._swapped:  # The dataset has kept its stand-in.
-            return transform(*args, **kwargs)
-        self._swap_back()
-        try:
-            if self._is_careful:
-                self._is_spoilt()
-            if self.holes.went_wrong:  # A loop that tries again must come to an end.
-                self._writer = None
-            self._real = [each for each in self._real if not _is_passed_on(each, args, kwargs)]
-            return self._stages(path, transform, args, kwargs)
-        finally:
-            self._swap()
-
-    def _stages(self, path: str, transform: Stage, args: Any, kwargs: dict[str, Any]) -> Any:
-        stages, result, is_random = stages_of(transform, 0 if kwargs else len(args)), None, False
-        has_holes = any(type(each) is Hole for each in (*args, *kwargs.values()))
-        for at, stage in enumerate(stages):
-            if has_holes or (path, at) in self._splits:
-                began = time.perf_counter()
-                if not self._is_careful:
-                    self._is_spoilt()
-                self._add(path, at, args, kwargs)
-                result = self._random(stages[at:], args, kwargs)
-                self._random_seconds += time.perf_counter() - began
-                return result
-            result = stage(*args, **kwargs)
-            if self._is_careful and self._is_spoilt():
-                is_random = True
-                self._recorder.facts.add((RANDOM, path, at))
-            args = (result,) if len(args) == 1 else result
-        self._real += [result] * is_random
-        return result
-
-    def _random(self, stages: list[Stage], args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.holes.calls:
-            args, kwargs = self.holes.fill((args, kwargs))
-        try:
-            result = _run(stages, args, kwargs)
-        except Exception:  # A handler in the dataset may take over.
-            self._writer = None
-            raise
-        finally:
-            self._draws.happened()
-            self._recorder.wrote()
-        if self.rehearsal is not None:
-            self.rehearsal.append(stages)
-            return result
-        shape, old = outline(result), self.old_outlines
-        if not isinstance(shape, str | list) or (old and old[self.holes.calls :][:1] != [(shape,)]):
-            self._writer = None
-        if self._writer and _answers_in_place(args, kwargs, result, self._writer.last):
-            self._writer = None
-        self._add(shape)
-        return self.holes.for_result(result) if self._writer else result
+        return chunks, work

@@ -14,10 +14,12 @@ from speedtune._compat.dataloader import running_epoch
 from speedtune.common.identity import hashed
 from speedtune.errors import SpeedtuneWarning
 from speedtune.loading.fetching import StandIn
-from speedtune.loading.reuse.digests import digest, digests_of
+from speedtune.loading.reuse import buffers
+from speedtune.loading.reuse.digests import digest, digests_of, numbers_of
 from speedtune.loading.reuse.entries import values_of
-from speedtune.loading.reuse.recorder import WRITES, Fact, Recorder
-from speedtune.loading.reuse.store import Store, is_available, open_store
+from speedtune.loading.reuse.recorder import Recorder
+from speedtune.loading.reuse.store import Store, open_store
+from speedtune.loading.reuse.watched_read import WRITES, Fact
 from speedtune.notices import warning
 
 _OFF = "off"  # A fact, with the index of the sample that failed its check.
@@ -56,6 +58,7 @@ class SampleCache:
         self._store: Store | None = None
         self._pid, self._is_worker = os.getpid(), False
         self._epochs, self._count = weakref.WeakSet[Any](), 0
+        self._numbers: dict[str, Any] | None = None  # From before a worker's `worker_init_fn`.
         self._start_anew()
 
     def _start_anew(self) -> None:
@@ -68,8 +71,8 @@ class SampleCache:
 
     def sizes(self, keys: list[Any]) -> list[int]:
         """Of their entries. One that has none counts as 0."""
-        known = (self._store and _is_index(key) and self._store.get(int(key)) for key in keys)
-        return [len(entry or b"") for entry in known]
+        store = self._store
+        return [store.locate(int(key))[1] if store and _is_index(key) else 0 for key in keys]
 
     def _differs(self, digests: dict[str, bytes]) -> bool:
         """Apart from what reading itself writes."""
@@ -90,7 +93,7 @@ class SampleCache:
         self._epochs.add(epoch)
         self._pid = os.getpid()
         self._start_anew()
-        if self.failed_at is not None or not is_available():
+        if self.failed_at is not None or not buffers.are_available():
             return
         digests = digests_of(self._dataset)
         if not self._store or self._differs(digests):
@@ -107,7 +110,14 @@ class SampleCache:
     def join(self, ticket: Ticket) -> None:
         self._pid, self._is_worker, self._count = os.getpid(), True, len(self._dataset)
         self._store, self.facts, self._told = ticket.store, set(ticket.facts), set(ticket.facts)
+        self._numbers = numbers_of(self._dataset)
         self._start_anew()
+
+    def resume(self) -> None:
+        """Persistent workers begin another epoch. They see changes to what is shared with them."""
+        if self._store and self._differs(digests_of(self._dataset)):
+            self._store.destroy()
+            self._store = None
 
     def news(self) -> list[Fact]:
         """What this worker has found out since it was last asked."""
@@ -131,6 +141,8 @@ class SampleCache:
             if (epoch := running_epoch()) is None:
                 return False
             self._begin(epoch)
+        if self._numbers is not None:  # One that has changed since may be a seed.
+            self._is_paused, self._numbers = self._numbers != numbers_of(self._dataset), None
         if self._store and not self._is_paused:
             self._recorder = self._recorder or Recorder(self._dataset, self.facts)
             self._is_paused = self._recorder.was_changed()
@@ -141,9 +153,9 @@ class SampleCache:
             return self._dataset[key]
         store, recorder = self._store, self._recorder
         assert store and recorder
-        sample = self._through(store, recorder, key)
-        if recorder.has_filled and not self._is_worker:  # From now on, a change to that counts.
-            self._digests, recorder.has_filled = digests_of(self._dataset), False
+        fills, sample = recorder.fills, self._through(store, recorder, key)
+        if recorder.fills > fills and not self._is_worker:  # From now on, a change to that counts.
+            self._digests = digests_of(self._dataset)
         return sample
 
     def _through(self, store: Store, recorder: Recorder, key: Any) -> Any:
@@ -152,14 +164,16 @@ class SampleCache:
             return recorder.read_plainly(key)
         if entry and self._luck.random() > max(_LEAST_CHECKED, 1 / (2 * self._hits + 1)):
             self._hits += 1
-            return recorder.replay(key, entry, lambda: store.get(int(key)))
-        read = recorder.record(key, entry)
+            return recorder.replay(key, entry)
+        fills, read = recorder.fills, recorder.record(key, entry)
         if entry is None:
             if read.entry:
                 store.put(int(key), read.entry, read.fixed_seconds)
         elif read.entry and _are_same(entry, read.entry):
             self._hits += 1
-        elif read.entry or (read.drew and recorder.reads > 1):  # The first may draw to connect.
+        elif read.drew and (recorder.fills > fills or recorder.reads == 1):
+            pass  # It may have drawn to connect, or in a transform that it has only just made.
+        elif read.entry or read.differs or read.drew:
             store.destroy()
             self.learn([(_OFF, int(key))])
         return read.sample

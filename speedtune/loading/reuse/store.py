@@ -11,11 +11,13 @@ import socket
 import struct
 import tempfile
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import reduction
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from speedtune.loading.reuse import buffers
@@ -25,18 +27,29 @@ _PAIR = struct.Struct("QQ")  # A file's end and its limit; then each sample's pl
 _ON_DISK = 2**62  # Added to a place.
 _MEMORY_SHARE, _DISK_SHARE = 1 / 3, 1 / 2  # Of what is free.
 _DISK_BYTES_PER_SECOND, _DISK_SEEK_SECONDS = 2e8, 5e-4  # Those of a modest network disk.
+_LOOK_BYTES = 2**26  # A growing file looks at the free memory each time it has gained so much.
 _MOST_REFUSALS = 16  # In a row. After that, this process offers nothing more.
 
 
-def is_available() -> bool:
-    return buffers.are_available()
+def _free_memory_bytes() -> float:
+    """Of the whole node."""
+    limits = read_limits()
+    return limits.memory_bytes * limits.local_ranks
+
+
+def _is_in_memory(folder: str) -> bool:
+    inside = Path(folder).resolve().is_relative_to
+    mounts = [each for each in psutil.disk_partitions(all=True) if inside(each.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    return bool(nearest and nearest.fstype in ("tmpfs", "ramfs"))
 
 
 def room_bytes(free_memory_bytes: float) -> tuple[int, int]:
     """What one cache may take of the memory, and of the disk."""
     disk = 0
     with suppress(OSError):
-        disk = shutil.disk_usage(tempfile.gettempdir()).free
+        folder = tempfile.gettempdir()
+        disk = 0 if _is_in_memory(folder) else shutil.disk_usage(folder).free
     return int(_MEMORY_SHARE * free_memory_bytes), int(_DISK_SHARE * disk)
 
 
@@ -44,18 +57,32 @@ def is_worth_disk(size: float, saved_seconds: float) -> bool:
     return saved_seconds > 2 * (_DISK_SEEK_SECONDS + size / _DISK_BYTES_PER_SECOND)
 
 
-def _reserve(fd: int, size: int) -> int:
+@contextmanager
+def _locked(fd: int) -> Iterator[None]:
     import fcntl
 
     fcntl.lockf(fd, fcntl.LOCK_EX)
     try:
+        yield
+    finally:
+        fcntl.lockf(fd, fcntl.LOCK_UN)
+
+
+def _reserve(fd: int, size: int, in_memory: bool) -> int:
+    """Other caches may be growing too. So one stops when less is free than it was to take."""
+    with _locked(fd):
         end, limit = _PAIR.unpack(os.pread(fd, _PAIR.size, 0))
-        if end + size > limit:
+        looks = in_memory and (end + size) // _LOOK_BYTES > end // _LOOK_BYTES
+        if end + size > limit or (looks and _free_memory_bytes() < limit):
             raise OSError("The file has reached its limit.")
         os.pwrite(fd, _PAIR.pack(end + size, limit), 0)
         return int(end)
-    finally:
-        fcntl.lockf(fd, fcntl.LOCK_UN)
+
+
+def _empty(fds: list[int]) -> None:
+    for fd in fds:
+        with suppress(OSError), _locked(fd):
+            os.ftruncate(fd, 0)
 
 
 def _close(fds: list[int]) -> None:
@@ -63,8 +90,23 @@ def _close(fds: list[int]) -> None:
         os.close(fd)
 
 
+def _leave(fds: list[int], beacon: socket.socket | None, owner: int | None) -> None:
+    """The last rank empties the files, since any process that it has forked keeps them open."""
+    import fcntl
+
+    if beacon:
+        beacon.close()
+    if os.getpid() == owner:
+        with suppress(OSError):
+            fcntl.flock(fds[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _empty(fds)
+        with suppress(OSError):
+            fcntl.flock(fds[0], fcntl.LOCK_UN)
+    _close(fds)
+
+
 def _received(handles: list[Any]) -> "Store":
-    return Store([handle.detach() for handle in handles])
+    return Store([handle.detach() for handle in handles], is_lent=True)
 
 
 class Store:
@@ -73,11 +115,17 @@ class Store:
     `fds` are the file in memory and, if there is one, that on disk.
     """
 
-    def __init__(self, fds: list[int], beacon: socket.socket | None = None) -> None:
+    def __init__(
+        self, fds: list[int], beacon: socket.socket | None = None, is_lent: bool = False
+    ) -> None:
+        import fcntl
+
         self._fds, self._refusals = fds, 0
-        weakref.finalize(self, _close, fds)
-        if beacon:
-            weakref.finalize(self, beacon.close)
+        owner = os.getpid() if fds and not is_lent else None
+        if owner:
+            with suppress(OSError):
+                fcntl.flock(fds[0], fcntl.LOCK_SH)  # Each rank that uses the files holds one.
+        weakref.finalize(self, _leave, fds, beacon, owner)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _received, ([*map(reduction.DupFd, self._fds)],)
@@ -86,10 +134,16 @@ class Store:
     def is_full(self) -> bool:
         return self._refusals >= _MOST_REFUSALS
 
+    def locate(self, index: int) -> tuple[int, int]:
+        """The place and the size of its entry, which are 0 if it has none."""
+        with suppress(OSError, struct.error):
+            return _PAIR.unpack(os.pread(self._fds[0], _PAIR.size, _PAIR.size * (index + 1)))
+        return 0, 0
+
     def get(self, index: int) -> memoryview | None:
         """A copy, which transforms may write to."""
-        with suppress(OSError, struct.error, IndexError):
-            place, size = _PAIR.unpack(os.pread(self._fds[0], _PAIR.size, _PAIR.size * (index + 1)))
+        place, size = self.locate(index)
+        with suppress(OSError, IndexError):
             if size:
                 head, entry = bytearray(_PAIR.size), buffers.aligned_bytes(size)
                 read = os.preadv(self._fds[place // _ON_DISK], [head, entry.data], place % _ON_DISK)
@@ -103,7 +157,7 @@ class Store:
         self._refusals += 1
         for tier, fd in enumerate(self._fds[: 1 + is_worth_disk(size, saved_seconds)]):
             with suppress(OSError, struct.error):
-                place = _reserve(fd, _PAIR.size + size)
+                place = _reserve(fd, _PAIR.size + size, not tier)
                 if os.pwritev(fd, [_PAIR.pack(index, size), *chunks], place) == _PAIR.size + size:
                     slot = _PAIR.pack(place + tier * _ON_DISK, size)
                     os.pwrite(self._fds[0], slot, _PAIR.size * (index + 1))
@@ -112,9 +166,7 @@ class Store:
 
     def destroy(self) -> None:
         """For every process: it holds nothing, and takes nothing more."""
-        for fd in self._fds:
-            with suppress(OSError):
-                os.ftruncate(fd, 0)
+        _empty(self._fds)
 
 
 def _job() -> str | None:
@@ -146,8 +198,7 @@ def _neighbours_files(address: str, name: str) -> list[int]:
 
 
 def _own_files(name: str, count: int) -> list[int]:
-    limits, fds = read_limits(), []
-    memory, disk = room_bytes(limits.memory_bytes * limits.local_ranks)
+    (memory, disk), fds = room_bytes(_free_memory_bytes()), []
     with suppress(OSError):
         fds.append(buffers.memory_file(f"{name}0"))
         os.pwrite(fds[0], _PAIR.pack(_PAIR.size * (count + 1), memory), 0)

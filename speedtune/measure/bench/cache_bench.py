@@ -35,7 +35,14 @@ class CacheBench:
         self._probes: dict[Settings, Probe] = {}
         self.failed_at: int | None = None  # The index of a sample that failed its check.
         self.limits: Limits = inner.limits
-        self.traits: Traits = inner.traits
+
+    @property
+    def traits(self) -> Traits:
+        return self._inner.traits
+
+    @traits.setter
+    def traits(self, traits: Traits) -> None:
+        self._inner.traits = traits
 
     def _note(self, failed_at: int | None) -> None:
         self.failed_at = failed_at if self.failed_at is None else self.failed_at
@@ -51,7 +58,6 @@ class CacheBench:
     def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         began, plain = time.perf_counter(), batching.but(sample_cache=False)
         probe = self._inner.probe(plain, seconds, limit)
-        self.traits = self._inner.traits
         if batching == plain or batching in self._probes:
             return self._probes.get(batching, probe)
         cache, runs = TrialCache(self._inner.survey.loader), []
@@ -80,9 +86,7 @@ class CacheBench:
     def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
         inner, plain = self._inner, settings.but(sample_cache=False)
         if settings == plain:
-            run = inner.run(settings, seconds, rate, limit)
-            self.traits = inner.traits
-            return run
+            return inner.run(settings, seconds, rate, limit)
         cache, end = TrialCache(inner.survey.loader), time.perf_counter() + limit
         runs = [inner.run(plain, seconds, rate, end - time.perf_counter(), cache) for _ in range(2)]
         self._note(cache.failed_at)

@@ -9,40 +9,29 @@ from functools import partial
 import numpy as np
 from torch.utils.data import default_collate
 
-from speedtune._compat.dataloader import copied
-from speedtune.errors import WorkloadError, last_line
-from speedtune.loading.build import is_stream, settings_of
+from speedtune.errors import WorkloadError
 from speedtune.loading.fetching import fetches_singly
 from speedtune.machine.limits import Limits
 from speedtune.machine.neighbours import Neighbours
 from speedtune.machine.nvml import Reading
 from speedtune.measure.bench import no_workers
-from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import protect_held_samples
-from speedtune.measure.bench.idle_cores import queued_seconds, with_idle_caller, without_queueing
-from speedtune.measure.bench.merge_timings import SteadyBatches, summarise
+from speedtune.measure.bench.merge_timings import SteadyBatches
 from speedtune.measure.bench.pacer import Pacer
 from speedtune.measure.bench.step_bench import NO_STEP, StepBench
-from speedtune.measure.bench.stretches import weighed
 from speedtune.measure.bench.timed_steps import Stepped
 from speedtune.measure.bench.trial_cache import TrialCache, load_in_child
-from speedtune.measure.bench.watchdog import WatchedWorkers
-from speedtune.measure.bench.with_workers import LoaderRaised, run_with_workers
-from speedtune.measure.isolation.processes import ChildProcesses
-from speedtune.measure.isolation.read_samples import raise_if_batch_fails
+from speedtune.measure.bench.trial_plan import for_an_epoch, plan_trial
+from speedtune.measure.bench.worker_bench import WorkerBench, raised_in_parallel
 from speedtune.measure.step.compiling import TimeLimit
 from speedtune.measure.step.runner import StepRunner
-from speedtune.measure.survey.sample_picker import Plan, draw, spread
+from speedtune.measure.survey.sample_picker import draw, spread
 from speedtune.measure.survey.survey import Survey
 from speedtune.records.budget import Share
 from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
 from speedtune.settings import Settings
 
 _ENDING_SECONDS = 0.012  # Of CPU time, for a worker to exit.
-
-
-def _raised(error: Exception) -> TrialFailed:
-    return TrialFailed("error", f"it raised where one reader does not ({last_line(error)})")
 
 
 class LoaderBench:
@@ -61,21 +50,14 @@ class LoaderBench:
         self.survey, self.traits, self.runner, self.limits = survey, traits, runner, limits
         self.unpinned: str | None = None  # A class in the batches that pinning skips.
         self.steps = StepBench(runner, survey, traits.epoch_samples, neighbours)
-        self._may_pin, self._stream_has_raised = may_pin, False
+        self._may_pin = may_pin
         self._probes: dict[Settings, Probe] = {}
         self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
         self._pacer = Pacer(survey, runner.step is not None)
+        self._workers = WorkerBench(
+            survey, runner, self.steps, self._pacer, neighbours, limits.cpus
+        )
         self._edits_dataset: bool | None = None  # Whether the collate function does.
-
-    def _plan(self, settings: Settings, expected: float, cache: TrialCache | None) -> Plan | None:
-        if cache and cache.filled:
-            return cache.again()
-        if is_stream(self.survey.loader):
-            return None
-        size = settings.batch_size or self.survey.picker.typical_item_size
-        expected += 2 * max(1, settings.num_workers) * size
-        samples = 3 * expected + (settings.queue_depth + 8) * size
-        return self.survey.picker.plan(settings, int(samples), int(expected))
 
     def _protect_samples(self, batching: Settings) -> bool:
         """Slow batches need none of this, since hardly any of them is collated."""
@@ -91,25 +73,11 @@ class LoaderBench:
         survey.picker.may_repeat = not edits
         return edits
 
-    def _for_an_epoch(
-        self, run: Run, steady: SteadyBatches, plan: Plan | None, crowding: float
-    ) -> Run:
-        """`run` as it would go on idle cores, and over all of the order."""
-        if crowding:
-            probe, cpu = self._probes.get(run.settings.batching), steady.cpu_seconds
-            queued = queued_seconds(run, steady, probe) if probe else steady.queued_seconds
-            run = without_queueing(run, queued, cpu, self.limits.cpus)
-        if plan and (costs := self.survey.picker.uneven_costs(run.settings)):
-            planned = costs.kind_at([group[len(group) // 2] for group in plan.slots])
-            steady = steady._replace(extra_receive_seconds=None) if crowding else steady
-            run = weighed(run, steady, costs, planned)
-        return replace(
-            run, crowding=crowding, flaky_read=max(self.survey.reader.passed, default="")
-        )
+    def _guessed_rate(self, batching: Settings) -> float:
+        return (20 if batching.batch_indexing else 1) / (self.survey.seen.typical_seconds + 1e-6)
 
     def load_alone(self, batching: Settings, seconds: float, cache: TrialCache) -> Run:
-        rate = 1 / (self.survey.seen.typical_seconds + 1e-6)
-        return self._load(batching, seconds, rate, False, cache)[1]
+        return self._load(batching, seconds, self._guessed_rate(batching), False, cache)[1]
 
     def _load(
         self,
@@ -121,7 +89,7 @@ class LoaderBench:
     ) -> tuple[no_workers.Loaded, Run]:
         """Loads in the child. The run that this returns has no step in it yet."""
         survey, pace = self.survey, self._pacer.pace(settings)
-        plan = self._plan(settings, rate * pace.stride * seconds, cache)
+        plan = plan_trial(survey, settings, rate * pace.stride * seconds, cache)
         errors = len(survey.reader.passed)
         with self._neighbours.watch(survey.reader.pid) as crowding:
             arguments = settings, plan.batches if plan else None, pace, seconds, keep
@@ -154,7 +122,8 @@ class LoaderBench:
         )
         numbers = np.arange(loaded.batches_read)[-len(loaded.fetch_seconds) :]
         steady = SteadyBatches(numbers, loaded.cpu_seconds, loaded.queued_seconds)
-        return loaded, self._for_an_epoch(run, steady, plan, crowding.taken)
+        probe, cpus = self._probes.get(settings.batching), self.limits.cpus
+        return loaded, for_an_epoch(survey, run, steady, plan, crowding.taken, probe, cpus)
 
     def _load_in_threads(
         self, settings: Settings, seconds: float, rate: float, keep: bool
@@ -167,7 +136,7 @@ class LoaderBench:
         except WorkloadError as error:
             if re.search("raised an error at index|^Collating", str(error)):  # Read alone, too.
                 raise
-            raise _raised(error) from None
+            raise raised_in_parallel(error) from None
         finally:
             reader.retries = retries
 
@@ -201,7 +170,7 @@ class LoaderBench:
         self._pacer.prepare(batching, left.deadline, self.steps.has_stepped)
         pace = self._pacer.pace(batching)
         left_out = pace.gives_filler and runner.step is not None
-        rate = (20 if batching.batch_indexing else 1) / (self.survey.seen.typical_seconds + 1e-6)
+        rate = self._guessed_rate(batching)
         loaded, run = self._load(batching, seconds, rate, runner.needs_batches and not left_out)
         self.survey.refuse_if_device_started()
         steps, costs, load = self.steps, NO_STEP, float(run.fetch_seconds.mean())
@@ -247,7 +216,8 @@ class LoaderBench:
         left = TimeLimit(limit, runner.compiling)
         step_too_slow = runner.step is not None and not probe.trial_step_seconds
         if settings.num_workers:
-            trial = partial(self._with_workers, settings, step_too_slow, seconds, rate, cache)
+            arguments = probe, self.traits, settings, step_too_slow, seconds, rate, cache
+            trial = partial(self._workers.run, *arguments)
             cpus = self.limits.cpus * max(0.2, 1 - probe.run.crowding)
             ending = _ENDING_SECONDS * settings.num_workers / cpus
             return runner.compiling.run_clear(lambda: trial(left.deadline - ending))
@@ -274,79 +244,3 @@ class LoaderBench:
             self.steps.in_loop(run, loaded.kept, seconds, left) if loaded.kept else NO_STEP.in_loop
         )
         return self.steps.with_given(stepped, load).added_to(run)
-
-    def _with_workers(
-        self,
-        settings: Settings,
-        step_too_slow: bool,
-        seconds: float,
-        rate: float,
-        cache: TrialCache | None,
-        deadline: float,
-    ) -> Run:
-        probe = self._probes[settings.batching]
-        survey, runner, pace = self.survey, self.runner, self._pacer.pace(settings)
-        seconds, size = self.steps.window(seconds), probe.run.samples_per_batch
-        step = float(probe.ceiling_seconds(settings).mean())
-        sped_up = max(pace.stride, step / max(probe.trial_step_seconds, 1e-3))
-        plan = self._plan(settings, min(rate * sped_up, size / 2e-5) * seconds, cache)
-        log = BatchLog(settings.num_workers)
-        start = self.traits.worker_start_seconds + self.traits.first_read_seconds
-        batch = float(probe.run.fetch_seconds.mean()) / pace.stride
-        batch *= max((each.fetch_factor for each in probe.run.stretches), default=1.0)
-        sharing = max(1.0, settings.num_workers / self.limits.cpus)
-        patience = max(survey.budget.seconds / 8, 2.0, 3 * sharing * (start + batch))
-        patience += 3 * max([*survey.seen.seconds, *probe.run.slow_seconds])
-        if settings.num_workers <= survey.own.num_workers:  # These have worked for the user.
-            patience = max(patience, survey.budget.seconds / 2)
-        real = runner.step is not None and not step_too_slow
-        batches = plan.batches if plan else None
-        tried = settings.but(pin_memory=settings.pin_memory and runner.device.pins)
-        base = cache.loader if cache else survey.loader
-        loader = no_workers.trial_loader(base, tried, batches, pace.gives_filler)
-        if survey.use.had_workers and settings == settings_of(base) and not cache:
-            # If these win, the user's own loader comes back as it is.
-            loader = copied(loader, multiprocessing_context=base.multiprocessing_context)
-        prepare = BatchTimer(log, pace).install_in_worker
-        try:
-            with (
-                self._neighbours.watch() as crowding,
-                ChildProcesses(survey.method, survey.inherited, prepare, deadline) as processes,
-                runner.trial(),
-            ):
-                running = WatchedWorkers(loader, processes, log, deadline, patience)
-                take = runner.take if real else runner.stand_in
-                trace = run_with_workers(running, runner, take, seconds, step if real else 0.0)
-        except LoaderRaised as error:
-            if plan is None and "in DataLoader worker process" in str(error):
-                if not self._stream_has_raised:
-                    self._stream_has_raised = True
-                    raise TrialFailed("error", f"the stream raised {last_line(error)}") from None
-                raise WorkloadError(f"The stream raised an error:\n{error}") from None
-            reach = 0 if settings.in_order else settings.num_workers
-            near = slice(max(0, error.batch - reach), error.batch + reach + 1)
-            survey.reader.call(raise_if_batch_fails, plan.batches[near] if plan else [])
-            raise _raised(error) from None
-
-        run, steady = summarise(settings, trace, log, not survey.picker.uneven_costs(settings))
-        if crowding.taken:
-            in_step = (step, probe.step_cpu_seconds) if real else (runner.sleep_seconds, 0.0)
-            run = with_idle_caller(run, float(steady.cpu_seconds.mean()), *in_step)
-        run = self._for_an_epoch(run, steady, plan, crowding.taken)
-        added = np.array([survey.order.seconds_per_sample * size])
-        if step_too_slow:
-            added = np.array([step])
-        elif not real:
-            added += runner.given_seconds - runner.sleep_seconds
-        workers = settings.num_workers
-        slots = plan.slots if plan else []
-        done = [at for at in range(len(slots)) if at // workers < trace.counts[at % workers]]
-        read = [slots[at] for at in done]
-        if cache and plan:
-            cache.note_read(plan, done)
-        cpu = probe.step_cpu_seconds if step_too_slow else runner.given_cpu_seconds
-        run = Stepped(added, cpu, Reading() if step_too_slow else run.gpu).added_to(run)
-        estimated = (
-            crowding.taken > 0 or pace.stride > 1 or step_too_slow or runner.given_seconds > 0
-        )
-        return replace(run, cold=survey.picker.mark_read(read), estimated=estimated)

@@ -329,9 +329,10 @@ def test_views_stay_views_and_a_row_travels_without_its_table():
 
 
 def test_a_datasets_error_arrives():
+    epoch = iter(reusing([1, 2], sampler=[5]))
     with pytest.raises(IndexError, match="worker process"):
-        list(reusing([1, 2], sampler=[5]))
-    gc.collect()  # The traceback holds the epoch.
+        next(epoch)
+    assert list(epoch) == []
 
 
 @pytest.mark.parametrize(

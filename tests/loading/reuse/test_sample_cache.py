@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import itertools
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import resource
 import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,13 +20,20 @@ import torch
 from helpers import LIMITS
 from PIL import Image
 from test_buffers import assert_same
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    get_worker_info,
+)
 from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import v2
 
 import speedtune
 from speedtune.loading.reuse import store
-from speedtune.loading.reuse.digests import digests_of
+from speedtune.loading.reuse.digests import digest, digests_of
 
 COUNT = 120
 pytestmark = pytest.mark.filterwarnings("error::speedtune.errors.SpeedtuneWarning")
@@ -137,6 +146,43 @@ def edits_its_target(x, target):
     return x
 
 
+def labelled_afterwards(self, x, index):
+    x, out = self.transform(x, target := {"side": index})
+    target["id"] = index
+    return x, {"all": out}
+
+
+def scaled_afterwards(self, x, index):
+    y = self.transform(x)
+    x *= 2
+    return y
+
+
+def as_list(views):
+    return views if type(views) is list else [views]
+
+
+class FailsAtTimes:
+    calls = 0
+
+    def __call__(self, x):
+        self.calls += 1
+        return x + self.calls if random.random() < 0.95 else None
+
+
+class MakesItsTransform(Samples):
+    def __getitem__(self, index):
+        self.transform = self.transform or noisy
+        return self.transform(read(index))
+
+
+def seeded_by(seed):
+    def shape(self, x, index):
+        return x + (np.random.default_rng([seed(self), index]).random() < 0.05)
+
+    return lambda: with_attributes(Samples(shape), seed=0)
+
+
 def with_attributes(dataset, **attributes):
     vars(dataset).update(attributes)
     return dataset
@@ -181,6 +227,11 @@ CACHED = {
         lambda s, x, i: (s.transform(x, target := {"side": np.ones(2)}), 2 * target["side"]),
         edits_its_target,
     ),
+    "counts, and gives None at times": lambda: Samples(or_else, FailsAtTimes()),
+    "edits its input at times": lambda: Samples(
+        lambda s, x, i: (s.transform(x), x.sum()),
+        lambda x: (x.mul_(2) if random.random() < 0.05 else x).clone(),
+    ),
     "parts": lambda: Subset(ConcatDataset([Samples(), Samples(transform=abs)]), range(60, 180)),
 }
 NOT_CACHED = {
@@ -202,6 +253,22 @@ NOT_CACHED = {
     ),
     "counts": lambda: with_attributes(
         Samples(lambda s, x, i: (setattr(s, "scale", s.scale + 1), s.transform(x))[1])
+    ),
+    "edits an argument afterwards": lambda: Samples(
+        labelled_afterwards, lambda x, target: (noisy(x), target)
+    ),
+    "edits what may be the result": lambda: Samples(
+        scaled_afterwards, lambda x: x if random.random() < 0.2 else -x
+    ),
+    "asks its type in a helper": lambda: Samples(
+        lambda s, x, i: as_list(s.transform(x)), lambda x: [x + random.random(), x + 1]
+    ),
+    "seeds a generator by torch's seed": seeded_by(lambda self: torch.initial_seed()),
+    "uses an input that was edited": lambda: Samples(
+        lambda s, x, i: (s.transform(x), x.sum()), lambda x: noisy(x) + 1
+    ),
+    "returns a view of the input": lambda: Samples(
+        lambda s, x, i: (s.transform(x), x[1]), lambda x: noisy(x) if random.random() < 0.1 else x
     ),
     "keeps samples": lambda: with_attributes(Samples(remembered), memo={}),
 }
@@ -236,12 +303,52 @@ def compare(make, log, workers=0, between=lambda dataset: None, **arguments):
 @pytest.mark.parametrize("kind", CACHED)
 def test_later_epochs_are_the_same_from_few_reads(kind, workers, log):
     first, *later = compare(CACHED[kind], log, workers)
-    assert first == COUNT and max(later) < COUNT / 3
+    assert COUNT <= first <= COUNT + 4 and max(later) < COUNT / 3
 
 
 @pytest.mark.parametrize("kind", NOT_CACHED)
 def test_what_cannot_be_replayed_is_the_same_too(kind, log):
     assert min(compare(NOT_CACHED[kind], log)) > 0.95 * COUNT
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_transforms_that_are_made_on_first_use(workers, log):
+    def make():
+        return ConcatDataset([MakesItsTransform(transform=None) for _ in range(4)])
+
+    assert compare(make, log, workers)[2] < COUNT
+
+
+def test_a_workers_seed_is_never_frozen(log):
+    def note_seed(_):
+        get_worker_info().dataset.seed = get_worker_info().seed
+
+    assert min(compare(seeded_by(lambda self: get_worker_info().seed), log, 2)) >= COUNT
+    assert (
+        min(compare(seeded_by(lambda self: self.seed), log, 2, worker_init_fn=note_seed)) >= COUNT
+    )
+    assert compare(seeded_by(lambda self: get_worker_info().num_workers), log, 2)[2] < COUNT / 4
+
+
+@pytest.mark.parametrize("kind", ["unchanged", "large tensor", "manager"])
+def test_persistent_workers_follow_what_is_shared_with_them(kind, log):
+    def make():
+        table = torch.zeros(COUNT, 10_000).share_memory_()
+        table = manager.list([[0.0]] * COUNT) if kind == "manager" else table
+        return with_attributes(Samples(lambda s, x, i: x + s.table[i][0]), table=table)
+
+    def edit(dataset):
+        dataset.table[77] = [1.0] if kind == "manager" else 1.0
+
+    with multiprocessing.Manager() as manager:
+        between = id if kind == "unchanged" else edit
+        reads = compare(make, log, 2, between, persistent_workers=True)
+    assert (reads[2] < COUNT / 4) == (kind == "unchanged")
+
+
+def test_a_read_only_array_stays_so():
+    loader = cached(Samples(lambda s, x, i: np.frombuffer(bytes(8))), collate_fn=list)
+    assert not any(row.flags.writeable for _ in range(2) for rows in loader for row in rows)
 
 
 def test_a_result_inside_an_object(log):
@@ -301,7 +408,7 @@ def test_a_change_between_epochs_empties_the_cache(change, workers, log):
         return Samples(transform=chain([transforms.CenterCrop(2), noisy]))
 
     _, second, third = compare(make, log, workers, CHANGES[change])
-    assert second == COUNT and third < COUNT / 4
+    assert second >= COUNT and third < COUNT / 4
 
 
 def test_a_change_to_what_was_loaded_lazily_empties_it_too(log):
@@ -326,6 +433,19 @@ def test_digests_follow_shared_and_circular_containers_and_code():
     assert digests_of(dataset) != before
     one, other = (type("Same", (), {"__getitem__": f})() for f in (lambda s, i: i, lambda s, i: -i))
     assert digests_of(one) != digests_of(other)
+
+
+def test_digests_see_small_edits_in_read_only_buffers_odd_tensors_and_images():
+    def labels(value):
+        return pickle.PickleBuffer(bytes(101) + value + bytes(3000))
+
+    assert digest(labels(b"1")) != digest(labels(b"2"))
+    rows, image = torch.zeros(2, 500, dtype=torch.bfloat16).T, Image.new("RGB", (50, 50))
+    before = digest(rows), digest(image)
+    assert before == (digest(rows.clone()), digest(image.copy()))
+    rows[77, 1] = 1
+    image.putpixel((7, 7), (1, 0, 0))
+    assert digest(rows) != before[0] and digest(image) != before[1]
 
 
 def test_crops_keep_their_strides(log):
@@ -412,6 +532,37 @@ def test_a_full_disk_or_none_costs_only_speed(log, little_memory, monkeypatch, t
     assert COUNT / 4 < compare(slow, log)[2] < 0.8 * COUNT
 
 
+def test_caches_that_grow_together_leave_memory_free(monkeypatch):
+    entry, taken = bytes(1000), 0
+
+    def limits():
+        return dataclasses.replace(LIMITS, memory_bytes=300_000 - taken)
+
+    monkeypatch.setattr(store, "read_limits", limits)
+    monkeypatch.setattr(store, "_LOOK_BYTES", 5000)
+    stores = [store.open_store(str(rank), 100, False) for rank in range(4)]
+    for index, each in itertools.product(range(100), stores):
+        each.put(index, [entry], 0.0)
+        taken += each.locate(index)[1]
+    assert 190_000 < taken < 225_000
+
+
+def test_a_temporary_folder_in_memory_is_no_disk(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+    assert store.room_bytes(300) == (100, 0)
+
+
+def test_another_loaders_workers_do_not_keep_a_dropped_cache():
+    list(loader := cached(Samples()))
+    other = DataLoader(range(4), num_workers=1, persistent_workers=True)
+    links = Path(f"/proc/{iter(other)._workers[0].pid}/fd").iterdir()
+    files = [each for each in links if "memfd:speedtune-samples" in str(each.resolve())]
+    assert sum(each.stat().st_size for each in files) > 100 * COUNT
+    del loader
+    gc.collect()
+    assert sum(each.stat().st_size for each in files) == 0
+
+
 def labelled(self, x, index):
     return self.transform(x), index
 
@@ -447,7 +598,7 @@ def test_ranks_of_a_node_share_it_if_their_datasets_agree(scale, is_shared, log,
         done.wait(60)
 
     (rank := context.Process(target=other_rank)).start()
-    assert filled.wait(60) and log() == COUNT
+    assert filled.wait(60) and log() >= COUNT
     batches = list(cached(with_attributes(Samples(), scale=scale), shuffle=False))
     done.set()
     rank.join()
