@@ -105,15 +105,15 @@ def uint8() -> dict[str, Any]:
 
 
 def sample_cache() -> dict[str, Any]:
-    """Over three epochs, of which the first fills the cache."""
+    """Over 20 epochs, of which the first fills the cache."""
     work = workloads.photos()
-    result, followed = tune(work, epochs=3), tune(work, epochs=3, sample_cache=True)
+    result, followed = tune(work, epochs=20), tune(work, epochs=20, sample_cache=True)
 
-    def three_epochs() -> float:
-        loader = followed.loader()
-        return harmonic_mean([epoch_rate(loader) for _ in range(3)])
+    def whole_run(tuned: speedtune.Result) -> float:
+        loader = tuned.loader()
+        return harmonic_mean([epoch_rate(loader) for _ in range(20)])
 
-    return compare("sample_cache", result, partial(epoch_rate, result.loader()), three_epochs)
+    return compare("sample_cache", result, partial(whole_run, result), partial(whole_run, followed))
 
 
 def shared_memory() -> dict[str, Any]:

@@ -14,8 +14,8 @@ from statistics import harmonic_mean
 from typing import Any
 
 from stopwatch import Record, epoch_rate
-from torch.utils.data import DataLoader
 
+from speedtune import Config
 from speedtune.sources.demo import write_demo_images
 from speedtune.sources.images import ImageFolder, augmentation
 
@@ -25,12 +25,12 @@ DEMOS, REPEATS = 10, 2
 def demo(images: ImageFolder) -> dict[str, Any]:
     command = [sys.executable, "-m", "speedtune", "auto", "--quiet", "--json"]
     result = json.loads(subprocess.check_output(command))
-    names = ("batch_size", "num_workers", "prefetch_factor")
+    names = ("batch_size", "num_workers", "prefetch_factor", "reuse_buffers")
     both = [{name: result[role][name] for name in names} for role in ("baseline", "config")]
     rates: list[list[float]] = [[], []]
     for repeat in range(REPEATS):
         for at in (0, 1)[:: (-1) ** repeat]:
-            rates[at].append(epoch_rate(DataLoader(images, shuffle=True, **both[at])))
+            rates[at].append(epoch_rate(Config(**both[at]).loader(images, shuffle=True)))
     real = harmonic_mean(rates[1]) / harmonic_mean(rates[0])
     claimed = {name: result[name] for name in ("speedup", "speedup_interval", "seconds")}
     return {"real": real, **claimed, "pick": both[1]}
