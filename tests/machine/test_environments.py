@@ -112,9 +112,10 @@ def test_the_winner_fits_a_low_descriptor_limit(run_script):
         import resource, hazards, helpers
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         from speedtune.machine.limits import read_limits
-        result = helpers.tune(hazards.Healthy(), 16, limits=read_limits)
+        # In a short epoch, the start of more workers would use up most of their gain.
+        result = helpers.tune(hazards.Healthy(8000), 16, limits=read_limits)
         assert result.config.num_workers > 1 and not any(t.failure for t in result.trials)
-        helpers.assert_whole_epoch(result.loader(), 2000)
+        helpers.assert_whole_epoch(result.loader(), 8000)
         print(result.warnings)
     """)
     assert "limit on file descriptors" in out
