@@ -28,6 +28,8 @@ class WatchedWorkerInfo(_torch._utils.worker.WorkerInfo):  # type: ignore[misc]
 def watch_worker_seed(asked: Callable[[], None]) -> None:
     """For the rest of this worker, `asked()` runs whenever its seed is read from its record."""
     module = _torch._utils.worker
+    if type(module._worker_info) is not module.WorkerInfo:
+        return
 
     class Info(module.WorkerInfo):  # type: ignore[misc, name-defined]
         __slots__ = ()
@@ -37,8 +39,7 @@ def watch_worker_seed(asked: Callable[[], None]) -> None:
                 asked()
             return super().__getattribute__(name)
 
-    if type(module._worker_info) is module.WorkerInfo:
-        object.__setattr__(module._worker_info, "__class__", Info)
+    object.__setattr__(module._worker_info, "__class__", Info)
 
 
 def starts_another_epoch(message: Any) -> bool:

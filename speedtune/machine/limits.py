@@ -27,6 +27,11 @@ class Limits:
     local_ranks: int = 1
     reachable_cpus: float = math.inf  # What the system enforces. `cpus` is a fair share of it.
 
+    @property
+    def node_memory_bytes(self) -> float:
+        """What is free for all of this node's ranks together."""
+        return self.memory_bytes * self.local_ranks
+
 
 def _setting(env: Mapping[str, str], name: str, default: float = math.inf) -> float:
     """The leading number of a variable such as `4(x2)`. Slurm writes 0 for no limit."""

@@ -42,15 +42,20 @@ def _spread_tensor(data: memoryview, dtype: torch.dtype, shape: Any, strides: An
     return torch.empty_strided(shape, strides, dtype=dtype, device="cpu").copy_(dense)
 
 
+def _extent(shape: Any, strides: Any, item_bytes: int) -> tuple[int, int]:
+    """How many of an array's bytes lie before its first element, and how many it spans."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return -sum(min(0, each) for each in reaches), sum(map(abs, reaches)) + item_bytes
+
+
 def _array(
     data: memoryview, dtype: Any, shape: Any, strides: Any, is_dense: bool, axes: Any, writes: bool
 ) -> Any:
     if is_dense:
         array: Any = np.ndarray(shape, dtype, data, strides=strides)
     else:
-        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-        memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
-        array = np.ndarray(shape, dtype, memory, -sum(min(0, each) for each in reaches), strides)
+        before, whole = _extent(shape, strides, dtype.itemsize)
+        array = np.ndarray(shape, dtype, np.empty(whole, np.uint8), before, strides)
         array[...] = np.frombuffer(data, dtype).reshape(shape)
     array.flags.writeable = writes
     return array.transpose(np.argsort(axes))
@@ -90,9 +95,8 @@ def _bounds(value: Any) -> tuple[int, int]:
     if type(value) is torch.Tensor and is_plain(value):
         return value.data_ptr(), value.data_ptr() + span(value)
     if type(value) is np.ndarray and value.size:
-        reaches = [(size - 1) * step for size, step in zip(value.shape, value.strides, strict=True)]
-        start = value.ctypes.data + sum(min(0, each) for each in reaches)
-        return start, start + sum(map(abs, reaches)) + value.itemsize
+        before, whole = _extent(value.shape, value.strides, value.itemsize)
+        return value.ctypes.data - before, value.ctypes.data - before + whole
     return 0, 0
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from speedtune.loading.reuse.digests import is_image
+
 Stage = Callable[..., Any]
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
 _fuses = False
@@ -54,7 +56,7 @@ def _has_same_bits(mean: Any, std: Any) -> bool:
 
 def _fused(image: Any, normalize: Any) -> torch.Tensor | None:
     """`ToTensor` and then `Normalize`, if this image allows it."""
-    is_usual = type(image) is _class("PIL.Image", "Image") and image.mode == "RGB"
+    is_usual = is_image(image) and image.mode == "RGB"
     if is_usual and min(image.size) > 1 and torch.get_default_dtype() is torch.float32:
         with suppress(TypeError, ValueError, RuntimeError):  # torchvision does it, or says why not.
             mean, std = (tuple(map(float, each)) for each in (normalize.mean, normalize.std))

@@ -31,12 +31,6 @@ _LOOK_BYTES = 2**26  # A growing file looks at the free memory each time it has 
 _MOST_REFUSALS = 16  # In a row. After that, this process offers nothing more.
 
 
-def _free_memory_bytes() -> float:
-    """Of the whole node."""
-    limits = read_limits()
-    return limits.memory_bytes * limits.local_ranks
-
-
 def _is_in_memory(folder: str) -> bool:
     inside = Path(folder).resolve().is_relative_to
     mounts = [each for each in psutil.disk_partitions(all=True) if inside(each.mountpoint)]
@@ -73,7 +67,7 @@ def _reserve(fd: int, size: int, in_memory: bool) -> int:
     with _locked(fd):
         end, limit = _PAIR.unpack(os.pread(fd, _PAIR.size, 0))
         looks = in_memory and (end + size) // _LOOK_BYTES > end // _LOOK_BYTES
-        if end + size > limit or (looks and _free_memory_bytes() < limit):
+        if end + size > limit or (looks and read_limits().node_memory_bytes < limit):
             raise OSError("The file has reached its limit.")
         os.pwrite(fd, _PAIR.pack(end + size, limit), 0)
         return int(end)
@@ -198,7 +192,7 @@ def _neighbours_files(address: str, name: str) -> list[int]:
 
 
 def _own_files(name: str, count: int) -> list[int]:
-    (memory, disk), fds = room_bytes(_free_memory_bytes()), []
+    (memory, disk), fds = room_bytes(read_limits().node_memory_bytes), []
     with suppress(OSError):
         fds.append(buffers.memory_file(f"{name}0"))
         os.pwrite(fds[0], _PAIR.pack(_PAIR.size * (count + 1), memory), 0)

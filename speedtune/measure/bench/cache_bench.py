@@ -16,12 +16,11 @@ def cache_use(bench: LoaderBench, sizes: list[int], saved_seconds: float) -> Cac
     limits, count = bench.limits, len(bench.survey.loader.dataset)  # type: ignore[arg-type]
     samples = min(count, (bench.traits.epoch_samples or count) * limits.local_ranks)
     kept, each = sum(map(bool, sizes)) / len(sizes), sum(sizes) / len(sizes)
-    memory, disk = room_bytes(limits.memory_bytes * limits.local_ranks)
-    memory, disk = (
-        min(memory, wanted := round(each * samples)),
-        disk * is_worth_disk(each, saved_seconds),
-    )
-    return CacheUse(kept, wanted, memory, min(disk, wanted - memory))
+    wanted = round(each * samples)
+    memory_room, disk_room = room_bytes(limits.node_memory_bytes)
+    memory = min(memory_room, wanted)
+    disk = min(disk_room, wanted - memory) if is_worth_disk(each, saved_seconds) else 0
+    return CacheUse(kept, wanted, memory, disk)
 
 
 class CacheBench:
