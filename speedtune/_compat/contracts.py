@@ -19,14 +19,8 @@ NAMES = (
     *("_DataLoader__multiprocessing_context", "_base_seed", "_worker_info"),
     *("_try_get_data", "_shutdown_workers", "_shutdown", "_worker_pids_set", "_index_queues"),
     *("_worker_result_queue", "_pin_memory_thread_done_event", "_remove_worker_pids"),
-    *(
-        "create_fetcher",
-        "fetch",
-        "dataset_iter",
-        "_try_put_index",
-        "_next_data",
-        "_ResumeIteration",
-    ),
+    *("create_fetcher", "fetch", "dataset_iter", "_try_put_index", "_next_data"),
+    "_ResumeIteration",
 )
 
 

@@ -25,10 +25,8 @@ class Savings(NamedTuple):
 def savings(loader: Loader, keys: Sequence[Any], seconds: float) -> Savings | None:
     recorder, end = Recorder(loader.dataset, set()), time.perf_counter() + seconds
     recorder.rehearse(keys[0])  # The first read only shows which transforms are random.
-    rows, store = (
-        list[tuple[float, float, float, int]](),
-        open_store("estimate", _MOST_SAMPLES, shared=False),
-    )
+    store = open_store("estimate", _MOST_SAMPLES, shared=False)
+    rows: list[tuple[float, float, float, int]] = []
     for slot, key in enumerate(keys[1:_MOST_SAMPLES]):
         start = time.perf_counter()
         read_one(loader, key)

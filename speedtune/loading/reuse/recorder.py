@@ -93,8 +93,7 @@ class Recorder:
 
     def record(self, key: Any, old: memoryview | None = None) -> Recorded:
         """Reads the sample. To check an `old` entry, it splits the transforms as that one does."""
-        splits = self.splits if old is None else entries.Reader(old).next(tuple)
-        read = WatchedRead(self, splits)
+        read = WatchedRead(self, self.splits if old is None else entries.Reader(old).next(tuple))
         read.old_outlines = None if old is None else values_of(old)[2::2]
         differs = False
         with self.draws.watching() as first:
@@ -104,15 +103,9 @@ class Recorder:
                 if not read.holes.calls:
                     raise
             else:
-                trusted = set(filter(self._edits_harmlessly, read.editors))
-                is_open = read.editors > trusted or (read.editors and old is not None)
-                if found.entry and is_open:
-                    is_unused = self._is_same_unedited(key, splits, first, found.entry)
-                    kind = EDIT_IS_UNUSED if is_unused else EDIT_IS_USED
-                    self.facts.update((kind, path) for path in read.editors)
-                    if not is_unused:
-                        return Recorded(found.sample, differs=bool(trusted))
-                is_due = read.holes.calls and (old is not None or not self._has_compared)
+                is_check = old is not None
+                found = self._with_edits_judged(key, read, found, first, is_check)
+                is_due = read.holes.calls and (is_check or not self._has_compared)
                 differs = bool(is_due and found.entry and self._replay_differs(key, found.entry))
                 if not differs:
                     return found
@@ -128,6 +121,19 @@ class Recorder:
 
     def _edits_harmlessly(self, path: str) -> bool:
         return (EDIT_IS_UNUSED, path) in self.facts and (EDIT_IS_USED, path) not in self.facts
+
+    def _with_edits_judged(
+        self, key: Any, read: WatchedRead, found: Recorded, first: list[Any], is_check: bool
+    ) -> Recorded:
+        """`found`, without its entry if the dataset uses what a transform has edited in place."""
+        trusted = set(filter(self._edits_harmlessly, read.editors))
+        is_open = read.editors > trusted or (read.editors and is_check)
+        if not (found.entry and is_open):
+            return found
+        is_unused = self._is_same_unedited(key, read.splits, first, found.entry)
+        kind = EDIT_IS_UNUSED if is_unused else EDIT_IS_USED
+        self.facts.update((kind, path) for path in read.editors)
+        return found if is_unused else Recorded(found.sample, differs=bool(trusted))
 
     def _is_same_unedited(self, key: Any, splits: Any, first: Any, entry: list[bytes]) -> bool:
         """Whether the entry is the same when the transforms' edits can't reach the dataset."""

@@ -76,7 +76,7 @@ class WatchedRead:
     def __init__(self, recorder: _Recorder, splits: Any, shields: bool = False) -> None:
         self._shields = shields
         self.editors: set[str] = set()  # The transforms that edited what they did not return.
-        self._recorder, self._splits, self._draws = recorder, splits, recorder.draws
+        self._recorder, self.splits, self._draws = recorder, splits, recorder.draws
         self._writer: entries.Writer | None = entries.Writer()
         self.holes, self._drew, self._random_seconds = Holes(), False, 0.0
         self._is_careful = recorder.is_erratic or recorder.reads < _CAREFUL_READS
@@ -122,8 +122,8 @@ class WatchedRead:
 
     def run(self, key: Any) -> Recorded:
         recorder, holes, began = self._recorder, self.holes, time.perf_counter()
-        self._add(*self._splits)
-        if self._splits or (WHOLE,) not in recorder.facts:
+        self._add(*self.splits)
+        if self.splits or (WHOLE,) not in recorder.facts:
             self._swap()
         try:
             sample = recorder.dataset[key]
@@ -161,7 +161,7 @@ class WatchedRead:
         stages, result, is_random = stages_of(transform, 0 if kwargs else len(args)), None, False
         has_holes = any(type(each) is Hole for each in (*args, *kwargs.values()))
         for at, stage in enumerate(stages):
-            if has_holes or (path, at) in self._splits:
+            if has_holes or (path, at) in self.splits:
                 began = time.perf_counter()
                 if not self._is_careful:
                     self._is_spoilt()
