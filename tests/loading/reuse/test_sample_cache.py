@@ -13,6 +13,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,7 +33,7 @@ from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import v2
 
 import speedtune
-from speedtune.loading.reuse import store
+from speedtune.loading.reuse import sample_cache, store
 from speedtune.loading.reuse.digests import digest, digests_of
 
 COUNT = 120
@@ -51,6 +52,12 @@ def log(tmp_path, monkeypatch):
         return count
 
     return reads
+
+
+@pytest.fixture(autouse=True)
+def seeded_spot_checks(monkeypatch):
+    """They read samples again, so the counts of reads would vary from run to run."""
+    monkeypatch.setattr(sample_cache, "random", SimpleNamespace(Random=lambda: random.Random(0)))
 
 
 def read(index):
@@ -408,7 +415,7 @@ def test_a_change_between_epochs_empties_the_cache(change, workers, log):
         return Samples(transform=chain([transforms.CenterCrop(2), noisy]))
 
     _, second, third = compare(make, log, workers, CHANGES[change])
-    assert second >= COUNT and third < COUNT / 4
+    assert COUNT <= second <= COUNT + 4 and third < COUNT / 4
 
 
 def test_a_change_to_what_was_loaded_lazily_empties_it_too(log):
@@ -598,7 +605,7 @@ def test_ranks_of_a_node_share_it_if_their_datasets_agree(scale, is_shared, log,
         done.wait(60)
 
     (rank := context.Process(target=other_rank)).start()
-    assert filled.wait(60) and log() >= COUNT
+    assert filled.wait(60) and COUNT <= log() <= COUNT + 4
     batches = list(cached(with_attributes(Samples(), scale=scale), shuffle=False))
     done.set()
     rank.join()
