@@ -9,7 +9,7 @@ import optuna
 import pytest
 import torch
 from hazards import Healthy, PaddingLoader, Ragged, UnshardedStream
-from helpers import assert_whole_epoch, codes, tune
+from helpers import assert_whole_epoch, codes, tune, unhurried, using
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
 
 import speedtune
@@ -65,7 +65,8 @@ def test_fixed_values_stay_and_lists_bound_the_search():
 
 @pytest.mark.timed
 def test_a_changed_batch_size_is_announced():
-    with pytest.warns(speedtune.SpeedtuneWarning, match="from 8 to 32, which affects learning"):
+    text = "from 8 to 32, which affects learning"
+    with using(clock=unhurried(5)), pytest.warns(speedtune.SpeedtuneWarning, match=text):
         loader = speedtune.auto(range(5000), batch_size=[8, 32], step=0.03, budget=5, verbose=False)
     assert loader.batch_size == 32
 

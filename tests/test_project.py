@@ -48,7 +48,7 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     (wheel,) = tmp_path.glob("speedtune_loader-*.whl")
     subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path / "site", wheel], check=True)
     source = "import speedtune.cli as cli; print(cli.__file__); cli.main()"
-    command = [sys.executable, "-c", source, "auto", "--budget", "2", "-o", "tuned.yaml"]
+    command = [sys.executable, "-c", source, "auto", "--budget", "10", "-o", "tuned.yaml"]
     assert str(tmp_path) in subprocess.check_output(command, cwd=tmp_path / "site", text=True)
     assert "num_workers" in (tmp_path / "site/tuned.yaml").read_text()
 

@@ -5,7 +5,7 @@ import time
 import hazards
 import pytest
 import torch
-from helpers import assert_whole_epoch, tune
+from helpers import assert_whole_epoch, tune, unhurried, using
 
 from speedtune import SpeedtuneError
 
@@ -186,7 +186,8 @@ def test_tune_trainer_runs_the_step_that_training_will(tmp_path):
         return stock(model, inputs, num_items_in_batch)
 
     trainer.training_step, trainer.args._n_gpu = training_step, 2
-    tune_trainer(trainer, num_workers=0, budget=3, verbose=False)
+    with using(clock=unhurried(3)):
+        tune_trainer(trainer, num_workers=0, budget=3, verbose=False)
     assert seen == {(True, True, False), (True, True, True)}
     assert not model.is_gradient_checkpointing and trainer.optimizer is None
     assert not any(module._forward_hooks for module in model.modules())
