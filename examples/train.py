@@ -5,6 +5,7 @@ from dataset import make_dataset
 
 import speedtune
 
+torch.manual_seed(0)
 model = torch.nn.Linear(16, 2)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
 

@@ -53,11 +53,15 @@ def unhurried(budget):
 
 
 def tune(dataset, *batch_size, budget=5, clock=None, limits=lambda **_: LIMITS, **arguments):
-    """Real trials, with limits and a clock that are the same on every host."""
+    """Real trials, with limits and a clock that are the same on every host.
+
+    The warning that the host stalled is left out. Simulated machines test that one.
+    """
     with using(clock=clock or unhurried(budget), limits=limits):
-        return speedtune.tune(
+        result = speedtune.tune(
             dataset, *batch_size, budget=budget, **{"verbose": False, **arguments}
         )
+    return replace(result, warnings=[w for w in result.warnings if "[erratic-runs]" not in w])
 
 
 def codes(result):

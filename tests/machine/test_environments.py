@@ -139,7 +139,7 @@ import time, speedtune
 class Slow:
     def __len__(self): return 2000
     def __getitem__(self, index): return time.sleep(0.002) or index
-loader = speedtune.auto(Slow(), batch_size=16, budget=5)
+loader = speedtune.auto(Slow(), batch_size=16, num_workers=[0, 3])
 print(loader.num_workers > 0, sum(map(len, loader)))
 """
     streams = {"stdout": "", "stderr": ""}
