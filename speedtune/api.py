@@ -42,6 +42,7 @@ def tune(
     device: torch.device | str | int | None = None,
     lengths: Any = None,
     epochs: int = 10,
+    reproducible: bool = _LEFT_OUT,
     budget: float = 30,
     cache: bool = True,
     storage: str | os.PathLike[str] | None = None,
@@ -50,6 +51,7 @@ def tune(
 ) -> Result:
     """Finds the fastest loader settings for a Dataset or a DataLoader on this machine.
 
+    A wrapper around one DataLoader comes back as a copy around the tuned one.
     For another library's loader, `dataset` is a function that builds it from settings, such as
     `make_loader(num_workers)`. In a process group, every rank has to make this call.
 
@@ -63,6 +65,7 @@ def tune(
         device: where batches go. By default the current accelerator, else the CPU.
         lengths: each sample's length, or a function of a sample that gives it.
         epochs: how many are planned. It weighs filling the `sample_cache` against later gains.
+        reproducible: makes the data's random draws the same with any settings. Off if left out.
         budget: the most seconds that tuning may take.
         cache: whether to reuse and keep this machine's result.
         storage: an Optuna database URL, or the path of a journal file, to keep the study in.

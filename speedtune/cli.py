@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from speedtune import __version__
+from speedtune.common.switch import is_disabled
 from speedtune.errors import SpeedtuneError, SpeedtuneWarning, UsageError
 from speedtune.settings import SAMPLINGS
 
@@ -58,14 +59,9 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _check_writable(path: Path) -> None:
-    folder = next(each for each in path.absolute().parents if each.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"Can't write the config to {path}. Pass another file name with -o.")
-
-
 def _auto(flags: dict[str, Any], as_json: bool, quiet: bool) -> int:
     from speedtune.api import tune
+    from speedtune.common.files import check_writable
     from speedtune.distributed.messaging import own_rank
     from speedtune.machine.device import device_started
     from speedtune.sources.options import read_options
@@ -74,7 +70,7 @@ def _auto(flags: dict[str, Any], as_json: bool, quiet: bool) -> int:
     options = read_options(flags)
     output = options.pop("output", "speedtune.yaml" if "target" in options else None)
     if output:
-        _check_writable(Path(output))
+        check_writable(Path(output), "the config", "-o")
     with _stdout_to_stderr(), open_job(options) as job:
         if not quiet and not own_rank():
             print(f"speedtune: tuning {job.description}", file=sys.stderr)
@@ -82,11 +78,15 @@ def _auto(flags: dict[str, Any], as_json: bool, quiet: bool) -> int:
             warnings.simplefilter("ignore", SpeedtuneWarning)
             result = tune(job.data, verbose=not quiet, **job.arguments)
     if own_rank():
-        return int(result.samples_per_second is None)
+        return int(result.samples_per_second is None and not is_disabled())
     for text in result.warnings if quiet else ():
         print(f"speedtune: warning: {text}", file=sys.stderr)
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
+    if is_disabled():  # A job script may load the config next, and a tuned one must not be lost.
+        if output and not Path(output).exists():
+            result.save(output)
+        return 0
     if result.samples_per_second is None:
         print("speedtune: nothing was measured, so no config was written", file=sys.stderr)
         return 1
@@ -114,6 +114,7 @@ def _short_errors() -> Iterator[None]:
 
 Text = str | None
 _OUTPUT, _PAGE = ("--output", "-o"), Path("report.html")
+_REPRODUCIBLE = "Make the data's random draws the same with any settings."
 
 
 @app.command()
@@ -133,6 +134,7 @@ def auto(
     reuse_buffers: Annotated[Text, _option("Send batches in reused memory.", "VALUES")] = None,
     sample_cache: Annotated[Text, _option("Keep each sample's fixed part.", "VALUES")] = None,
     epochs: Annotated[Text, _option("The epochs that a sample cache serves (10).", "COUNT")] = None,
+    reproducible: Annotated[bool | None, typer.Option(help=_REPRODUCIBLE)] = None,
     shuffle: Annotated[bool | None, typer.Option(help="Shuffle, or keep the order.")] = None,
     drop_last: Annotated[bool | None, typer.Option(help="Drop a short last batch.")] = None,
     collate_fn: Annotated[Text, _option("The collate function.", "FILE.PY:NAME")] = None,
@@ -168,7 +170,21 @@ def auto(
 
 @app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
 def run(
+    context: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]... | -m MODULE [ARGS]...")],
+    save: Annotated[Text, _option("Write each loader's pick as it is made.", "FILE")] = None,
+    config: Annotated[Text, _option("Apply saved picks, and never tune.", "FILE")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Measure, and change nothing.")] = False,
+    reproducible: Annotated[bool | None, typer.Option(help=_REPRODUCIBLE)] = None,
+    num_workers: Annotated[Text, _option("Worker processes.", "VALUES")] = None,
+    prefetch_factor: Annotated[Text, _option("Batches queued for each worker.", "VALUES")] = None,
+    pin_memory: Annotated[
+        Text, _option("Pin batches, for faster copies to a GPU.", "VALUES")
+    ] = None,
+    fetch_threads: Annotated[Text, _option("Threads that fetch a batch.", "VALUES")] = None,
+    reuse_buffers: Annotated[Text, _option("Send batches in reused memory.", "VALUES")] = None,
+    sample_cache: Annotated[Text, _option("Keep each sample's fixed part.", "VALUES")] = None,
+    epochs: Annotated[Text, _option("The epochs that a sample cache serves (10).", "COUNT")] = None,
     budget: Annotated[str, _option("The most time to take for a loader (30).", "SECONDS")] = "30",
     cache: Annotated[bool, typer.Option(help="Reuse this machine's results.")] = True,
     storage: Annotated[Text, _option("An Optuna database URL or journal file.", "WHERE")] = None,
@@ -177,15 +193,14 @@ def run(
     """Run a training script unchanged, and tune its loaders as it goes.
 
     speedtune's own options come before the script; everything after it is the script's.
+
+    VALUES is one value to use (4, true), several to search (2,4), or auto.
     """
-    from speedtune.common import parsers
+    from speedtune.script.flags import run_options
     from speedtune.script.launch import launch
 
     with _short_errors():
-        limit = parsers.budget(budget)
-        if storage and "://" not in storage:
-            storage = os.path.abspath(storage)
-        launch(command, {"budget": limit, "cache": cache, "storage": storage, "verbose": not quiet})
+        launch(command, None if is_disabled() else run_options(context.params))
 
 
 @app.command()
@@ -193,12 +208,12 @@ def report(
     config: Annotated[Path, typer.Argument(metavar="[CONFIG]")] = Path("speedtune.yaml"),
     output: Annotated[Path, _option("The page (report.html).", "PATH", *_OUTPUT)] = _PAGE,
 ) -> None:
-    """Write the run behind a config as one HTML page."""
+    """Write the run behind a config, or behind a script's picks, as one HTML page."""
     from speedtune.report.page import write_report
 
     with _short_errors():
         if stale := write_report(config, output):
-            print(f"speedtune: warning: {stale} Result.save() writes both.", file=sys.stderr)
+            print(f"speedtune: warning: {stale} Tune again to write both.", file=sys.stderr)
     print(f"Wrote {output}.", file=sys.stderr)
 
 

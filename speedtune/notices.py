@@ -77,7 +77,11 @@ WARNINGS = {
     "own-generator": (
         "{path} is copied into every worker, so its random numbers repeat across workers and "
         "epochs. The loader gets at most {limit}. Draw from torch's, NumPy's or Python's global "
-        "generator, or reseed it in worker_init_fn."
+        "generator, or give the loader worker_init_fn=reseed, with `def reseed(_): {line}`."
+    ),
+    "not-reproducible": (
+        "reproducible can't hold here, since {cause}. To repeat a run, keep to the same settings, "
+        "and leave fetch_threads and in_order out."
     ),
     "own-cache": (
         "Repeat reads are {factor:.0f}x faster, but only in the same process, and that cache dies "
@@ -181,6 +185,13 @@ ORDER_DIFFERS = (
     "The order of samples depends on the workers here, so a seeded run may get another order than "
     "with your own settings, and other random numbers."
 )
+RESEEDED = (
+    "The transforms have a random generator of their own, which speedtune reseeds in each worker. "
+    "A plain DataLoader would repeat their draws, so don't paste the number of workers into one."
+)
+DIFFERENCES = (DRAWS_DIFFER, ORDER_DIFFERS, RESEEDED)
+
+DISABLED = "SPEEDTUNE_DISABLE is set, so nothing was measured, and your own settings stay."
 
 
 @dataclass(frozen=True)

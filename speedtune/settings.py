@@ -115,4 +115,10 @@ class Settings:
 TABLE: dict[str, Setting] = {each.name: each.metadata["row"] for each in fields(Settings)}
 SEARCHABLE = {name: row.parse for name, row in TABLE.items() if not row.derived}
 BATCHING = [name for name, row in TABLE.items() if row.shapes_batches]
+# What `speedtune run` can change under a running loop, and so what a loader's pick holds.
+IN_PICK = [
+    name
+    for name, row in TABLE.items()
+    if row.searched_by_default or name in ("fetch_threads", "batch_indexing", "sample_cache")
+]
 IN_LOADER = [name for name, row in TABLE.items() if row.in_loader]

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -13,7 +14,9 @@ import speedtune
 from speedtune.machine.environment import ENVIRONMENT
 from speedtune.machine.limits import Limits
 from speedtune.machine.neighbours import Neighbours
+from speedtune.script.hooks import Hooks
 
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 FIXTURES = Path(__file__).parent / "fixtures"
 LIMITS = Limits(cpus=2, memory_bytes=8 * 2**30)
 
@@ -62,6 +65,19 @@ def tune(dataset, *batch_size, budget=5, clock=None, limits=lambda **_: LIMITS, 
             dataset, *batch_size, budget=budget, **{"verbose": False, **arguments}
         )
     return replace(result, warnings=[w for w in result.warnings if "[erratic-runs]" not in w])
+
+
+@contextmanager
+def under_run(**options):
+    """Does in this process what `speedtune run` does, with these fields of its Options."""
+    hooks = Hooks(**options)
+    hooks.install()
+    try:
+        yield hooks.registry
+        hooks.registry.report()
+    finally:
+        hooks.uninstall()
+        gc.collect()
 
 
 def codes(result):

@@ -20,7 +20,7 @@ NAMES = (
     *("_try_get_data", "_shutdown_workers", "_shutdown", "_worker_pids_set", "_index_queues"),
     *("_worker_result_queue", "_pin_memory_thread_done_event", "_remove_worker_pids"),
     *("create_fetcher", "fetch", "dataset_iter", "_try_put_index", "_next_data"),
-    "_ResumeIteration",
+    *("_ResumeIteration", "_dataset_fetcher", "_num_yielded", "_pin_memory", "_worker_loop"),
 )
 
 

@@ -1,9 +1,12 @@
 """Copies a DataLoader, and reaches into the way that it runs an epoch."""
 
 import copy
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, dataloader
@@ -47,9 +50,9 @@ def name_of_inner_loader(loader: Loader) -> str | None:
 
 
 @guarded()
-def has_own_iterator(loader: Loader) -> bool:
+def has_own_iterator(loader: Loader, stock: type = DataLoader) -> bool:
     names = ("_get_iterator", "_index_sampler", "_auto_collation")
-    return any(getattr(type(loader), name) is not getattr(DataLoader, name) for name in names)
+    return any(getattr(type(loader), name) is not getattr(stock, name) for name in names)
 
 
 @guarded()
@@ -79,6 +82,55 @@ def running_epoch() -> Any:
     while frame and frame.f_code.co_name != "_next_data":
         frame = frame.f_back
     return frame and frame.f_locals.get("self")
+
+
+@dataclass(frozen=True)
+class RunningFetch:
+    """The loading of one batch. A `fetcher` lasts for one epoch."""
+
+    fetcher: Any
+    seed: int
+    number: int  # The batch's place in its epoch. Without workers, those that raised don't count.
+    in_worker: bool
+
+    @property
+    def collate_fn(self) -> Any:
+        return self.fetcher.collate_fn
+
+    def after_collating(self, finish: Callable[[], object]) -> None:
+        fetcher, stock = self.fetcher, self.collate_fn
+
+        def collate(samples: Any) -> Any:
+            fetcher.collate_fn = stock
+            try:
+                return stock(samples)
+            finally:
+                finish()
+
+        fetcher.collate_fn = collate
+
+
+@guarded()
+def running_fetch() -> RunningFetch | None:
+    """For a helper of a dataset's `__getitem__`: the fetch, if a loader made that call itself."""
+    frame: Any = sys._getframe(3)  # Above this are guarded(), and the helper.
+    frame = frame.f_back
+    if not frame or frame.f_globals.get("__name__") != _torch._utils.fetch.__name__:
+        return None
+    fetcher = frame.f_locals["self"]
+    while frame and frame.f_code.co_name not in ("_next_data", "_worker_loop"):
+        frame = frame.f_back
+    names = frame.f_locals if frame else {}
+    if "base_seed" in names:
+        return RunningFetch(fetcher, names["base_seed"], names["idx"], True)
+    epoch: Any = names.get("self")
+    return RunningFetch(fetcher, seed_of(epoch), epoch._num_yielded, False) if frame else None
+
+
+@guarded()
+def go_on_from(epoch: Any, earlier: Any) -> None:
+    """`epoch` takes the seed and the count of batches of the one whose place it takes."""
+    epoch._base_seed, epoch._num_yielded = earlier._base_seed, earlier._num_yielded
 
 
 @guarded()
@@ -134,6 +186,24 @@ def load_batch(epoch: Any, index: Any) -> Any:
 
 
 @guarded()
+def fetch_of(epoch: Any) -> Fetch:
+    """What loads a batch in an epoch without workers."""
+    fetch: Fetch = epoch._dataset_fetcher.fetch
+    return fetch
+
+
+def next_through(epoch: Any, fetch: Fetch, pins: bool) -> Any:
+    """The next batch of an epoch without workers, with `fetch(index)` to load it. The epoch reads
+    its sampler and keeps its counts as ever, so what it saves in a checkpoint stays true."""
+    own = epoch._dataset_fetcher, epoch._pin_memory
+    epoch._dataset_fetcher, epoch._pin_memory = SimpleNamespace(fetch=fetch), pins and own[1]
+    try:
+        return next(epoch)
+    finally:
+        epoch._dataset_fetcher, epoch._pin_memory = own
+
+
+@guarded()
 def ask_for_batch(epoch: Any, index: Any) -> None:
     """Hands one batch to the workers of an epoch whose own sampler is empty."""
     replace_indices(epoch, iter([index]))
@@ -167,6 +237,17 @@ def wrap_next_fetcher(wrap: Callable[[Any, Any, Fetch], tuple[Any, Fetch]]) -> C
 
     _torch._DatasetKind.create_fetcher = staticmethod(create_fetcher)
     return undo
+
+
+@guarded()
+def worker_arguments(loop: Callable[..., object], args: tuple[Any, ...]) -> tuple[int, Any]:
+    """From what a worker is about to be started with: its seed, and its dataset and collate_fn."""
+    _, dataset, _, _, _, _, collate_fn, _, base_seed, _, worker, *_ = args
+    is_held = "dataset_holder" in inspect.signature(loop).parameters
+    return base_seed + worker, {
+        "dataset": dataset[0] if is_held else dataset,
+        "collate_fn": collate_fn,
+    }
 
 
 @guarded()

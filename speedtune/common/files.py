@@ -86,6 +86,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return document
 
 
+def check_writable(path: Path, what: str, flag: str) -> None:
+    folder = next(each for each in path.absolute().parents if each.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"Can't write {what} to {path}. Pass another file name with {flag}.")
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Readers see the old file or the new one, never a part."""
     path = path.resolve()

@@ -39,4 +39,14 @@ def signature(thing: Any, depth: int = 4) -> Any:
         return [len(thing), *(signature(part, depth - 1) for part in (thing if short else ()))]
     parts = thing if isinstance(thing, dict) else getattr(thing, "__dict__", {})
     public = [key for key in list(parts)[:64] if isinstance(key, str) and not key.startswith("_")]
+    public = [key for key in public if not re.fullmatch(r"(cur\w*_)?epoch", key)]  # set_epoch's.
     return [name, {key: signature(parts[key], depth - 1) for key in public}]
+
+
+def outline(thing: Any, depth: int = 3) -> Any:
+    """The classes and functions that a dataset is made of, without any of its values."""
+    if callable(thing) and hasattr(thing, "__code__"):
+        return signature(thing)
+    parts = getattr(thing, "__dict__", {}) if depth else {}
+    public = [key for key in list(parts)[:64] if isinstance(key, str) and not key.startswith("_")]
+    return [type(thing).__qualname__, {key: outline(parts[key], depth - 1) for key in public}]

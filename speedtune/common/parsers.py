@@ -77,6 +77,24 @@ def optional(parser: Parser) -> Parser:
     return parse
 
 
+def searchable(parser: Parser) -> Parser:
+    """For one value, a list or "auto". `32, 64` is a list, as [32, 64] is."""
+
+    def parse(name: str, value: Any) -> Any:
+        if isinstance(value, str):
+            if value.strip().lower() == "auto":
+                return "auto"
+            if re.fullmatch(r"\d{1,3},0\d\d", value.strip()):
+                raise UsageError(
+                    f"{name} {value!r} could be one number or two. Drop the comma or 0."
+                )
+            value = re.split(r"[,;\s]+", value.strip(" [],"))
+        parsed = [parser(name, each) for each in (value if isinstance(value, list) else [value])]
+        return parsed[0] if len(parsed) == 1 else parsed
+
+    return parse
+
+
 def check_version(version: Any, newest: int) -> None:
     if (number := whole(1)("version", version)) > newest:
         known = f"this speedtune reads up to {newest}"

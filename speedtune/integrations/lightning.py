@@ -3,6 +3,7 @@
 from typing import Any
 
 from speedtune.common import parsers
+from speedtune.common.switch import is_disabled
 from speedtune.errors import UsageError
 from speedtune.script.hooks import Hooks
 
@@ -23,8 +24,9 @@ class TuneLoaders(Callback):  # type: ignore[misc, unused-ignore]
         self._hooks: Hooks | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._hooks = Hooks(**self._options)
-        self._hooks.install()
+        if not is_disabled():
+            self._hooks = Hooks(**self._options)
+            self._hooks.install()
 
     def teardown(self, *_: Any, **__: Any) -> None:
         if self._hooks:

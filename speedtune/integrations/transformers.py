@@ -8,6 +8,7 @@ from unittest import mock
 
 from speedtune._compat.dataloader import copied
 from speedtune.common.parsers import check_names
+from speedtune.common.switch import is_disabled
 from speedtune.errors import UsageError
 from speedtune.integrations.trainer_step import refuse_sharded, training_step
 from speedtune.loading.build import is_stream, settings_of, with_fetching
@@ -85,6 +86,8 @@ def tune_trainer(
     check_names(
         arguments, (*_SETTINGS, *_OWN_SETTINGS, "epochs", "budget", "cache", "storage"), "argument"
     )
+    if is_disabled():
+        return trainer.args
     refuse_sharded(trainer)
     loader, args = _plain_loader(trainer), trainer.args
     own, devices = args.per_device_train_batch_size, max(1, args.n_gpu)

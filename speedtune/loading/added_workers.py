@@ -63,6 +63,7 @@ class _WatchedEpoch:
             workers.stop_workers(epoch)
             idle = {"generator": torch.Generator(), order_name(loader): ()}
             self._local = dataloader.start_epoch(dataloader.without_workers(loader, **idle))
+            dataloader.go_on_from(self._local, epoch)
             effect = "The loader goes on without workers"
             effect += ", after some batches that missed the change" * some_missed_it
         text = warning("stale-batches", path=write.path, effect=effect).text

@@ -21,6 +21,7 @@ from speedtune.loading import fetching
 from speedtune.loading.reuse.context import WorkerContext, own_context
 from speedtune.loading.reuse.sample_cache import Cached, uncached
 from speedtune.loading.samplers import SAMPLERS, Indices, is_plain_shuffle
+from speedtune.loading.seeding import Seeded, unseeded
 from speedtune.settings import BATCHING, GROUPED, IN_LOADER, SEARCHABLE, Settings
 
 PLAIN_ARGUMENTS = frozenset(inspect.signature(DataLoader).parameters) - {"dataset", *SEARCHABLE}
@@ -42,16 +43,27 @@ def order_name(loader: Loader) -> str:
     return "sampler" if loader.batch_sampler is None else "batch_sampler"
 
 
+def saves_position(loader: Loader) -> bool:
+    """Whether it has the batch sampler that torchdata's StatefulDataLoader gives itself."""
+    kind = type(loader.batch_sampler)
+    is_stock = kind.__module__.startswith("torchdata.") and kind.__name__ == "BatchSampler"
+    return is_stock and loader.batch_size is not None
+
+
 def has_own_batches(loader: Loader) -> bool:
     """Whether the user's batch sampler forms the batches."""
-    return loader.batch_sampler is not None and (
-        loader.batch_size is None or type(loader.batch_sampler) is not BatchSampler
-    )
+    is_stock = type(loader.batch_sampler) is BatchSampler or saves_position(loader)
+    return loader.batch_sampler is not None and (loader.batch_size is None or not is_stock)
+
+
+def _batch_sampler(like: Loader, sampler: Any, size: int, drop_last: bool) -> Any:
+    kind: Any = type(like.batch_sampler) if saves_position(like) else BatchSampler
+    return kind(sampler, size, drop_last)
 
 
 def sampling_of(loader: Loader) -> str | None:
     sampler: Any = loader.sampler
-    if is_stream(loader) or has_own_batches(loader):
+    if is_stream(loader) or has_own_batches(loader) or saves_position(loader):
         return None
     stock = type(sampler) is SequentialSampler or is_plain_shuffle(sampler)
     if not stock or len(sampler) != len(loader.dataset):  # type: ignore[arg-type]
@@ -130,9 +142,12 @@ def base_loader(source: Any, arguments: Mapping[str, Any]) -> Loader:
             raise UsageError("The dataset has no length. Give it __len__, or pass a sampler.")
         if "batch_sampler" in arguments and arguments.get("batch_size", 1) is None:
             arguments = {**arguments, "batch_size": 1}
-        return _construct(source, arguments)
+        loader = _construct(source, arguments)
+        context = WorkerContext(own_context(loader.multiprocessing_context), reseeds=True)
+        return copied(loader, multiprocessing_context=context)
     if not arguments:
-        return source
+        return without_seeding(source)
+    source = without_seeding(source)
     merged: dict[str, Any] = {"generator": source.generator}
     keeps_batches = arguments.get("batch_sampler") is None
     if keeps_batches and has_own_batches(source):
@@ -148,6 +163,9 @@ def base_loader(source: Any, arguments: Mapping[str, Any]) -> Loader:
         names.add("collate_fn")
     if names & _BATCHING:
         names.update(_BATCHING_ATTRIBUTES)
+        if size := fresh.batch_size:
+            batches = _batch_sampler(source, fresh.sampler, size, fresh.drop_last)
+            fresh = copied(fresh, batch_sampler=batches)
     return copied(source, **{name: getattr(fresh, name) for name in names if hasattr(fresh, name)})
 
 
@@ -167,7 +185,7 @@ def _batching(base: Loader, settings: Settings, lengths: Indices | None) -> dict
             sampler, size, base.drop_last, base.generator, lengths, settings.token_budget
         )
     elif size:
-        batches = BatchSampler(sampler, size, base.drop_last)  # type: ignore[assignment]
+        batches = _batch_sampler(base, sampler, size, base.drop_last)
     size = None if settings.sampling == "tokens" else size
     return {"sampler": sampler, "batch_sampler": batches, "batch_size": size}
 
@@ -176,11 +194,17 @@ def _measured_here() -> None:
     """Replaces torch's warning about more workers than cores: this count was measured."""
 
 
+def reseeds_transforms(base: Loader) -> bool:
+    """Workers of the user's own keep the draws that they have."""
+    return not base.num_workers or getattr(base.multiprocessing_context, "reseeds", False)
+
+
 def with_fetching(base: Loader, settings: Settings) -> Loader:
     """A copy of `base` that starts workers and fetches as `settings` say, in its own order."""
     attributes = {name: getattr(settings, name) for name in IN_LOADER if name not in BATCHING}
     attributes["check_worker_number_rationality"] = _measured_here
-    context = WorkerContext(own_context(base.multiprocessing_context), settings.reuse_buffers)
+    own = own_context(base.multiprocessing_context)
+    context = WorkerContext(own, settings.reuse_buffers, reseeds_transforms(base))
     attributes["multiprocessing_context"] = context
     if not settings.num_workers:
         attributes |= {"timeout": 0, "multiprocessing_context": None}
@@ -204,6 +228,8 @@ def check_applies(base: Loader, settings: Settings) -> None:
         problem = "A stream sets its own order. Leave sampling out."
     elif has_own_batches(base) and (settings.sampling or settings.batch_size):
         problem = "A batch_sampler forms its own batches. Leave batch_size and sampling out."
+    elif saves_position(base) and settings.sampling:
+        problem = "A StatefulDataLoader's checkpoints need its own order. Leave sampling out."
     elif (settings.batch_size is None) != (own.batch_size is None):
         problem = "batch_size=None turns batching off, so it can't be mixed with batch sizes."
     elif regroups and settings.batch_size is None:
@@ -226,10 +252,33 @@ def check_applies(base: Loader, settings: Settings) -> None:
         raise UsageError(problem)
 
 
-def configure(base: Loader, settings: Settings, lengths: Indices | None = None) -> Loader:
+def is_seeded(loader: Loader) -> bool:
+    return unseeded(loader.dataset) is not loader.dataset
+
+
+def without_seeding(loader: Loader) -> Loader:
+    return copied(loader, dataset=unseeded(loader.dataset)) if is_seeded(loader) else loader
+
+
+def why_not_reproducible(base: Loader, settings: Settings) -> str | None:
+    """What keeps seeds by position from giving the same batches with any number of workers."""
+    if is_stream(base):
+        return "a stream's order and draws depend on its number of workers"
+    if settings.fetch_threads > 1:
+        return "fetch_threads draw from the same generators at the same time"
+    if settings.num_workers > 1 and not settings.in_order:
+        return "with in_order=False, batches arrive in an order that varies"
+    return None
+
+
+def configure(
+    base: Loader, settings: Settings, lengths: Indices | None = None, reproducible: bool = False
+) -> Loader:
     """A copy of `base` with `settings`."""
     check_applies(base, settings)
     loader = with_fetching(base, settings)
+    if reproducible and not is_stream(base):
+        vars(loader)["dataset"] = Seeded(loader.dataset)
     vars(loader).update(_batching(base, settings, lengths))
     collate = loader.collate_fn
     if isinstance(collate, types.MethodType) and collate.__self__ is base:

@@ -14,11 +14,11 @@ from speedtune._compat.dataloader import Loader
 from speedtune.common import parsers
 from speedtune.common.files import read_yaml, write_atomically
 from speedtune.errors import SpeedtuneWarning, UsageError
-from speedtune.loading import build, functions
+from speedtune.loading import build, functions, wrappers
 from speedtune.loading.fetching import collate_rows
 from speedtune.loading.lengths import find_lengths, token_budget
 from speedtune.machine.fingerprint import fingerprint
-from speedtune.notices import warning
+from speedtune.notices import Notice, warning
 from speedtune.settings import BATCHING, BY_LENGTH, GROUPED, IN_LOADER, SEARCHABLE, TABLE, Settings
 
 VERSION = 1
@@ -57,6 +57,16 @@ class Config(Settings):
     multiprocessing_context: str | None = None
     requires: tuple[str, ...] = ()
     machine: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    reproducible: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name in (
+            "reproducible",
+            *(n for n, row in TABLE.items() if row.parse is parsers.boolean),
+        ):
+            if isinstance(value := getattr(self, name), str):  # "false" would count as true.
+                object.__setattr__(self, name, parsers.boolean(name, value))
+        super().__post_init__()
 
     @property
     def shuffle(self) -> bool:
@@ -76,6 +86,7 @@ class Config(Settings):
             "version": VERSION,
             "loader": {name: getattr(self, name) for name in names},
             **{name: value for name, value in changed.items() if name in _BESIDE_LOADER},
+            **({"reproducible": True} if self.reproducible else {}),
             "requires": list(self.requires),
             "machine": dict(self.machine),
         }
@@ -89,13 +100,18 @@ class Config(Settings):
         """A loader for a Dataset, a DataLoader or a loader function. Explicit arguments win."""
         if functions.is_function(dataset):
             return functions.call(dataset, self, arguments)
+        if wrappers.is_wrapper(dataset):
+            inner = self.loader(wrappers.inner_loader(dataset), **arguments)
+            return wrappers.rewrapped(dataset, inner)
         checks = {**SEARCHABLE, "token_budget": parsers.whole(1)}
-        known = {*build.PLAIN_ARGUMENTS, *checks, "lengths", "cache"}
+        known = {*build.PLAIN_ARGUMENTS, *checks, "lengths", "cache", "reproducible"}
         parsers.check_names(arguments, known, "argument")
         self._check_required(dataset, arguments)
         lengths, cache = arguments.pop("lengths", None), arguments.pop("cache", True)
         explicit = {k: parse(k, arguments.pop(k)) for k, parse in checks.items() if k in arguments}
         passed = isinstance(dataset, DataLoader)
+        seeds = self.reproducible or (passed and build.is_seeded(dataset))
+        seeds = parsers.boolean("reproducible", arguments.pop("reproducible", seeds))
         if passed and (reason := build.why_fixed(dataset)):
             raise UsageError(reason)
         reordered = passed or any(arguments.get(k) is not None for k in ("shuffle", "sampler"))
@@ -115,11 +131,14 @@ class Config(Settings):
             chosen["token_budget"] = None
         settings = Settings(**chosen | explicit)
         build.check_applies(base, settings)
+        if seeds and (cause := build.why_not_reproducible(base, settings)):
+            text = warning("not-reproducible", cause=cause).text
+            warnings.warn(text, SpeedtuneWarning, stacklevel=2)
         if settings.sampling not in BY_LENGTH:
-            return build.configure(base, settings)
+            return build.configure(base, settings, None, seeds)
         found = find_lengths(base, lengths, settings.num_workers, cache)
         budget = settings.token_budget or token_budget(found, settings.batch_size or 1)
-        return build.configure(base, settings.but(token_budget=budget), found)
+        return build.configure(base, settings.but(token_budget=budget), found, seeds)
 
     def _order_for(self, base: Loader, reordered: bool) -> dict[str, Any]:
         """An order that the caller brought wins. Only a shuffled one may still be regrouped."""
@@ -136,6 +155,8 @@ class Config(Settings):
     def _check_required(self, source: Any, arguments: Mapping[str, Any]) -> None:
         given = {name for name, value in arguments.items() if value is not None}
         given.update(unsavable(source) if isinstance(source, DataLoader) else ())
+        if isinstance(source, DataLoader) and build.saves_position(source):
+            given.add("batch_sampler")  # Earlier releases took that one for the user's own.
         if "function" in self.requires:
             raise UsageError("This config was tuned on a loader function. Pass that to loader().")
         if "loader" in self.requires and "loader" not in given:
@@ -149,9 +170,11 @@ class Config(Settings):
 
 def _parse(document: dict[str, Any]) -> Config:
     parsers.check_version(document.get("version", 1), VERSION)
+    if "loaders" in document:
+        raise UsageError("These are a script's picks. Use them with speedtune run --config.")
     if "version" not in document or not isinstance(document.get("loader"), dict):
         raise UsageError("A config has `version` and `loader`. Write one with speedtune auto.")
-    keys = {"version", "loader", "requires", "machine", *_BESIDE_LOADER}
+    keys = {"version", "loader", "requires", "machine", "reproducible", *_BESIDE_LOADER}
     parsers.check_names(document, keys, "key")
     parsers.check_names(document["loader"], _IN_LOADER, "loader key")
     found = {name: _IN_LOADER[name](name, value) for name, value in document["loader"].items()}
@@ -169,7 +192,8 @@ def _parse(document: dict[str, Any]) -> Config:
         sampling = found.setdefault("sampling", "random" if shuffle else "sequential")
         if shuffle == (sampling in ("sequential", None)):
             raise UsageError(f"`shuffle: {shuffle}` contradicts `sampling: {sampling}`. Drop one.")
-    return Config(**found, requires=requires, machine=machine)
+    seeds = parsers.boolean("reproducible", document.get("reproducible", False))
+    return Config(**found, requires=requires, machine=machine, reproducible=seeds)
 
 
 def _same(saved: Any, here: str | float) -> bool:
@@ -179,6 +203,15 @@ def _same(saved: Any, here: str | float) -> bool:
         return False
 
 
+def on_another_machine(saved: Mapping[str, Any]) -> Notice | None:
+    differences = [
+        f"{name} {saved[name]} there, {here} here"
+        for name, here in fingerprint().items()
+        if not _same(saved.get(name, here), here)
+    ]
+    return warning("other-machine", differences="; ".join(differences)) if differences else None
+
+
 def load(path: str | os.PathLike[str]) -> Config:
     """Reads a saved config, and warns when it was tuned on another kind of machine."""
     document = read_yaml(Path(path))
@@ -186,12 +219,6 @@ def load(path: str | os.PathLike[str]) -> Config:
         config = _parse(document)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
-    differences = [
-        f"{name} {config.machine[name]} there, {here} here"
-        for name, here in fingerprint().items()
-        if not _same(config.machine.get(name, here), here)
-    ]
-    if differences:
-        text = warning("other-machine", differences="; ".join(differences)).text
-        warnings.warn(text, SpeedtuneWarning, stacklevel=2)
+    if notice := on_another_machine(config.machine):
+        warnings.warn(notice.text, SpeedtuneWarning, stacklevel=2)
     return config

@@ -55,6 +55,11 @@ class StandIn:
         return repr(self.__wrapped__)
 
 
+def innermost(dataset: Any) -> Any:
+    """The user's own dataset."""
+    return innermost(dataset.__wrapped__) if issubclass(type(dataset), StandIn) else dataset
+
+
 def fetches_singly(dataset: Any) -> bool:
     """Whether a batch is just its samples one by one, with no `__getitems__` to respect."""
     if type(dataset) is Subset:

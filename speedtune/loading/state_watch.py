@@ -18,7 +18,7 @@ import torch
 
 from speedtune._compat.dataloader import Loader
 from speedtune._compat.torch_state import write_counter
-from speedtune.loading.fetching import StandIn
+from speedtune.loading.fetching import innermost
 from speedtune.loading.reachable import BUFFERS, CONTAINERS, SCALARS, Found, Reachable, Variables
 
 # Estimated seconds: of the parts that every check compares, and of all parts together.
@@ -32,9 +32,7 @@ _CALL: Any = getattr(operator, "call", operator.methodcaller("__call__"))  # Pyt
 
 
 def data_of(loader: Loader) -> dict[str, Any]:
-    dataset: Any = loader.dataset
-    dataset = dataset.__wrapped__ if issubclass(type(dataset), StandIn) else dataset
-    return {"dataset": dataset, "collate_fn": loader.collate_fn}
+    return {"dataset": innermost(loader.dataset), "collate_fn": loader.collate_fn}
 
 
 @dataclass(frozen=True)

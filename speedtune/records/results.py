@@ -82,3 +82,4 @@ class Conclusion:
     warnings: list[Notice]
     workers_by_rank: list[int] | None = None
     lasting: bool = False  # Whether it was measured on a healthy, quiet machine.
+    needs: list[tuple[str, float]] = field(default_factory=list)  # The winner's, by resource.

@@ -1,7 +1,8 @@
 """The saved record of a run: JSON beside the config, which stays short."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,16 @@ class SavedRun(Outcome):
     paste: str
 
 
+@dataclass(frozen=True)
+class SavedLoader:
+    """One loader of a script. It has no `result` if it was never tuned."""
+
+    name: str
+    pick: dict[str, Any] | None
+    status: str
+    result: SavedRun | None
+
+
 def path_for(config: Path) -> Path:
     return config if config.name.endswith(".record.json") else config.with_suffix(".record.json")
 
@@ -39,17 +50,33 @@ def write(config: Path, result: Mapping[str, Any]) -> None:
     write_atomically(path_for(config), text.encode())
 
 
-def read(config: Path) -> SavedRun:
+def write_loaders(picks: Path, loaders: Sequence[Mapping[str, Any]]) -> None:
+    """Each is a `SavedLoader` as plain data."""
+    text = json.dumps({"version": VERSION, "loaders": loaders}, indent=1)
+    write_atomically(path_for(picks), text.encode())
+
+
+def read_loaders(picks: Path) -> list[dict[str, Any]]:
+    """What `write_loaders` was given, or nothing if the record is missing or damaged."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return [dict(each) for each in json.loads(path_for(picks).read_bytes())["loaders"]]
+    return []
+
+
+def read(config: Path) -> SavedRun | list[SavedLoader]:
+    """The record of a config, or of a script's picks."""
     path = path_for(config)
     try:
         with path.open("rb") as file:
             document = json.loads(decode(file.read(_MAX_BYTES)))
         check_version(document["version"], VERSION)
+        if "loaders" in document:
+            return cattrs.structure(document["loaders"], list[SavedLoader])
         return cattrs.structure(document["result"], SavedRun)
     except OSError as error:
         raise UsageError(
-            f"Can't read the record {path}: {error.strerror}. speedtune auto and Result.save() "
-            "write one beside the config."
+            f"Can't read the record {path}: {error.strerror}. speedtune auto, speedtune run "
+            "--save and Result.save() write one beside the config."
         ) from None
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None

@@ -1,13 +1,14 @@
 """One screen: the trials, the winner, what it gains, and the line to paste."""
 
 import statistics
+from collections.abc import Sequence
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from speedtune.loading.config import Config
-from speedtune.notices import size
+from speedtune.notices import RESEEDED, size
 from speedtune.records.results import Outcome, Trial
 from speedtune.report import formatting
 from speedtune.report.formatting import HEADINGS, cell, number
@@ -57,7 +58,7 @@ def loader_arguments(config: Config) -> str:
     return ", ".join(["dataset", *(f"{name}=..." for name in config.requires)])
 
 
-def paste_line(config: Config) -> str:
+def paste_line(config: Config, notes: Sequence[str] = ()) -> str:
     """A call that builds the tuned loader."""
     if "function" in config.requires:
         return f"speedtune.Config({config.describe()}).loader(make_loader)"
@@ -65,7 +66,9 @@ def paste_line(config: Config) -> str:
     default = {"drop_last": False, "persistent_workers": False, "pin_memory": False}
     arguments = {k: v for k, v in arguments.items() if k not in default or v != default[k]}
     extra = config.non_defaults()  # A stock DataLoader has only some of these.
-    if config.sampling in GROUPED or extra.keys() - {*IN_LOADER, "sampling"}:
+    extra |= {"reproducible": True} if config.reproducible else {}
+    is_special = config.sampling in GROUPED or RESEEDED in notes
+    if is_special or extra.keys() - {*IN_LOADER, "sampling"}:
         extra |= {"drop_last": True} if config.drop_last else {}
         shown = ", ".join(f"{name}={value!r}" for name, value in extra.items())
         return f"speedtune.Config({shown}).loader({loader_arguments(config)})"

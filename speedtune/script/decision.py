@@ -3,88 +3,57 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader, without_subclass
-from speedtune.common.cache import cache_path, read_cached, write_cached
-from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers, own_rank
+from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers
 from speedtune.errors import Unmeasurable
 from speedtune.loading.build import is_stream, order_name
-from speedtune.machine.environment import ENVIRONMENT, Environment
 from speedtune.measure.step.runner import ObservedStep
-from speedtune.notices import Notice
-from speedtune.records.results import Outcome
+from speedtune.records.results import Conclusion, Outcome
+from speedtune.script.memo import EarlierRun
+from speedtune.script.options import Options, usable
 from speedtune.script.timings import Window
+from speedtune.settings import IN_LOADER, IN_PICK, Settings
+
+if TYPE_CHECKING:
+    from speedtune.tuning.request import Request
 
 _WAITING = 0.05  # A loader that takes less of the time than this is fast enough.
 _WORTH_SECONDS = 3.0  # About the least that tuning costs.
 _LEAST_BUDGET = 10.0
 KEPT_EARLIER = "nothing beat these settings in an earlier run"
-
-
-@dataclass(frozen=True)
-class Options:
-    budget: float = 30
-    cache: bool = True
-    storage: str | None = None
-    verbose: bool = True
-    environment: Environment = field(default_factory=ENVIRONMENT.get)
-
-
-@dataclass(frozen=True)
-class EarlierRun:
-    kept: bool = False  # Whether nothing beat the script's own settings.
-    budget: float = 0.0
-    wait_seconds: float = 0.0
-
-
-@dataclass
-class Memo:
-    """What an earlier run did with this loader. Keeping its settings then needs no new checks."""
-
-    kind: str
-    options: Options
-
-    @cached_property
-    def _path(self) -> Path:
-        machine, options = self.options.environment.fingerprint(), self.options
-        return cache_path("loader", [self.kind, machine, options.budget, options.storage])
-
-    def read(self) -> EarlierRun | None:
-        return read_cached(self._path, EarlierRun) if self.options.cache else None
-
-    def write(self, run: EarlierRun) -> None:
-        if self.options.cache and not own_rank():
-            write_cached(self._path, run)
+TOO_FEW = "it gave too few batches to judge"
 
 
 def is_waiting(seen: Window) -> bool:
     return seen.wait_seconds >= _WAITING * seen.seconds
 
 
-def budget_for(seen: Window, depth: int, at_stake: float, memo: Memo) -> float | str:
+def budget_for(
+    seen: Window, depth: int, at_stake: float, earlier: EarlierRun, most: float
+) -> float | str:
     """The seconds to tune for, or why not to. `at_stake` is the waiting that is sure to come."""
     wait, seconds = seen.wait_seconds, seen.batches * seen.seconds
     # At first, workers only hand out what they banked during the first step.
     # And with gradient accumulation, a device gets its longest step only after several others.
     least = 8 if seen.step.queued_seconds else 4
     if (seen.batches < max(least, depth) or seconds < 0.2) and seconds < 5:
-        return "it gave too few batches to judge"
-    earlier = memo.read() or EarlierRun()
-    if earlier.kept and wait < 2 * earlier.wait_seconds + _WAITING * seen.step.seconds:
+        return TOO_FEW
+    has_won = earlier.kept or earlier.pick
+    if has_won and wait < 2 * earlier.wait_seconds + _WAITING * seen.step.seconds:
         return KEPT_EARLIER
     if not is_waiting(seen):
         return f"it is fast enough: {wait / seen.seconds:.0%} of the time is waiting"
-    if earlier.budget and not earlier.kept:
+    if earlier.budget and not has_won:
         return earlier.budget
     if at_stake < _WORTH_SECONDS:
         return "it is too short to repay tuning"
-    return min(memo.options.budget, max(_LEAST_BUDGET, round(at_stake / 2)))
+    return min(most, max(_LEAST_BUDGET, round(at_stake / 2)))
 
 
 @dataclass(frozen=True)
@@ -119,21 +88,48 @@ class _First:
         return self.count
 
 
-def tune(
-    loader: Loader, batches: int | None, vote: Vote, options: Options, device: torch.device
-) -> tuple[Outcome, list[Notice], bool]:
-    """The result, its warnings, and whether it may be reused.
+def runs_its_own_workers(loader: Loader) -> bool:
+    """Whether its checkpoints have to come from torchdata's iterator."""
+    return torchdata.is_stateful(loader) and bool(loader.num_workers or is_stream(loader))
 
-    `batches` is the length of an epoch, if the script cuts them short.
-    """
+
+def request_for(
+    loader: Loader, batches: int | None, options: Options, arguments: dict[str, Any]
+) -> "Request":
+    """`batches` is the length of an epoch, if the script cuts them short."""
     from speedtune.tuning.request import parse
-    from speedtune.tuning.session import Session  # Only now, for Optuna's import time.
 
     cut: dict[str, Any] = {} if is_stream(loader) else {"in_order": True}  # As it will be loaded.
     if batches and not is_stream(loader):
         cut[order_name(loader)] = _First(getattr(loader, order_name(loader)), batches)
-    given = {"cache": options.cache, "storage": options.storage, "device": device}
-    arguments = {**given, "step": vote.step, "budget": vote.budget}
+    names = ("cache", "storage", "epochs", "reproducible")
+    arguments = {name: getattr(options, name) for name in names} | arguments
     request = parse(without_subclass(loader, **cut), arguments, options.environment)
-    session = Session(request, False)
-    return *session.run(), session.lasting
+    return replace(request, is_corrected=not runs_its_own_workers(loader))
+
+
+class Tuned(NamedTuple):
+    outcome: Outcome
+    conclusion: Conclusion
+    record: dict[str, Any]
+    sample_seconds: float
+
+
+def tune(
+    loader: Loader, batches: int | None, vote: Vote, options: Options, device: torch.device
+) -> Tuned:
+    from speedtune.tuning.result import record_of
+    from speedtune.tuning.session import Session  # Only now, for Optuna's import time.
+
+    given = {"step": vote.step, "budget": vote.budget, "device": device}
+    session = Session(
+        request_for(loader, batches, options, usable(options.choices, loader) | given), False
+    )
+    result, _ = session.run()
+    seconds = getattr(session.workload, "sample_seconds", 0.0)
+    return Tuned(result, session.conclusion, record_of(result), seconds)
+
+
+def as_pick(settings: Settings) -> dict[str, Any]:
+    shown = (name for name in IN_PICK if name in IN_LOADER or name in settings.non_defaults())
+    return {name: getattr(settings, name) for name in shown}

@@ -6,7 +6,7 @@ from a prediction, and a batch is used only if it was predicted rightly and is n
 
 import collections
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from speedtune._compat import dataloader
 from speedtune._compat.dataloader import Loader
 from speedtune.errors import last_line
 from speedtune.loading.build import order_name
+from speedtune.loading.generators import TransformGenerators
+from speedtune.loading.seeding import Place, as_in_a_worker, later
 from speedtune.loading.state_watch import BRIEF, THOROUGH, StateWatch, data_of
 from speedtune.notices import ROUNDING_DIFFERS
 from speedtune.script import worker_safety
@@ -41,6 +43,10 @@ class Epoch:
     def __next__(self) -> Any:
         raise NotImplementedError
 
+    def attribute(self, name: str) -> Any:
+        """What a script gets when it looks at its iterator."""
+        return getattr(self.stock, name)
+
     def restart(self, loader: Loader, iterate: Iterate) -> None:
         """Begins an epoch. A loader with persistent workers uses one object for all of them."""
         raise NotImplementedError
@@ -63,7 +69,10 @@ class InPlaceEpoch(Epoch):
     """For a script without workers. Whatever they can't be trusted with is loaded in place."""
 
     def restart(self, loader: Loader, iterate: Iterate) -> None:
-        self.stock = self._local = iterate(loader)
+        self.stock = iterate(loader)
+        self._fetch = self._own_fetch = dataloader.fetch_of(self.stock)
+        self._place = self._monitor.first_place(loader, dataloader.seed_of(self.stock))
+        self._transforms = TransformGenerators(data_of(loader) if self._place else {})
         self._prefetcher: Prefetcher | None = None
         self._watch: StateWatch | None = None
         self._rows: SampleRows | None = None
@@ -73,37 +82,45 @@ class InPlaceEpoch(Epoch):
         monitor = self._monitor
         if monitor.settings is not self.settings:
             self._switch()
-        if self.settings is monitor.own:
+        if self.settings is monitor.own and not self._place:
+            monitor.has_loaded = True
             return next(self.stock)
-        indices = dataloader.indices_of(self.stock)
         try:
-            index = next(indices)
+            return dataloader.next_through(self.stock, self._batch, not self.settings.num_workers)
         except StopIteration:
             self._stop_workers()
             raise
+        finally:
+            self._place = later(self._place)
+
+    def _batch(self, index: Any) -> Any:
         if self.settings.num_workers:
             try:
-                for batch in self._from_workers(index, indices):
+                for batch in self._from_workers(index, dataloader.indices_of(self.stock)):
                     return batch
             except Exception as error:
                 failure = f"{type(error).__name__}: {last_line(error)}"
                 self._stop_workers()
                 batch = self._load(index)  # If the data is at fault, this raises as it would have.
-                monitor.keep(f"a worker failed where the script does not ({failure})", warn=True)
+                reason = f"a worker failed where the script does not ({failure})"
+                self._monitor.keep(reason, warn=True)
                 return batch
         return self._load(index)
 
     def _switch(self) -> None:
         self._stop_workers()
-        self.settings, self._local = self._monitor.settings, self.stock
-        if self.settings.batch_indexing:
+        self.settings, self._fetch = self._monitor.settings, self._own_fetch
+        if self.settings is not self._monitor.own and not self.settings.num_workers:
             idle = {"generator": torch.Generator(), order_name(self._loader): ()}
             tuned = self._monitor.tuned(self._loader)
-            self._local = dataloader.start_epoch(dataloader.without_workers(tuned, **idle))
+            local = dataloader.start_epoch(dataloader.without_workers(tuned, **idle))
+            self._fetch = dataloader.fetch_of(local)
 
     def _load(self, index: Any) -> Any:
-        with self._monitor.handles.noting(self._loader.dataset):
-            return dataloader.load_batch(self._local, index)
+        self._monitor.has_loaded = True
+        seeded = as_in_a_worker(self._place, self._transforms) if self._place else nullcontext()
+        with self._monitor.handles.noting(self._loader.dataset), seeded:
+            return self._fetch(index)
 
     def _stop_workers(self) -> None:
         prefetcher, self._prefetcher, self._watch = self._prefetcher, None, None
@@ -146,6 +163,8 @@ class InPlaceEpoch(Epoch):
             return [self._write_here(index, wrote, report.is_first)]
         self._misses.run += 1
         batch = monitor.received(batch, report)
+        if report.filled and not monitor.has_loaded:  # The script may look at what that set.
+            self._load_watched(index)
         if not (monitor.rounding_is_checked or report.drew):
             monitor.rounding_is_checked = True
             if worker_safety.rounds_differently(batch, lambda: self._load_watched(index)[0]):
@@ -159,6 +178,7 @@ class InPlaceEpoch(Epoch):
         with monitor.handles.hidden():
             seed, tuned = dataloader.seed_of(self.stock), monitor.tuned(self._loader)
             self._prefetcher = Prefetcher(tuned, seed, monitor.new_salt(), self._rows)
+        self._prefetcher.place = self._place
         self._prefetcher.confirm([index])
         self._prefetcher.predict(indices)
         return self._prefetcher
@@ -189,12 +209,14 @@ class ReadAheadEpoch(Epoch):
         self._watch: StateWatch | None = None
         self._known = collections.deque[Any]()  # Taken from the real sampler, and not yet given.
         self._persists, self.stock = loader.persistent_workers, None
+        self._place: Place | None = None
 
     def restart(self, loader: Loader, iterate: Iterate) -> None:
         monitor, resumes = self._monitor, self._persists and self.stock is not None
         self._known.clear()
         self._misses, self._draining = _Misses(), False
-        if not self._prefetcher and (resumes or monitor.settings == monitor.own):
+        is_own = monitor.settings == monitor.own and not monitor.seeds
+        if not self._prefetcher and (resumes or is_own):
             self.stock = iterate(loader)
             self._watch = self._watch if resumes else StateWatch(data_of(loader), BRIEF)
             return
@@ -202,7 +224,9 @@ class ReadAheadEpoch(Epoch):
             dataloader.end_persistent_workers(loader)
         else:  # This draws the seed, and calls iter() on the sampler for the first time of two.
             self.stock = iterate(dataloader.without_workers(loader, pin_memory=False))
-            self._watch = StateWatch(data_of(loader), BRIEF) if self._persists else None
+            may_switch = self._persists or not monitor.decided
+            self._watch = StateWatch(data_of(loader), BRIEF) if may_switch else None
+        self._place = monitor.first_place(loader, dataloader.seed_of(self.stock))
         self._indices = iter(getattr(loader, order_name(loader)))
         for _ in range(monitor.own.queue_depth):
             self._read_ahead()
@@ -228,6 +252,7 @@ class ReadAheadEpoch(Epoch):
     def _predict(self) -> None:
         assert self._prefetcher
         self._prefetcher.forget()
+        self._prefetcher.place = self._place
         self._prefetcher.confirm(self._known)
         self._prefetcher.predict(self._indices)
 
@@ -236,7 +261,7 @@ class ReadAheadEpoch(Epoch):
             self._known.append(next(self._indices))
 
     def __next__(self) -> Any:
-        if self.settings != self._monitor.settings and not self._prefetcher:
+        if self.settings != self._monitor.settings:
             self._take_over()
         if self._draining:  # The script's own workers still give what they had been asked for.
             with suppress(StopIteration):
@@ -250,9 +275,11 @@ class ReadAheadEpoch(Epoch):
         return self._given(self._from_workers)
 
     def _take_over(self) -> None:
-        if self._is_as_it_was():
-            self._indices, self._draining = dataloader.indices_of(self.stock), True
-            dataloader.replace_indices(self.stock, iter(()))
+        is_handed_back = self._prefetcher and self._monitor.settings == self._monitor.own
+        if not is_handed_back and self._is_as_it_was():
+            if not self._prefetcher:
+                self._indices, self._draining = dataloader.indices_of(self.stock), True
+                dataloader.replace_indices(self.stock, iter(()))
             self._start_workers()
             self._predict()
 
@@ -283,5 +310,6 @@ class ReadAheadEpoch(Epoch):
             else:
                 prefetcher.predict(self._indices)
         self._known.popleft()
+        self._place = later(self._place)
         self._misses.run += 1
         return monitor.received(*prefetcher.take())

@@ -1,43 +1,60 @@
-"""Hooks into DataLoader. This runs while a script imports torch, so it imports little itself."""
+"""Hooks into DataLoader. This runs before a script imports torch, so it imports little itself."""
 
 import functools
 from typing import Any
 
-from speedtune.script.call_sites import MADE_AT, callers
+import wrapt
+
+from speedtune.script.call_sites import note_origin
+
+TORCHDATA = "torchdata.stateful_dataloader"
 
 
 class Hooks:
     """While installed, each loader notes where it was made, and a registry sees each epoch."""
 
     def __init__(self, **options: Any) -> None:
-        from torch.utils.data import DataLoader
-
-        self._class: Any = DataLoader
-        self._options, self._stock = options, (DataLoader.__init__, DataLoader.__iter__)
+        self._options = options
+        self._replaced: list[tuple[type, str, Any]] = []
 
     @functools.cached_property
     def registry(self) -> Any:
         """Imported on first use, since it needs all of torch."""
         from speedtune.script.registry import LoaderRegistry
 
-        return LoaderRegistry(self._stock[1], **self._options)
+        return LoaderRegistry(**self._options)
 
     def install(self) -> None:
-        init, iterate = self._stock
-        if hasattr(iterate, "watched"):  # As by a callback under `speedtune run`.
-            return
+        from torch.utils.data import DataLoader
+
+        if not hasattr(DataLoader.__iter__, "watched"):  # As by a callback under `speedtune run`.
+            self._hook(DataLoader, "__iter__")
+            wrapt.register_post_import_hook(self.hook_torchdata, TORCHDATA)
+
+    def hook_torchdata(self, module: Any) -> None:
+        """Its loader calls neither of DataLoader's methods. It may be only half imported yet."""
+        if len(self._replaced) == 2 and hasattr(module, "StatefulDataLoader"):
+            from speedtune._compat import torchdata
+
+            self._hook(torchdata.stateful_class(), torchdata.START)
+
+    def _hook(self, kind: Any, start: str) -> None:
+        init, iterate = kind.__init__, getattr(kind, start)
 
         @functools.wraps(init)
         def noting_init(loader: Any, *args: Any, **kwargs: Any) -> None:
             init(loader, *args, **kwargs)
-            vars(loader)[MADE_AT] = callers()
+            note_origin(loader)
 
         @functools.wraps(iterate)
         def watching_iter(loader: Any) -> Any:
-            return self.registry.iterate(loader)
+            return self.registry.iterate(loader, iterate)
 
         vars(watching_iter)["watched"] = True
-        self._class.__init__, self._class.__iter__ = noting_init, watching_iter
+        self._replaced += [(kind, "__init__", init), (kind, start, iterate)]
+        kind.__init__ = noting_init
+        setattr(kind, start, watching_iter)
 
     def uninstall(self) -> None:
-        self._class.__init__, self._class.__iter__ = self._stock
+        while self._replaced:
+            setattr(*self._replaced.pop())

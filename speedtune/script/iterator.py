@@ -8,7 +8,7 @@ from speedtune._compat.dataloader import Loader
 from speedtune._compat.torch_state import graphs_compiled
 from speedtune.loading.build import order_name
 from speedtune.script.epochs import Epoch, Iterate
-from speedtune.script.monitor import LoaderMonitor
+from speedtune.script.reviewer import Reviewer
 from speedtune.script.worker_safety import SeenWrites
 
 _SLOW_SECONDS = 0.005  # Looking for writes around a batch this slow costs next to nothing.
@@ -39,25 +39,24 @@ class MonitoredIterator:
         self,
         loader: Loader,
         epoch: Epoch,
-        monitor: LoaderMonitor,
+        reviewer: Reviewer,
         iterate: Iterate,
         stopwatch: Stopwatch,
     ) -> None:
-        self._loader, self._epoch, self._monitor, self._stopwatch = (
-            loader,
-            epoch,
-            monitor,
-            stopwatch,
-        )
+        self._loader, self._epoch, self._stopwatch = loader, epoch, stopwatch
+        self._reviewer, self._monitor = reviewer, (monitor := reviewer.monitor)
         self._left: tuple[float, float] | None = None
         self._given, self._waited, self._compiled = 0, 0.0, graphs_compiled()
         monitor.cut_short_at, monitor.given = monitor.given, None
         monitor.check_gain()
-        self._writes = SeenWrites(loader, needed=not (monitor.decided or monitor.own.num_workers))
+        stopwatch.time(reviewer.begin_epoch, loader)
+        has_workers = monitor.own.num_workers or monitor.settings.num_workers
+        self._writes = SeenWrites(loader, needed=not (monitor.decided or has_workers))
         _, self._start_seconds = stopwatch.time(epoch.restart, loader, iterate)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(getattr(vars(self).get("_epoch"), "stock", None), name)
+        epoch: Any = vars(self).get("_epoch")
+        return epoch.attribute(name) if hasattr(epoch, "stock") else getattr(None, name)
 
     def __len__(self) -> int:
         return len(getattr(self._loader, order_name(self._loader)))
@@ -80,11 +79,14 @@ class MonitoredIterator:
         except StopIteration:
             monitor.end_epoch(epoch.settings)
             raise
-        monitor.timings(epoch.settings).fetched(self._waited + self._start_seconds)
+        monitor.fetched(epoch.settings, self._waited + self._start_seconds)
         self._given, self._start_seconds = self._given + 1, 0.0
         monitor.given = self._given
+        if self._writes.is_stream:
+            monitor.stream_writes = monitor.stream_writes or self._writes.obstacle()
         if monitor.is_due:
-            stopwatch.time(monitor.review, self._loader, self._given, self._writes.obstacle())
+            writes = self._writes.obstacle()
+            stopwatch.time(self._reviewer.review, self._loader, self._given, writes)
         self._left = stopwatch.outside()
         return batch
 

@@ -51,8 +51,9 @@ class LazyHandles:
                         self._opened.append((weakref.ref(each), list(new), values))
 
     @contextmanager
-    def hidden(self) -> Iterator[None]:
-        alive = [(ref(), names, old) for ref, names, old in self._opened if ref() is not None]
+    def hidden(self, needed: bool = True) -> Iterator[None]:
+        opened = self._opened if needed else []
+        alive = [(ref(), names, old) for ref, names, old in opened if ref() is not None]
         kept = [(dataset, names, dict(vars(dataset))) for dataset, names, _ in alive]
         for each in alive:
             _put(*each)

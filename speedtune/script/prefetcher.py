@@ -13,10 +13,11 @@ import torch
 from speedtune._compat import dataloader, workers
 from speedtune._compat.dataloader import Loader
 from speedtune.loading.build import order_name
+from speedtune.loading.seeding import Place, later
 from speedtune.measure.isolation.reader_process import dumps
 from speedtune.script.sample_rows import SampleRows
 from speedtune.script.sampler_copy import SamplerCopy, is_same_index
-from speedtune.script.worker_side import Report, reporting
+from speedtune.script.worker_side import Report, Task, reporting
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Prefetcher:
         self._coming = collections.deque[_Batch]()  # In the order in which they should be due.
         self._asked = collections.deque[_Batch]()  # What the workers have, unwanted ones too.
         self._confirmed = 0
+        self.place: Place | None = None  # For `reproducible`: that of the next batch to be taken.
         self._guesses: Iterator[Any] | None = None
         self._copies = ExitStack()
         multiprocessing.util.Finalize(self, self._copies.close, exitpriority=1)
@@ -90,7 +92,8 @@ class Prefetcher:
         at = sum(batch.wanted for batch in self._asked)
         while len(self._asked) < self._depth and (at < len(self._coming) or self._guess()):
             self._asked.append(self._coming[at])
-            dataloader.ask_for_batch(self._epoch, self._coming[at].index)
+            task = Task(self._coming[at].index, later(self.place, at))
+            dataloader.ask_for_batch(self._epoch, task)
             at += 1
 
     def take(self) -> tuple[Any, Report]:
@@ -103,7 +106,7 @@ class Prefetcher:
             self._ask()
         self._asked.popleft()
         self._coming.popleft()
-        self._confirmed -= 1
+        self._confirmed, self.place = self._confirmed - 1, later(self.place)
         batch, report = next(self._epoch)
         self._ask()
         return batch, report

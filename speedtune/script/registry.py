@@ -3,7 +3,6 @@
 import multiprocessing
 import multiprocessing.util
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,15 +12,21 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from speedtune._compat.dataloader import Loader
-from speedtune.common.identity import hashed, signature
+from speedtune._compat import torchdata
+from speedtune._compat.dataloader import Loader, has_own_iterator, without_workers
+from speedtune.common.identity import hashed, outline, signature
 from speedtune.loading.build import is_stream, settings_of
 from speedtune.measure.isolation.processes import CHILD_NAME
 from speedtune.script.call_sites import MADE_AT, callers
-from speedtune.script.decision import Options
-from speedtune.script.epochs import Epoch, InPlaceEpoch, ReadAheadEpoch
+from speedtune.script.closing_line import describe
+from speedtune.script.decision import runs_its_own_workers
+from speedtune.script.epochs import Epoch, InPlaceEpoch, Iterate, ReadAheadEpoch
 from speedtune.script.iterator import MonitoredIterator, Stopwatch
 from speedtune.script.monitor import LoaderMonitor
+from speedtune.script.options import Options
+from speedtune.script.pick_log import Shared
+from speedtune.script.reviewer import Reviewer
+from speedtune.script.stateful_epoch import StatefulEpoch
 from speedtune.script.stream_epoch import StreamEpoch
 
 _PERSISTENT = "_speedtune_epoch"
@@ -45,54 +50,105 @@ def _is_training_thread() -> bool:
     return not is_loading and threading.current_thread() is threading.main_thread()
 
 
+@dataclass
+class _Known:
+    reviewer: Reviewer
+    call: str  # Its lines and its own settings.
+    dataset: Callable[[], Any]  # The latest. It gives None once that is gone.
+    outline: str
+    signature: str
+
+    def goes_on_as(self, dataset: Any) -> bool:
+        """A loader that is made anew for each epoch counts as one, also on a dataset that is."""
+        if (latest := self.dataset()) is dataset:
+            return True
+        is_next = latest is None and self.outline == hashed(outline(dataset))
+        return is_next or self.signature == hashed(signature(dataset))
+
+
+def _reference(dataset: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(dataset)
+    except TypeError:  # A list, which may well be alive.
+        return tuple
+
+
+def _kind_of_epoch(loader: Loader) -> type[Epoch]:
+    if runs_its_own_workers(loader):
+        return StatefulEpoch
+    if is_stream(loader):
+        return StreamEpoch
+    return ReadAheadEpoch if loader.num_workers else InPlaceEpoch
+
+
 class LoaderRegistry:
-    def __init__(self, stock: Callable[..., Any], at_exit: bool = False, **options: Any) -> None:
-        self._stock, self._at_exit = stock, at_exit
-        self._options = Options(**options)
-        self._stopwatch = Stopwatch(self._options.environment.clock)
-        self._by_kind: dict[str, LoaderMonitor] = {}
-        self._by_loader = weakref.WeakKeyDictionary[Loader, LoaderMonitor]()
-        self._said: set[str] = set()
+    def __init__(self, at_exit: bool = False, **options: Any) -> None:
+        self._shared, self._at_exit = Shared(Options(**options)), at_exit
+        self._stopwatch = Stopwatch(self._shared.options.environment.clock)
+        self._known: list[_Known] = []
+        self._by_loader = weakref.WeakKeyDictionary[Loader, Reviewer]()
         self._reports_in: int | None = None
 
-    def iterate(self, loader: Loader) -> Any:
-        monitor = None
+    def iterate(self, loader: Loader, stock: Iterate) -> Any:
+        reviewer = None
         with suppress(Exception):  # A loader that can't be looked at is left alone.
-            monitor = self._find(loader)
-        if monitor is None:
-            return self._stock(loader)
-        kept = vars(loader).get(_PERSISTENT)
+            reviewer = self._find(loader)
+        if reviewer is None:
+            return stock(loader)
+        monitor, loader = reviewer.monitor, self._as_asked(loader)
+        is_stateful, kept = torchdata.is_stateful(loader), vars(loader).get(_PERSISTENT)
         epoch = kept.epoch if kept and kept.owner() is loader else None
-        if monitor.is_done and not (epoch and epoch.took_over):
-            return self._stock(loader)
+        # Its checkpoint may be from an epoch with other workers.
+        resumes = is_stateful and is_stream(loader) and torchdata.state_to_resume(loader)
+        is_foreign = is_stateful and has_own_iterator(loader, torchdata.stateful_class())
+        if is_foreign or (monitor.is_done and not (resumes or (epoch and epoch.took_over))):
+            return stock(loader)
+        if is_stateful:
+            loader = torchdata.for_one_epoch(loader)
         if epoch is None:
-            indexed = ReadAheadEpoch if monitor.own.num_workers else InPlaceEpoch
-            epoch = (StreamEpoch if is_stream(loader) else indexed)(loader, monitor)
-            if monitor.own.persistent_workers:
+            epoch = _kind_of_epoch(loader)(loader, monitor)
+            if monitor.own.persistent_workers and not is_stateful:  # That keeps its own epoch.
                 vars(loader)[_PERSISTENT] = _Persistent(weakref.ref(loader), epoch)
-        return MonitoredIterator(loader, epoch, monitor, self._stock, self._stopwatch)
+        return MonitoredIterator(loader, epoch, reviewer, stock, self._stopwatch)
 
-    def _find(self, loader: Loader) -> LoaderMonitor | None:
+    def _as_asked(self, loader: Loader) -> Loader:
+        """With `--num-workers 0`, it runs as if the script had said so."""
+        options = self._shared.options
+        is_asked = options.choices.get("num_workers") == 0 and not options.watch
+        if is_asked and loader.num_workers and not has_own_iterator(loader):
+            return without_workers(loader, prefetch_factor=None)
+        return loader
+
+    def _find(self, loader: Loader) -> Reviewer | None:
         is_ours = "check_worker_number_rationality" in vars(loader)  # A trial's, or tuned already.
         if is_ours or self._stopwatch.running or not _is_training_thread():
             return None
-        if loader not in self._by_loader:
-            # A loader that is made anew for each epoch counts as one.
-            places = vars(loader).get(MADE_AT) or callers()
-            kind = hashed([places, settings_of(loader), signature(loader.dataset)])
-            if kind not in self._by_kind:
-                before = sum(each.callers[0] == places[0] for each in self._by_kind.values())
-                self._by_kind[kind] = LoaderMonitor(
-                    loader, places, before, kind, self._options, self._said
-                )
-            self._by_loader[loader] = self._by_kind[kind]
         if self._at_exit and self._reports_in != os.getpid():
             # Unlike atexit, this also runs in a rank that multiprocessing started.
             self._reports_in = os.getpid()
             multiprocessing.util.Finalize(None, self.report, exitpriority=0)
+        if loader not in self._by_loader:
+            places = vars(loader).get(MADE_AT) or callers()
+            self._by_loader[loader] = self._reviewer(self._as_asked(loader), places)
         return self._by_loader[loader]
 
+    def _reviewer(self, loader: Loader, places: tuple[str, ...]) -> Reviewer:
+        call, dataset = hashed([places, settings_of(loader)]), loader.dataset
+        for known in reversed(self._known):
+            if known.call == call and known.goes_on_as(dataset):
+                known.dataset = _reference(dataset)
+                return known.reviewer
+        before = sum(each.reviewer.monitor.log.place == places[0] for each in self._known)
+        monitor, _ = self._stopwatch.time(LoaderMonitor, loader, places, self._shared)
+        reviewer, looks = (
+            Reviewer(monitor, before),
+            map(hashed, (outline(dataset), signature(dataset))),
+        )
+        self._known.append(_Known(reviewer, call, _reference(dataset), *looks))
+        self._stopwatch.time(reviewer.start, loader)
+        return reviewer
+
     def report(self) -> None:
-        lines = (each.describe() for each in self._by_kind.values() if not each.rank)
-        for line in dict.fromkeys(lines) if self._options.verbose else ():
-            print(line, file=sys.stderr)
+        monitors = (each.reviewer.monitor for each in self._known)
+        for line in dict.fromkeys(describe(each) for each in monitors if not each.rank):
+            self._shared.announcer.say(line)

@@ -32,6 +32,7 @@ class Window:
 class BatchTimings:
     def __init__(self) -> None:
         self.batches, self.waited_seconds, self.seconds = 0, 0.0, 0.0
+        self._queued_seconds = 0.0
         self._waits, self._starts = deque[float](maxlen=_KEPT), deque[float](maxlen=_KEPT)
         self._steps = deque[tuple[float, float] | None](maxlen=_KEPT)
         self._device_steps = list[float]()  # Each from one wait for the device.
@@ -66,6 +67,12 @@ class BatchTimings:
             )
         self._starts.clear()
         self.seconds += queued
+        self._queued_seconds += queued
+
+    def usual_seconds(self) -> float:
+        """`seconds`, as if no step had held an evaluation or a checkpoint."""
+        steps = sorted(step[0] for step in self._steps if step) or [0.0]
+        return self.waited_seconds + self._queued_seconds + self.batches * steps[len(steps) // 4]
 
     def _host_step(self, batches: int) -> ObservedStep:
         steps = list(filter(None, itertools.islice(reversed(self._steps), batches)))

@@ -11,13 +11,18 @@ from typing import Any
 
 import torch
 
+from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import leaves
+from speedtune.loading import build
 from speedtune.loading.build import is_stream
+from speedtune.loading.reachable import Found, Reachable
 from speedtune.loading.state_watch import BRIEF, StateWatch, data_of
 from speedtune.measure.isolation.processes import start_method
-from speedtune.measure.survey.checkpoints import checkpointed_part
+from speedtune.measure.survey.checkpoints import has_state
+from speedtune.script import state_use
 from speedtune.script.sampler_copy import shared_with_copies
+from speedtune.settings import Settings
 
 UNPREDICTABLE = (
     "its sampler depends on what the script does between batches, so no batch can be loaded "
@@ -76,6 +81,8 @@ class SeenWrites:
         # A stream's state moves as soon as it starts. A first batch only fills lazy attributes.
         self._watch = StateWatch(self._data, BRIEF) if needed and self.is_stream else None
         self._batches = 0
+        # A StatefulDataLoader collects a stream's position from its workers.
+        self._has_position = torchdata.is_stateful(loader) and has_state(loader.dataset)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -93,7 +100,7 @@ class SeenWrites:
         finally:
             self._batches += 1
             for write in watch.writes() if watch else ():
-                if write.users and not write.fills and not write.late:
+                if write.users and not (write.fills or write.late or self._has_position):
                     self._reason = self._reason or loading_writes(write.path)
 
     def obstacle(self) -> str | None:
@@ -106,15 +113,30 @@ def obstacle(loader: Loader) -> str | None:
     """Why no batch of this loader may be loaded in other workers than its own."""
     if would_run_again(loader):
         return "workers would run the script again; put it under `if __name__ == '__main__':`"
+    is_stateful = torchdata.is_stateful(loader)
     if not is_stream(loader):
+        if is_stateful and hasattr(loader.dataset, "state_dict"):
+            return "its checkpoints hold the dataset's state_dict() from each of its own workers"
         path = shared_with_copies(loader)
         return path and f"{path} is shared between processes, so the sampler can't be predicted"
-    if not loader.num_workers and (path := checkpointed_part({"dataset": loader.dataset})):
-        return (
-            f"{path}.state_dict() would not follow workers. If the script never saves it, pass "
-            "num_workers=1 to have the loader tuned"
-        )
+    if (part := unfollowed_state(loader)) and (place := state_use.in_source()):
+        return state_is_used(part.path, f"{place} may use it")
     return None
+
+
+def unfollowed_state(loader: Loader) -> Found | None:
+    """The part of a stream whose `state_dict` would stand still once it had workers."""
+    if loader.num_workers or not is_stream(loader) or torchdata.is_stateful(loader):
+        return None
+    parts = Reachable({"dataset": loader.dataset}).objects
+    return next((each for each in parts if has_state(each.thing)), None)
+
+
+def state_is_used(path: str, evidence: str) -> str:
+    return (
+        f"{path}.state_dict() would not follow workers, and {evidence}. To use workers, load it "
+        "with torchdata's StatefulDataLoader, and save that loader's state_dict()"
+    )
 
 
 def would_run_again(loader: Loader) -> bool:
@@ -134,3 +156,9 @@ def would_run_again(loader: Loader) -> bool:
             )
         frame = frame.f_back
     return False
+
+
+def why_not_reproducible(loader: Loader, settings: Settings) -> str | None:
+    """Batches come in order, unless they come from torchdata's own workers."""
+    in_order = settings.in_order or not torchdata.is_stateful(loader)
+    return build.why_not_reproducible(loader, settings.but(in_order=in_order))

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from speedtune._compat.dataloader import Fetch, Loader, without_subclass, wrap_next_fetcher
 from speedtune.common.identity import hashed
 from speedtune.errors import last_line
+from speedtune.loading.fetching import innermost
+from speedtune.loading.generators import TransformGenerators
 from speedtune.loading.reuse.packing import Guarded
+from speedtune.loading.seeding import Place, seed_batch
 from speedtune.loading.state_watch import BRIEF, StateWatch
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import global_random_states, seed_globals
@@ -21,10 +24,19 @@ from speedtune.script.sample_rows import SampleRows
 
 
 @dataclass
+class Task:
+    """What a worker is asked for, unless it reads a stream."""
+
+    index: Any
+    place: Place | None
+
+
+@dataclass
 class Report:
     is_first: bool = False  # A worker's first batch may write only to set that worker up.
     drew: bool = False  # Whether this worker has drawn random numbers.
     wrote: tuple[str, ...] = ()  # State that loading this batch changed, in the worker's copy.
+    filled: bool = False  # Whether it also gave a value to an attribute that had none.
     rows: dict[str, int] = field(default_factory=dict)  # From SampleRows, before it was loaded.
     rest: bytes | None = None  # In place of a batch: a stream's last samples, too few for one.
     unsendable: str | None = None  # In place of a batch: why it can't be pickled.
@@ -62,25 +74,29 @@ class _Worker:
 
     def start(self, worker: int) -> None:
         info: Any = get_worker_info()
+        data = {"dataset": innermost(info.dataset), "collate_fn": self.collate_fn}
         if self.salt is not None:
             descriptors.detach(descriptors.inherited(()))  # Files that were opened after tuning.
-            seed_globals(int(hashed([info.seed, self.salt])[:8], 16))
+            seed_globals(seed := int(hashed([info.seed, self.salt])[:8], 16))
+            TransformGenerators(data).seed(seed)
         if self.worker_init_fn:
             self.worker_init_fn(worker)
-        if self.rows:
-            self._note_rows(self.rows)
+        if not isinstance(info.dataset, IterableDataset):
+            self._take_tasks(TransformGenerators(data))
         if self.salt is not None:
-            data = {"dataset": info.dataset, "collate_fn": self.collate_fn}
             self._watch = StateWatch(data, BRIEF)
         self._states = global_random_states()
 
-    def _note_rows(self, rows: SampleRows) -> None:
+    def _take_tasks(self, transforms: TransformGenerators) -> None:
         def wrap(dataset: Any, source: Any, fetch: Fetch) -> tuple[Any, Fetch]:
-            def noting(index: Any) -> Any:
-                self._next.rows = rows.digests(index)
-                return fetch(index)
+            def load(task: Task) -> Any:
+                if self.rows:
+                    self._next.rows = self.rows.digests(task.index)
+                if task.place:
+                    seed_batch(task.place, transforms)
+                return fetch(task.index)
 
-            return source, noting
+            return source, load
 
         wrap_next_fetcher(wrap)
 
@@ -94,6 +110,7 @@ class _Worker:
         report.drew = report.drew or global_random_states() != self._states
         writes = self._watch.writes() if self._watch else []
         report.wrote = tuple(each.path for each in writes if each.users and not each.fills)
+        report.filled = any(each.users and each.fills for each in writes)
         self._next = Report(drew=report.drew)
         return _Message(batch, report)
 

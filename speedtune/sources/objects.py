@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from speedtune.common.parsers import suggestion
 from speedtune.errors import SpeedtuneError, UsageError, WorkloadError, user_traceback
 from speedtune.loading import functions
+from speedtune.loading.wrappers import is_wrapper
 
 
 @contextmanager
@@ -74,7 +75,8 @@ def find(reference: str) -> Any:
 def _is_data(thing: Any) -> bool:
     if isinstance(thing, type | str):
         return False
-    return isinstance(thing, DataLoader | IterableDataset) or hasattr(thing, "__getitem__")
+    is_iterable = isinstance(thing, DataLoader | IterableDataset) or is_wrapper(thing)
+    return is_iterable or hasattr(thing, "__getitem__")
 
 
 def find_data(reference: str) -> Any:

@@ -11,18 +11,6 @@ from speedtune.errors import UsageError
 from speedtune.settings import SEARCHABLE
 
 
-def _searchable(name: str, value: Any) -> Any:
-    """`32, 64` is a list, as [32, 64] is."""
-    if isinstance(value, str):
-        if value.strip().lower() == "auto":
-            return "auto"
-        if re.fullmatch(r"\d{1,3},0\d\d", value.strip()):
-            raise UsageError(f"{name} {value!r} could be one number or two. Drop the comma or 0.")
-        value = re.split(r"[,;\s]+", value.strip(" [],"))
-    parsed = [SEARCHABLE[name](name, v) for v in (value if isinstance(value, list) else [value])]
-    return parsed[0] if len(parsed) == 1 else parsed
-
-
 def _step(name: str, value: Any) -> Any:
     return (
         value.strip() if isinstance(value, str) and ":" in value else parsers.seconds(name, value)
@@ -32,8 +20,8 @@ def _step(name: str, value: Any) -> Any:
 _PATHS = ("target", "step", "restore", "collate_fn", "lengths", "storage", "output")
 OPTIONS: dict[str, parsers.Parser] = {
     **dict.fromkeys((*_PATHS, "model", "device", "tokenizer", "text_column"), parsers.text),
-    **dict.fromkeys(SEARCHABLE, _searchable),
-    **dict.fromkeys(("shuffle", "drop_last", "cache"), parsers.boolean),
+    **{name: parsers.searchable(parse) for name, parse in SEARCHABLE.items()},
+    **dict.fromkeys(("shuffle", "drop_last", "cache", "reproducible"), parsers.boolean),
     **dict.fromkeys(("image_size", "max_length", "epochs"), parsers.whole(1)),
     "step": _step,
     "budget": lambda name, value: parsers.budget(value),
@@ -51,6 +39,8 @@ def _read_study(path: Path) -> dict[str, Any]:
     try:
         if "loader" in document:
             raise UsageError("This is a tuned config, not a study. Use it with speedtune.load().")
+        if "loaders" in document:
+            raise UsageError("These are a script's picks. Use them with speedtune run --config.")
         parsers.check_version(document.pop("version", 1), 1)
         parsers.check_names(document, OPTIONS, "key")
         found = {k: OPTIONS[k](k, value) for k, value in document.items() if value is not None}

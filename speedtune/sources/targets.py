@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from speedtune.errors import UsageError
 from speedtune.loading.functions import is_function
 from speedtune.loading.padding import PadCollate
+from speedtune.loading.wrappers import is_wrapper
 from speedtune.machine.device import find_device
 from speedtune.sources import models, objects, text_files
 from speedtune.sources.texts import Texts
@@ -92,7 +93,7 @@ def open_job(options: dict[str, Any]) -> Iterator[Job]:
         for name in _ONLY_FOR.keys() & options.keys():
             raise UsageError(f"--{name.replace('_', '-')} is only for {_ONLY_FOR[name]}.")
         # A bare dataset is taken to be for training.
-        if not isinstance(data, DataLoader) and not is_function(data):
+        if not (isinstance(data, DataLoader) or is_function(data) or is_wrapper(data)):
             options.setdefault("batch_size", "auto")
             if not isinstance(data, IterableDataset) and options.get("shuffle") is not False:
                 options.setdefault("sampling", "auto")

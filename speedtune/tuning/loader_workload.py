@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.identity import signature
@@ -22,6 +22,7 @@ from speedtune.loading.lengths import find_lengths, token_budget
 from speedtune.loading.reuse import buffers
 from speedtune.loading.reuse.context import own_context
 from speedtune.loading.samplers import Indices
+from speedtune.loading.wrappers import rewrapped
 from speedtune.machine.limits import Limits
 from speedtune.measure.bench.cache_bench import CacheBench, cache_use
 from speedtune.measure.bench.loader_bench import LoaderBench
@@ -29,7 +30,6 @@ from speedtune.measure.step.loader_writes import LoaderWrites
 from speedtune.measure.step.runner import ObservedStep, StepRunner
 from speedtune.measure.survey.epoch_effects import differing, random_states
 from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
-from speedtune.measure.survey.survey import Survey, Use
 from speedtune.notices import Notice, redacted, warning
 from speedtune.records.budget import Share
 from speedtune.records.measurements import Bench, TrialFailed
@@ -39,36 +39,36 @@ from speedtune.search.model.resources import MEMORY, Need
 from speedtune.search.space import Space
 from speedtune.settings import BY_LENGTH, TABLE, Settings
 from speedtune.tuning import notes
+from speedtune.tuning.precheck import survey_of
 from speedtune.tuning.request import Request
 from speedtune.tuning.space_builder import SpaceBuilder, narrowed
-
-
-def _had_workers(request: Request) -> bool:
-    return isinstance(request.source, DataLoader) and request.source.num_workers > 0
 
 
 def _loader(
     request: Request, settings: Settings, lengths: Indices | None, needs_workers: bool
 ) -> Loader:
     base, untouched = request.base, request.base is request.source
-    if untouched and (settings == request.own or build.why_fixed(base)):
+    is_own = settings == request.own and not request.reproducible
+    if untouched and (is_own or build.why_fixed(base)):
         return base
     if settings.sampling in BY_LENGTH and lengths is None:
         lengths = find_lengths(base, request.lengths, settings.num_workers, request.cache)
         settings = settings.but(token_budget=token_budget(lengths, settings.batch_size or 1))
-    loader = build.configure(base, settings, lengths)
-    if not (needs_workers or _had_workers(request) or request.is_fixed("num_workers")):
+    loader = build.configure(base, settings, lengths, request.reproducible)
+    if not (needs_workers or request.had_workers or request.is_fixed("num_workers")):
         guard_added_workers(loader)
     return loader
+
+
+def _wrapped_loader(request: Request, *arguments: Any) -> Any:
+    return rewrapped(request.wrapper, _loader(request, *arguments))
 
 
 class LoaderWorkload:
     def __init__(self, request: Request, stack: ExitStack) -> None:
         self.request = request
         self._lengths: Indices | None = None
-        in_script = isinstance(request.step, ObservedStep)
-        use = Use(not request.is_fixed("num_workers"), _had_workers(request), in_script)
-        self._survey = Survey(stack, request.base, request.baseline, request.budget, use)
+        self._survey = survey_of(request, stack)
         self._writes: LoaderWrites | None = None
         self._step_write: str | None = None
         self.findings = self._survey.findings
@@ -115,6 +115,10 @@ class LoaderWorkload:
         self.findings.stay(self.request.baseline.num_workers, "step-writes-data", path=path)
         return True
 
+    @property
+    def sample_seconds(self) -> float:
+        return self._survey.seen.typical_seconds
+
     def after_probe(self, space: Space) -> Space:
         """The probe was the first to run the collate function and the step."""
         found, known = self.findings, len(self.findings.warnings)
@@ -152,6 +156,8 @@ class LoaderWorkload:
         use = self._survey.use
         is_asked_for = use.in_script or not use.workers_are_searched
         found = [] if is_asked_for else notes.on_checkpoints(self.request, winner)
+        if use.reproducible and (cause := build.why_not_reproducible(self.request.base, winner)):
+            found.append(warning("not-reproducible", cause=cause))
         index = self._caches.failed_at
         return found if index is None else [*found, warning("sample-cache-off", index=index)]
 
@@ -177,11 +183,12 @@ class LoaderWorkload:
             multiprocessing_context=context.get_start_method() if context else None,
             requires=(*unsavable(base), *["lengths"] * given_lengths),
             machine=machine,
+            reproducible=self.request.reproducible,
         )
 
     def builder(self, settings: Settings) -> Callable[[], Any]:
         needs_workers = bool(self.findings.init_limit)
-        return partial(_loader, self.request, settings, self._lengths, needs_workers)
+        return partial(_wrapped_loader, self.request, settings, self._lengths, needs_workers)
 
     def notes(self, winner: Settings) -> list[str]:
         differences = notes.on_differences(self.request, winner, bool(self._drawn), self.findings)

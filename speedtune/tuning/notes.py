@@ -9,7 +9,7 @@ from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.checkpoints import checkpointed_part, has_state
 from speedtune.measure.survey.survey import Survey
 from speedtune.measure.survey.worker_checks import Findings
-from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS, Notice, warning
+from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS, RESEEDED, Notice, warning
 from speedtune.records.measurements import CacheUse
 from speedtune.report.formatting import duration
 from speedtune.search.history import History
@@ -57,10 +57,12 @@ def on_differences(request: Request, winner: Settings, draws: bool, found: Findi
     old, new = request.baseline, winner
     splits_anew = is_stream(request.base) and max(1, old.num_workers) != max(1, new.num_workers)
     reorders = splits_anew or (found.order_moves and old.queue_depth != new.queue_depth)
-    redraws = draws and old.num_workers != new.num_workers
+    is_seeded = request.reproducible and not is_stream(request.base)
+    redraws = draws and old.num_workers != new.num_workers and not is_seeded
     ends = "Each worker of a stream ends on its own short batch, so an epoch may have more batches."
     more_ends = splits_anew and new.num_workers > max(1, old.num_workers) and new.batch_size != 1
-    return [DRAWS_DIFFER] * redraws + [ORDER_DIFFERS] * reorders + [ends] * more_ends
+    reseeded = [RESEEDED] * (found.reseeded and new.num_workers > 0)
+    return [DRAWS_DIFFER] * redraws + [ORDER_DIFFERS] * reorders + [ends] * more_ends + reseeded
 
 
 def name_of_step(request: Request) -> str:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.common import parsers
 from speedtune.errors import UsageError
-from speedtune.loading import build, functions
+from speedtune.loading import build, functions, wrappers
 from speedtune.loading.lengths import known_lengths
 from speedtune.loading.reuse.sample_cache import uncached
 from speedtune.machine.device import Device, find_device
@@ -23,7 +23,7 @@ from speedtune.settings import GROUPED, SEARCHABLE, TABLE, Settings
 
 AUTO = "auto"
 _OPTIONS = (
-    *("step", "restore", "device", "lengths", "epochs"),
+    *("step", "restore", "device", "lengths", "epochs", "reproducible"),
     *("budget", "cache", "storage", "verbose"),
 )
 _FIRST_BATCH_SIZE = 32  # The baseline when a bare dataset leaves the size to speedtune.
@@ -47,6 +47,9 @@ class Request:
     cache: bool
     storage: str | None
     epochs: int
+    reproducible: bool = False
+    wrapper: Any = None  # What the user passed, if `source` is the loader inside it.
+    is_corrected: bool = False  # Whether `speedtune run` will make up for what workers change.
 
     def values(self, name: str, auto: tuple[Any, ...]) -> tuple[Any, ...]:
         """The values that were given for a setting, or else `auto`."""
@@ -55,6 +58,10 @@ class Request:
 
     def is_fixed(self, name: str) -> bool:
         return self.choices[name] != AUTO and len(self.choices[name]) == 1
+
+    @property
+    def had_workers(self) -> bool:
+        return isinstance(self.source, DataLoader) and self.source.num_workers > 0
 
     @property
     def untuned(self) -> Settings:
@@ -217,7 +224,18 @@ def parse(source: Any, arguments: Mapping[str, Any], environment: Environment) -
     plain = {k: v for k, v in arguments.items() if k in build.PLAIN_ARGUMENTS}
     choices = {k: _choice(k, v) for k, v in given.items() if (k, v is None) != ("sampling", True)}
     _refuse_contradictions(choices, plain, given)
+    wrapper = source if wrappers.is_wrapper(source) else None
+    source = wrappers.inner_loader(source)
+    if callable(step) and not isinstance(wrapper, DataLoader | None):  # accelerate's only moves it.
+        step = wrappers.WrappedStep(step, wrapper)
+    was_seeded = isinstance(source, DataLoader) and build.is_seeded(source)
+    reproducible = parsers.boolean("reproducible", arguments.get("reproducible", was_seeded))
     if functions.is_function(source):
+        if reproducible:
+            raise UsageError(
+                "reproducible can't seed another library's loader. Leave it out, or pass the "
+                "Dataset or DataLoader."
+            )
         base, own = source, _own_of_function(source, choices)
         baseline = _baseline(own, choices)
     else:
@@ -231,4 +249,4 @@ def parse(source: Any, arguments: Mapping[str, Any], environment: Environment) -
     loader = (source, base, own, baseline, choices, plain)
     epochs = parsers.whole(1)("epochs", arguments.get("epochs", 10))
     options = (lengths, environment, budget, cache, storage, epochs)
-    return Request(*loader, step, restore, device, *options)
+    return Request(*loader, step, restore, device, *options, reproducible, wrapper)

@@ -1,6 +1,7 @@
 """A session's outcome as users get it: printed, saved, or shown in a notebook."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
@@ -14,7 +15,7 @@ import torch
 from speedtune.distributed.messaging import own_rank
 from speedtune.errors import SpeedtuneWarning
 from speedtune.loading.config import Config
-from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS
+from speedtune.notices import DISABLED, DRAWS_DIFFER, ORDER_DIFFERS
 from speedtune.records.results import Outcome
 from speedtune.report import page, saved_run
 from speedtune.report.saved_run import SavedRun
@@ -44,24 +45,28 @@ class Result(Outcome):
             "study": self.study and self.study.study_name,
         }
 
-    def _record(self) -> dict[str, Any]:
-        return {**self.to_dict(), "paste": paste_line(self.config)}
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the config, and beside it the record for `speedtune report`. Only rank 0 does."""
         if not own_rank():
             self.config.save(path)
-            saved_run.write(Path(path), self._record())
+            saved_run.write(Path(path), record_of(self))
 
     def _repr_html_(self) -> str:
-        return page.render(cattrs.structure(self._record(), SavedRun), whole=False)
+        return page.render(cattrs.structure(record_of(self), SavedRun), whole=False)
+
+
+def record_of(result: Result) -> dict[str, Any]:
+    """What `speedtune report` shows, as plain data."""
+    return {**result.to_dict(), "paste": paste_line(result.config, result.notes)}
 
 
 def announce(result: Result, verbose: bool, paste: str | None = None) -> None:
     if own_rank():
         return
-    if verbose:
-        print_summary(result, paste or paste_line(result.config))
+    if verbose and DISABLED in result.notes:
+        print(f"speedtune: {DISABLED}", file=sys.stderr)
+    elif verbose:
+        print_summary(result, paste or paste_line(result.config, result.notes))
     else:
         is_seeded = torch.initial_seed() < 2**32  # torch's own seeds have 64 bits.
         differences = [n for n in result.notes if is_seeded and n in (DRAWS_DIFFER, ORDER_DIFFERS)]

@@ -13,7 +13,7 @@ from speedtune.records.measurements import Probe
 from speedtune.records.results import Conclusion
 from speedtune.search.model.resources import Need
 
-_VERSION = 5
+_VERSION = 6
 # With these warnings, a result says more about the moment than about the machine.
 PASSING = frozenset({"cpu-busy", "gpu-busy", "flaky-read", "limited", "sample-cache-off"})
 _WAKE_SECONDS = 5e-4  # How much later a busy host may end each wait.
@@ -29,7 +29,6 @@ class _Cost(NamedTuple):
 @dataclass(frozen=True)
 class _Entry:
     costs: list[_Cost]  # Of loading, and of the step.
-    needs: list[Need]
     conclusion: Conclusion
 
 
@@ -51,6 +50,10 @@ def _agree(saved: list[_Cost], probe: Probe) -> bool:
     return True
 
 
+def fit(needs: list[tuple[str, float]], limits: Limits) -> bool:
+    return all(Need(*each).met(limits) for each in needs)
+
+
 class ResultCache:
     def __init__(self, key: Any, limits: Limits, probe: Probe) -> None:
         # Roughly, since what is free varies. A larger /dev/shm may allow a faster setting.
@@ -61,10 +64,9 @@ class ResultCache:
     def read(self) -> Conclusion | None:
         """The saved result, if the costs are as they were and its winner fits what is free now."""
         entry = read_cached(self._path, _Entry)
-        fits = entry and all(need.met(self._limits) for need in entry.needs)
+        fits = entry and fit(entry.conclusion.needs, self._limits)
         return entry.conclusion if entry and fits and _agree(entry.costs, self._probe) else None
 
-    def write(self, conclusion: Conclusion, needs: list[Need]) -> list[Notice]:
-        met = [need for need in needs if need.met(self._limits)]
-        cause = write_cached(self._path, _Entry(_costs(self._probe), met, conclusion))
+    def write(self, conclusion: Conclusion) -> list[Notice]:
+        cause = write_cached(self._path, _Entry(_costs(self._probe), conclusion))
         return [warning("not-cached", folder=self._path.parent, cause=cause)] if cause else []

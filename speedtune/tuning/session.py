@@ -9,6 +9,7 @@ from typing import Any
 import optuna
 
 from speedtune._compat.contracts import check_contracts
+from speedtune.common.switch import is_disabled
 from speedtune.distributed.bench import DistributedBench, Rank, follow, shared_space
 from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers, own_rank
 from speedtune.distributed.synced_step import SyncedStep
@@ -21,7 +22,7 @@ from speedtune.measure.step.compiling import Compiling
 from speedtune.measure.step.process_state import process_state_kept
 from speedtune.measure.step.runner import ObservedStep, StepRunner
 from speedtune.measure.step.snapshot import Snapshot
-from speedtune.notices import Notice, size, warning
+from speedtune.notices import DISABLED, Notice, size, warning
 from speedtune.records.measurements import Bench, Probe, TrialFailed
 from speedtune.records.results import Conclusion, Outcome
 from speedtune.report.progress import Progress
@@ -60,23 +61,20 @@ class Session:
         self.limits, self.machine = request.environment.limits(), request.environment.fingerprint()
         self._progress, self._stack = Progress(verbose and not own_rank()), ExitStack()
         self._study: optuna.Study | None = None
-        self.lasting = False  # Once it has run: whether its result may be reused.
+        self.conclusion: Conclusion  # Once it has run.
         kind = FunctionWorkload if is_function(request.source) else LoaderWorkload
         self.workload = kind(request, self._stack)
 
     def run(self) -> tuple[Result, list[Notice]]:
         """The result, and its warnings with their codes."""
         try:
-            check_contracts()
-            kept = process_state_kept(self.request.device)
-            with self._progress, sigterm_unwinds(), kept, self._stack:
-                conclusion = self._with_ranks() if has_peers() else self._tune(None)
+            conclusion = self._untuned() if is_disabled() else self._measured()
         except Unmeasurable as reason:
             conclusion = self._unmeasured(reason)
         except Terminated:
             signal.raise_signal(signal.SIGTERM)
             conclusion = self._unmeasured(Unmeasurable("SIGTERM ended the tuning."))
-        self.lasting = conclusion.lasting
+        self.conclusion = conclusion
         workload, winner = self.workload, conclusion.outcome.config
         warnings = list(dict.fromkeys(conclusion.warnings))
         outcome = replace(
@@ -88,6 +86,16 @@ class Session:
             seconds=self.budget.elapsed + self.budget.refunded,
         )
         return Result(**vars(outcome), study=self._study, _build=workload.builder(winner)), warnings
+
+    def _untuned(self) -> Conclusion:
+        own = self.request.untuned
+        return Conclusion(Outcome(config=own, baseline=own, notes=[DISABLED]), [])
+
+    def _measured(self) -> Conclusion:
+        check_contracts()
+        kept = process_state_kept(self.request.device)
+        with self._progress, sigterm_unwinds(), kept, self._stack:
+            return self._with_ranks() if has_peers() else self._tune(None)
 
     def _unmeasured(self, reason: Unmeasurable) -> Conclusion:
         findings, baseline = self.workload.findings, self.request.untuned
@@ -127,9 +135,8 @@ class Session:
             winner = self._baseline  # Its worker count may be this rank's own.
         elif agreed.workers_by_rank:
             winner = winner.but(num_workers=agreed.workers_by_rank[channel.rank])
-        return Conclusion(
-            replace(agreed.outcome, config=winner), agreed.warnings, None, agreed.lasting
-        )
+        shared: Conclusion = agreed
+        return replace(shared, outcome=replace(shared.outcome, config=winner))
 
     def _tune(self, channel: RankChannel | None) -> Conclusion:
         request, warnings = self.request, self.workload.findings.warnings
@@ -173,6 +180,7 @@ class Session:
             _refuse_if_crowded_out(bench, space, probe, step.snapshot.nbytes)
         if kind and probe and request.cache and not step.compiling.unsettled:
             key = [kind, space, budget.seconds, request.storage, request.epochs]
+            key += [True] * request.reproducible
             cache = ResultCache(key, bench.limits, probe)
         if cache and (saved := cache.read()):
             return replace(saved, outcome=replace(saved.outcome, cached=True))
@@ -188,11 +196,13 @@ class Session:
         confirmed = bool(probe) and any(t.phase == "confirm" and not t.failure for t in trials)
         self._study = study.finish(selection.winner, trials, confirmed)
         conclusion.warnings.extend(study.storage.warnings)
+        needed = runner.history.needs(selection.winner) if confirmed else []
         conclusion = replace(
-            conclusion, lasting=conclusion.lasting and not step.compiling.unsettled
+            conclusion,
+            lasting=conclusion.lasting and not step.compiling.unsettled,
+            needs=[(need.resource, need.amount) for need in needed if need.met(bench.limits)],
         )
         if cache and confirmed and conclusion.lasting:
             kept = [each for each in conclusion.warnings if each not in study.storage.warnings]
-            needed = runner.history.needs(selection.winner)
-            conclusion.warnings.extend(cache.write(replace(conclusion, warnings=kept), needed))
+            conclusion.warnings.extend(cache.write(replace(conclusion, warnings=kept)))
         return conclusion

@@ -74,6 +74,7 @@ class SpaceBuilder:
         auto = request.choices["sampling"] == AUTO
         kinds = list(request.values("sampling", (request.baseline.sampling,)))
         groups = request.baseline.batch_size and not build.is_stream(request.base)
+        groups = groups and not build.saves_position(request.base)
         if auto and groups and survey.order.epoch_samples:
             if request.lengths is not None or survey.lengths_vary():
                 kinds.append("bucket")  # Not `tokens`, which can cost accuracy.
@@ -141,6 +142,9 @@ class SpaceBuilder:
         if not buffers.are_available():
             space = space.but(reuse_buffers=(own.reuse_buffers,))
         most = (own.batch_size or math.inf) if build.can_thread(request.base) else 1
+        if request.reproducible and request.choices["fetch_threads"] == AUTO:
+            most = 1
+            self.notes.append("fetch_threads was not searched: reproducible can't hold with them.")
         threads = tuple(count for count in space["fetch_threads"] if count <= most)
         space = space.but(fetch_threads=request.values("fetch_threads", threads))
         return replace(space, baseline=self._with_budget(space.baseline))

@@ -5,7 +5,7 @@ import time
 import hazards
 import pytest
 import torch
-from helpers import assert_whole_epoch, tune, unhurried, using
+from helpers import tune, unhurried, using
 
 from speedtune import SpeedtuneError
 
@@ -154,15 +154,14 @@ def test_a_transformers_trainer(tmp_path, capfd):
     assert not all(map(torch.equal, before, model.parameters()))
 
 
-def test_a_prepared_loader_is_not_mistaken_for_a_plain_one():
+def test_a_prepared_loader_keeps_its_shard_and_gets_workers():
     import accelerate
 
     loader = torch.utils.data.DataLoader(hazards.Healthy(64), 8)
-    result = tune(
-        accelerate.data_loader.prepare_data_loader(loader, num_processes=1, process_index=0)
-    )
-    assert "Tune the plain DataLoader first" in result.warnings[0]
-    assert_whole_epoch(result.loader(), 64)
+    prepared = accelerate.data_loader.prepare_data_loader(loader, num_processes=2, process_index=1)
+    tuned = tune(prepared, num_workers=2).loader()
+    assert type(tuned) is type(prepared) and (tuned.num_workers, prepared.num_workers) == (2, 0)
+    assert [batch[0].tolist() for batch in tuned] == [batch[0].tolist() for batch in prepared]
 
 
 def small_trainer(folder, **arguments):

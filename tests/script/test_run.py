@@ -154,7 +154,7 @@ def test_settings_that_were_kept_once_are_not_tuned_again(registry, capsys):
 
     dataset = Sized(500)
     for _ in range(2):
-        registry._by_kind.clear()  # As in a new process.
+        registry._known.clear()  # As in a new process.
         epoch(DataLoader(dataset, 10, num_workers=1), step=0)
     registry.report()
     printed = capsys.readouterr().err

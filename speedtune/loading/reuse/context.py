@@ -13,7 +13,7 @@ import socket
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.context import BaseContext
 from multiprocessing.queues import Queue
 from typing import Any
@@ -21,7 +21,10 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
+from speedtune._compat.dataloader import worker_arguments
 from speedtune._compat.workers import replace_shared_storage, starts_another_epoch
+from speedtune.loading.fetching import innermost
+from speedtune.loading.generators import TransformGenerators
 from speedtune.loading.reuse import buffers, packing, pipelines
 from speedtune.loading.reuse.sample_cache import Ticket, cache_in
 
@@ -74,11 +77,15 @@ class _Start:
     parent: int
     channel: socket.socket | None
     ticket: Ticket | None
+    reseeds: bool
 
     def __call__(self, *args: Any) -> None:
         if os.getpid() != self.parent:  # Some libraries' contexts start threads.
             gc.freeze()  # A full collection would write to every inherited object, and so copy it.
             self._set_up(args)
+            if self.reseeds:
+                seed, data = worker_arguments(self.target, args)
+                TransformGenerators({k: innermost(v) for k, v in data.items()}).seed(seed)
         self.target(*args)
 
     def _set_up(self, args: tuple[Any, ...]) -> None:
@@ -118,15 +125,15 @@ class _Worker:
     """A process, and the receiver's end of what it sends."""
 
     def __init__(
-        self, base: Any, target: Callable[..., object], args: tuple[Any, ...], reuses: bool
+        self, context: "WorkerContext", target: Callable[..., object], args: tuple[Any, ...]
     ) -> None:
         number, cache = next(_NUMBERS), cache_in(args)
         ticket = cache.ticket(_results_queue(args)) if cache else None
         near = far = None
-        if reuses and buffers.are_available():
+        if context.reuse_buffers and buffers.are_available():
             near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        start = _Start(target, number, os.getpid(), far, ticket)
-        process = base.Process(target=start, args=args)
+        start = _Start(target, number, os.getpid(), far, ticket, context.reseeds)
+        process = (context.base or multiprocessing).Process(target=start, args=args)
         borrower = near and buffers.Borrower(near)
         close = weakref.finalize(self, borrower.close if borrower else lambda: None)
         close.atexit = False
@@ -163,6 +170,7 @@ class WorkerContext(BaseContext):
 
     base: Any = None
     reuse_buffers: bool = False
+    reseeds: bool = False  # Whether transforms get new seeds, since the user wrote no workers.
 
     @property
     def _name(self) -> Any:  # type: ignore[override, unused-ignore]
@@ -180,7 +188,7 @@ class WorkerContext(BaseContext):
         base = self.base or multiprocessing
         if named or _results_queue(tuple(args)) is None:  # It is no DataLoader that asks.
             return base.Process(target=target, args=args, **named)
-        return _Worker(base, target, args, self.reuse_buffers)
+        return _Worker(self, target, args)
 
 
 def own_context(context: Any) -> Any:
@@ -190,9 +198,7 @@ def own_context(context: Any) -> Any:
 
 def started_by(context: Any, base: BaseContext) -> BaseContext:
     """`context`'s set-up, for the processes of `base`."""
-    return (
-        WorkerContext(base, context.reuse_buffers) if isinstance(context, WorkerContext) else base
-    )
+    return replace(context, base=base) if isinstance(context, WorkerContext) else base
 
 
 if hasattr(os, "register_at_fork"):

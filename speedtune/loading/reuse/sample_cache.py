@@ -20,6 +20,7 @@ from speedtune.loading.reuse.entries import values_of
 from speedtune.loading.reuse.recorder import Recorder
 from speedtune.loading.reuse.store import Store, open_store
 from speedtune.loading.reuse.watched_read import WRITES, Fact
+from speedtune.loading.seeding import unseeded
 from speedtune.notices import warning
 
 _OFF = "off"  # A fact, with the index of the sample that failed its check.
@@ -200,7 +201,7 @@ def cache_in(things: tuple[Any, ...]) -> SampleCache | None:
     """The cache of the dataset among `things`. torch hands a worker its dataset in a list."""
     for thing in things:
         for each in thing[:1] if type(thing) is list else [thing]:
-            if type(each) is Cached:
+            if type(each := unseeded(each)) is Cached:
                 cache: SampleCache = vars(each)["_sample_cache"]
                 return cache
     return None

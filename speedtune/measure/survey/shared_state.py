@@ -10,6 +10,7 @@ import mmap
 import os
 import pickle
 import random
+import re
 import stat
 import types
 from collections.abc import Iterator
@@ -119,6 +120,17 @@ def find_shared_state(loader: Loader) -> SharedState:
         else:
             queue.extend(parts_of(path, thing))
     return found
+
+
+def reseeding_line(path: str, generator: Any) -> str:
+    """A statement for a worker_init_fn."""
+    own = "torch.utils.data.get_worker_info().dataset"
+    name, seed = re.sub(r"^dataset\b", own, path), "torch.initial_seed()"
+    if isinstance(generator, np.random.Generator):
+        kind = type(generator.bit_generator).__name__
+        return f"{name}.bit_generator.state = np.random.{kind}({seed}).state"
+    is_torchs = isinstance(generator, torch.Generator)
+    return f"{name}.manual_seed({seed})" if is_torchs else f"{name}.seed({seed} % 2**32)"
 
 
 def generator_states(loader: Loader) -> dict[str, bytes]:

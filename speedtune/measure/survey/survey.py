@@ -14,7 +14,7 @@ from torch.multiprocessing import get_sharing_strategy
 
 from speedtune._compat.dataloader import Loader
 from speedtune.errors import Unmeasurable, UsageError, WorkloadError, last_line
-from speedtune.loading.build import is_stream, why_fixed
+from speedtune.loading.build import is_stream, reseeds_transforms, why_fixed
 from speedtune.machine.device import accelerator_is_started
 from speedtune.machine.limits import Limits
 from speedtune.measure.isolation import descriptors
@@ -53,8 +53,10 @@ class Use:
 
     workers_are_searched: bool = True  # Otherwise their effects are what the user asked for.
     had_workers: bool = False
-    # `speedtune run` reads the sampler as the script would, and evens out a stream's batches.
     in_script: bool = False
+    # `speedtune run` reads the sampler as the script would, and evens out a stream's batches.
+    is_corrected: bool = False
+    reproducible: bool = False
 
 
 def _device_is_started(loader: Loader) -> bool:
@@ -78,7 +80,8 @@ class Survey:
         reader.on_device = self.on_device("a tensor in loading")
         return reader
 
-    def run(self, limits: Limits, may_persist: bool) -> Traits:
+    def check(self, limits: Limits, may_persist: bool) -> None:
+        """Fills in `findings`."""
         self._start()
         self.order = self.reader.call(draw)
         if self.order.epoch_samples == 0:
@@ -95,19 +98,26 @@ class Survey:
             self._twice_if_need_be(checks.handles)
         use = self.use
         if is_stream(self.loader):
-            count = why_count_matters(self.loader, use.in_script and self.own.num_workers <= 1)
+            count = why_count_matters(self.loader, use.is_corrected and self.own.num_workers <= 1)
             if count and not use.workers_are_searched and not self.loader.drop_last:
                 count = None
             seconds = Share.STREAM_CHECK * self.budget.seconds
             self._twice_if_need_be(lambda: checks.stream(seconds, samples is not None, count))
-        checks.generators()
+            if use.reproducible and use.workers_are_searched:
+                own = int(min(self.own.num_workers, self.findings.most_workers))
+                self.findings.least_workers = self.findings.most_workers = own
+        checks.generators(use.reproducible or reseeds_transforms(self.loader))
         if use.workers_are_searched:
             if self.loader.worker_init_fn and not use.had_workers:
                 checks.worker_init()
             self._twice_if_need_be(checks.carried_state)
-            if not (use.in_script or is_stream(self.loader)):
+            if not (use.is_corrected or is_stream(self.loader)):
                 checks.sampler()
         self.picker.warms_up = checks.repeats(samples, limits.memory_bytes, may_persist)
+
+    def run(self, limits: Limits, may_persist: bool) -> Traits:
+        self.check(limits, may_persist)
+        seen, samples = self.seen, self.order.epoch_samples
         if self.own.sampling in ("sequential", None) and not is_stream(self.loader):
             self.picker.costs = self._order_costs()
 

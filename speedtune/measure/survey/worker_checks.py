@@ -1,15 +1,20 @@
 """Decides which worker counts leave the data as it is, before any worker starts."""
 
 import math
+import pickle
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from speedtune._compat.dataloader import Loader
 from speedtune.errors import Unmeasurable, WorkloadError, last_line
 from speedtune.loading.build import has_custom_order, is_stream
+from speedtune.loading.generators import TransformGenerators
+from speedtune.loading.state_watch import data_of
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import become_worker, pose_as_worker, seeded_digests
 from speedtune.measure.isolation.reader_process import Reader
@@ -24,7 +29,7 @@ from speedtune.measure.survey.epoch_effects import (
 )
 from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS, SampleCosts, read_seconds
 from speedtune.measure.survey.sharding import MOST_SHARDS, Sharding, find_sharding
-from speedtune.measure.survey.shared_state import SharedState, generator_states
+from speedtune.measure.survey.shared_state import SharedState, generator_states, reseeding_line
 from speedtune.notices import Notice, warning
 from speedtune.settings import Settings
 
@@ -41,6 +46,7 @@ class Findings:
     pinned: set[str] = field(default_factory=set)  # Generators that a dormant worker_init_fn fixes.
     init_limit: int = 0  # The workers to keep to, if the data draws from one of those.
     order_moves: bool = False  # Whether the sampler's order depends on how workers read it.
+    reseeded: bool = False  # Whether workers need speedtune to reseed a library's transforms.
 
     def limit(self, workers: int, code: str, **values: object) -> None:
         self.most_workers = min(self.most_workers, workers)
@@ -77,8 +83,12 @@ def _lower_quartile(values: Sequence[float]) -> float:
     return sorted(values)[len(values) // 4]
 
 
-def _draws_as_worker(loader: Loader, id: int, keys: Sequence[Any]) -> dict[str, bytes]:
+def _draws_as_worker(
+    loader: Loader, id: int, keys: Sequence[Any], reseeds: bool
+) -> dict[str, bytes]:
     """The final state of each generator that reading advances."""
+    if reseeds:
+        TransformGenerators(data_of(loader)).seed(id)
     pose_as_worker(loader, id, 2, id + 1)
     before = generator_states(loader)
     read_seconds(loader, keys, math.inf)
@@ -150,7 +160,7 @@ class WorkerChecks:
         if not has_custom_order(self.loader):
             return
         with self.new_reader() as one, self.new_reader() as other:
-            one.submit(openings, 1, 2)
+            one.submit(openings, 2 if self.findings.least_workers else 1, 2)
             other.submit(openings, 2, 6)
             plain, ahead = one.collect(), other.collect()
         if plain.second == ahead.first[2:] != ahead.second and not ahead.draws_on:
@@ -197,19 +207,28 @@ class WorkerChecks:
         with self.new_reader() as reader:
             return False if reader.call(seeded_digests, keys) == truth else None
 
-    def generators(self) -> None:
-        """Two workers with different seeds must not end up in the same state."""
+    def generators(self, reseeds: bool) -> None:
+        """Two workers with different seeds must not end up in the same state.
+
+        `reseeds` is whether they will reseed the transforms of known libraries.
+        """
         if not self.seen.drew:
             return
+        if reseeds and not self.loader.worker_init_fn:
+            self.findings.reseeded = bool(TransformGenerators(data_of(self.loader)))
         keys, states = self.keys[:8], []
         # A generator that is seeded for each index ends up there after the last index alone too.
         for id, read in ((0, keys), (1, keys), (1, keys[-1:])):
             with self.new_reader() as reader:
-                states.append(reader.call(_draws_as_worker, id, read))
+                states.append(reader.call(_draws_as_worker, id, read, reseeds))
         first, second, alone = states
         for path, state in first.items():
             if second.get(path) == state and (is_stream(self.loader) or alone.get(path) != state):
-                self.findings.limit(self.own.num_workers, "own-generator", path=path)
+                generator = self.shared.generators.get(path) or pickle.loads(state)
+                line = reseeding_line(
+                    path, torch.Generator() if type(generator) is list else generator
+                )
+                self.findings.limit(self.own.num_workers, "own-generator", path=path, line=line)
                 return
 
     def repeats(self, epoch_samples: int | None, memory_bytes: float, persists: bool) -> bool:

@@ -1,0 +1,35 @@
+"""The checks that come before the trials, on their own: for settings that were picked earlier."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from speedtune.measure.step.process_state import process_state_kept
+from speedtune.measure.step.runner import ObservedStep
+from speedtune.measure.survey.survey import Survey, Use
+from speedtune.measure.survey.worker_checks import Findings
+from speedtune.tuning.request import Request
+
+
+def survey_of(request: Request, stack: ExitStack) -> Survey:
+    use = Use(
+        workers_are_searched=not request.is_fixed("num_workers"),
+        had_workers=request.had_workers,
+        in_script=isinstance(request.step, ObservedStep),
+        is_corrected=request.is_corrected,
+        reproducible=request.reproducible,
+    )
+    return Survey(stack, request.base, request.baseline, request.budget, use)
+
+
+@dataclass(frozen=True)
+class Checked:
+    findings: Findings
+    draws: bool
+    sample_seconds: float
+
+
+def precheck(request: Request) -> Checked:
+    with process_state_kept(request.device), ExitStack() as stack:
+        survey = survey_of(request, stack)
+        survey.check(request.environment.limits(), request.own.persistent_workers)
+        return Checked(survey.findings, bool(survey.seen.drawn), survey.seen.typical_seconds)

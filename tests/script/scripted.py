@@ -1,0 +1,74 @@
+"""Scripts on the test's fake clock, with real workers and checks, and a tuning that picks three."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+from helpers import FakeClock, under_run
+from torch.utils.data import IterableDataset, get_worker_info
+
+from speedtune.machine.environment import ENVIRONMENT
+from speedtune.records.results import Conclusion, Outcome
+from speedtune.script import decision
+from speedtune.tuning.precheck import precheck
+
+
+def sleep(seconds):
+    """A worker's time is its own, so the script waits only for what it loads itself."""
+    if isinstance(clock := ENVIRONMENT.get().clock, FakeClock):
+        clock.sleep(seconds)
+
+
+def workers():
+    return getattr(get_worker_info(), "num_workers", 0)
+
+
+class Rows:
+    def __init__(self, size=400):
+        self.size = size
+
+    def set_epoch(self, epoch):
+        self.current = epoch
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        sleep(0.02)
+        return index, workers()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        me = get_worker_info()
+        return map(Rows().__getitem__, range(me.id if me else 0, 400, workers() or 1))
+
+
+def train(loader, step=0.01):
+    """The indices, and each batch's number of workers."""
+    indices, counts = [], []
+    for index, count in loader:
+        sleep(step)
+        indices += index.tolist()
+        counts.append(int(count[0]))
+    return indices, counts
+
+
+@contextmanager
+def scripted(best=3, **options):
+    """Gives the list of loaders that were tuned."""
+    tuned = []
+
+    def tune(loader, batches, vote, options, device):
+        request = decision.request_for(loader, batches, options, {"step": vote.step})
+        checked = precheck(request)
+        count = 0 if batches else int(min(best, checked.findings.most_workers))
+        rates = {"samples_per_second": 100.0, "speedup": 5.0}
+        outcome = Outcome(config=request.own, baseline=request.own, **rates)
+        outcome = replace(outcome, config=request.own.but(num_workers=count))
+        tuned.append(type(loader.dataset).__name__)
+        conclusion = Conclusion(outcome, checked.findings.warnings, lasting=True)
+        return decision.Tuned(outcome, conclusion, None, checked.sample_seconds)
+
+    with mock.patch.object(decision, "tune", tune), under_run(**options):
+        yield tuned
