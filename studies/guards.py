@@ -106,7 +106,7 @@ def under_run(dataset: Any, step: Step) -> float:
     hooks.install()
     try:
         loader = DataLoader(dataset, BATCH, shuffle=True)
-        monitor = hooks.registry._find(loader)
+        monitor = hooks.registry._find(loader).monitor
         monitor.decided, monitor.settings = True, monitor.own.but(num_workers=2, prefetch_factor=2)
         seconds = seconds_in_next(loader, step)
         assert monitor.after.batches == BATCHES, "It did not keep its workers."

@@ -1,4 +1,7 @@
-"""The cache folder. A file there that is damaged, or can't be written, only costs time."""
+"""The cache folder. A file there that is damaged, or can't be written, only costs time.
+
+Every script under `speedtune run` imports this, so the slow imports wait until they are needed.
+"""
 
 import json
 import os
@@ -7,10 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cattrs
 import platformdirs
 
-from speedtune.common.files import write_atomically
 from speedtune.common.identity import hashed
 from speedtune.errors import UsageError
 
@@ -26,6 +27,8 @@ def cache_path(kind: str, key: Any, suffix: str = ".json") -> Path:
 
 
 def read_cached(path: Path, kind: type[T]) -> T | None:
+    import cattrs
+
     with suppress(OSError, ValueError, cattrs.BaseValidationError):
         return cattrs.structure(json.loads(path.read_bytes()), kind)
     return None
@@ -36,6 +39,8 @@ def write_cached(path: Path, content: Any) -> str | None:
 
     Tunes that run at once can't damage each other's file.
     """
+    from speedtune.common.files import write_atomically
+
     data = content if isinstance(content, bytes) else json.dumps(asdict(content)).encode()
     try:
         write_atomically(path, data)

@@ -34,6 +34,11 @@ def _is_users(frame: FrameType) -> bool:
     return is_users(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
 
 
+def is_ours(loader: Any) -> bool:
+    """Whether speedtune made it: for a trial, or as the result of tuning."""
+    return "check_worker_number_rationality" in vars(loader)
+
+
 def callers() -> tuple[str, ...]:
     """The user's own lines on the stack, innermost first; for an installed program, all lines."""
     frames = list(walk_stack(sys._getframe(2)))

@@ -3,6 +3,7 @@
 from speedtune.report.formatting import duration
 from speedtune.script.announcer import arguments, extras
 from speedtune.script.monitor import LoaderMonitor
+from speedtune.script.settled import Note, is_no_slower
 
 
 def _unused(monitor: LoaderMonitor) -> str:
@@ -11,6 +12,19 @@ def _unused(monitor: LoaderMonitor) -> str:
     if monitor.log.is_cached and monitor.log.earlier.pick:
         return f"{text}; the next run has that from its first batch"
     return f"{text}; to have that from the first batch, use --save and then --config"
+
+
+def settled_note(monitor: LoaderMonitor) -> Note | None:
+    """For a loader that the next run need only time."""
+    timings, earlier = monitor.before, monitor.log.earlier
+    if monitor.has_differed or monitor.settings != monitor.own or not timings.batches:
+        return None
+    is_best = earlier.kept and not earlier.cut_short
+    usual = timings.waited_seconds / timings.batches if is_best else 0.0
+    if not is_no_slower(timings.batches, timings.waited_seconds, timings.seconds, usual):
+        return None
+    reason = "it needed no tuning in an earlier run, and is no slower now"
+    return Note(usual, f"{monitor.log.name}: {arguments(monitor.own)}; unchanged, as {reason}")
 
 
 def describe(monitor: LoaderMonitor) -> str:

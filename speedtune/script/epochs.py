@@ -35,6 +35,7 @@ class Epoch:
 
     stock: Any
     took_over = False  # Whether it has had other workers than the script's own.
+    is_adopted = False  # Whether it was running before anything looked at its data.
 
     def __init__(self, loader: Loader, monitor: LoaderMonitor) -> None:
         self.settings, self._monitor = monitor.own, monitor
@@ -218,7 +219,9 @@ class ReadAheadEpoch(Epoch):
         is_own = monitor.settings == monitor.own and not monitor.seeds
         if not self._prefetcher and (resumes or is_own):
             self.stock = iterate(loader)
-            self._watch = self._watch if resumes else StateWatch(data_of(loader), BRIEF)
+            self._watch = (
+                self._watch if resumes or self.is_adopted else StateWatch(data_of(loader), BRIEF)
+            )
             return
         if resumes:
             dataloader.end_persistent_workers(loader)

@@ -5,7 +5,8 @@ from typing import Any
 
 import wrapt
 
-from speedtune.script.call_sites import note_origin
+from speedtune.script.call_sites import is_ours, note_origin
+from speedtune.script.settled import SettledLoaders
 
 TORCHDATA = "torchdata.stateful_dataloader"
 
@@ -14,7 +15,7 @@ class Hooks:
     """While installed, each loader notes where it was made, and a registry sees each epoch."""
 
     def __init__(self, **options: Any) -> None:
-        self._options = options
+        self._options, self._settled = options, SettledLoaders(options)
         self._replaced: list[tuple[type, str, Any]] = []
 
     @functools.cached_property
@@ -48,7 +49,12 @@ class Hooks:
 
         @functools.wraps(iterate)
         def watching_iter(loader: Any) -> Any:
-            return self.registry.iterate(loader, iterate)
+            def hand_over(running: Any) -> Any:
+                return self.registry.iterate(loader, iterate, running)
+
+            is_plain = start == "__iter__" and not is_ours(loader)
+            epoch = self._settled.iterate(loader, iterate, hand_over) if is_plain else None
+            return self.registry.iterate(loader, iterate) if epoch is None else epoch
 
         vars(watching_iter)["watched"] = True
         self._replaced += [(kind, "__init__", init), (kind, start, iterate)]

@@ -30,14 +30,14 @@ def _become(command: list[str], environment: dict[str, str]) -> NoReturn:
 
 
 def launch(command: Sequence[str], options: dict[str, Any] | None) -> NoReturn:
-    """`command` is what would follow `python`. Without `options`, it gets no hook."""
+    """`command` is what would follow `python`. If `options` is None, it gets no hook."""
     if command[0].startswith("-") and (command[0] != "-m" or len(command) < 2):
         raise UsageError(f"Can't run {command[0]}. Name a script, or a module with -m.")
     if command[0] != "-m" and not Path(command[0]).exists():
         raise UsageError(f"There is no file {command[0]}. Name a script, or a module with -m.")
     paths = [str(Path(__file__).with_name("boot")), *filter(None, [os.environ.get("PYTHONPATH")])]
     added = {"PYTHONPATH": os.pathsep.join(paths), _OPTIONS: json.dumps(options)}
-    _become([sys.executable, *command], os.environ | (added if options else {}))
+    _become([sys.executable, *command], os.environ | ({} if options is None else added))
 
 
 def boot() -> None:

@@ -8,17 +8,19 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader, has_own_iterator, without_workers
+from speedtune.common.cache import write_cached
 from speedtune.common.identity import hashed, outline, signature
 from speedtune.loading.build import is_stream, settings_of
 from speedtune.measure.isolation.processes import CHILD_NAME
-from speedtune.script.call_sites import MADE_AT, callers
-from speedtune.script.closing_line import describe
+from speedtune.script.call_sites import MADE_AT, callers, is_ours
+from speedtune.script.closing_line import describe, settled_note
 from speedtune.script.decision import runs_its_own_workers
 from speedtune.script.epochs import Epoch, InPlaceEpoch, Iterate, ReadAheadEpoch
 from speedtune.script.iterator import MonitoredIterator, Stopwatch
@@ -26,6 +28,7 @@ from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.options import Options
 from speedtune.script.pick_log import Shared
 from speedtune.script.reviewer import Reviewer
+from speedtune.script.settled import note_path
 from speedtune.script.stateful_epoch import StatefulEpoch
 from speedtune.script.stream_epoch import StreamEpoch
 
@@ -57,6 +60,7 @@ class _Known:
     dataset: Callable[[], Any]  # The latest. It gives None once that is gone.
     outline: str
     signature: str
+    note_path: Path | None
 
     def goes_on_as(self, dataset: Any) -> bool:
         """A loader that is made anew for each epoch counts as one, also on a dataset that is."""
@@ -83,16 +87,18 @@ def _kind_of_epoch(loader: Loader) -> type[Epoch]:
 
 class LoaderRegistry:
     def __init__(self, at_exit: bool = False, **options: Any) -> None:
+        self._given = {**options, "at_exit": at_exit}
         self._shared, self._at_exit = Shared(Options(**options)), at_exit
         self._stopwatch = Stopwatch(self._shared.options.environment.clock)
         self._known: list[_Known] = []
         self._by_loader = weakref.WeakKeyDictionary[Loader, Reviewer]()
         self._reports_in: int | None = None
 
-    def iterate(self, loader: Loader, stock: Iterate) -> Any:
-        reviewer = None
+    def iterate(self, loader: Loader, stock: Iterate, running: Any = None) -> Any:
+        """`running` is an epoch that `stock` has begun already."""
+        reviewer, stock = None, stock if running is None else lambda _: running
         with suppress(Exception):  # A loader that can't be looked at is left alone.
-            reviewer = self._find(loader)
+            reviewer = self._find(loader, running is None)
         if reviewer is None:
             return stock(loader)
         monitor, loader = reviewer.monitor, self._as_asked(loader)
@@ -109,6 +115,7 @@ class LoaderRegistry:
             epoch = _kind_of_epoch(loader)(loader, monitor)
             if monitor.own.persistent_workers and not is_stateful:  # That keeps its own epoch.
                 vars(loader)[_PERSISTENT] = _Persistent(weakref.ref(loader), epoch)
+        epoch.is_adopted = running is not None
         return MonitoredIterator(loader, epoch, reviewer, stock, self._stopwatch)
 
     def _as_asked(self, loader: Loader) -> Loader:
@@ -119,9 +126,8 @@ class LoaderRegistry:
             return without_workers(loader, prefetch_factor=None)
         return loader
 
-    def _find(self, loader: Loader) -> Reviewer | None:
-        is_ours = "check_worker_number_rationality" in vars(loader)  # A trial's, or tuned already.
-        if is_ours or self._stopwatch.running or not _is_training_thread():
+    def _find(self, loader: Loader, is_new: bool = True) -> Reviewer | None:
+        if is_ours(loader) or self._stopwatch.running or not _is_training_thread():
             return None
         if self._at_exit and self._reports_in != os.getpid():
             # Unlike atexit, this also runs in a rank that multiprocessing started.
@@ -129,10 +135,10 @@ class LoaderRegistry:
             multiprocessing.util.Finalize(None, self.report, exitpriority=0)
         if loader not in self._by_loader:
             places = vars(loader).get(MADE_AT) or callers()
-            self._by_loader[loader] = self._reviewer(self._as_asked(loader), places)
+            self._by_loader[loader] = self._reviewer(self._as_asked(loader), places, is_new)
         return self._by_loader[loader]
 
-    def _reviewer(self, loader: Loader, places: tuple[str, ...]) -> Reviewer:
+    def _reviewer(self, loader: Loader, places: tuple[str, ...], is_new: bool) -> Reviewer:
         call, dataset = hashed([places, settings_of(loader)]), loader.dataset
         for known in reversed(self._known):
             if known.call == call and known.goes_on_as(dataset):
@@ -140,15 +146,16 @@ class LoaderRegistry:
                 return known.reviewer
         before = sum(each.reviewer.monitor.log.place == places[0] for each in self._known)
         monitor, _ = self._stopwatch.time(LoaderMonitor, loader, places, self._shared)
-        reviewer, looks = (
-            Reviewer(monitor, before),
-            map(hashed, (outline(dataset), signature(dataset))),
-        )
-        self._known.append(_Known(reviewer, call, _reference(dataset), *looks))
-        self._stopwatch.time(reviewer.start, loader)
+        reviewer, path = Reviewer(monitor, before), note_path(loader, self._given)
+        shape, values = hashed(outline(dataset)), hashed(signature(dataset))
+        self._known.append(_Known(reviewer, call, _reference(dataset), shape, values, path))
+        self._stopwatch.time(reviewer.start, loader, is_new)
         return reviewer
 
     def report(self) -> None:
         monitors = (each.reviewer.monitor for each in self._known)
         for line in dict.fromkeys(describe(each) for each in monitors if not each.rank):
             self._shared.announcer.say(line)
+        for each in self._known:
+            if each.note_path and (note := settled_note(each.reviewer.monitor)):
+                write_cached(each.note_path, note)

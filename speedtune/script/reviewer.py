@@ -41,8 +41,8 @@ class Reviewer:
         self._meeting = hashed([os.path.basename(monitor.log.place), ordinal])
         self._epochs = 0
 
-    def start(self, loader: Loader) -> None:
-        """Before its first batch."""
+    def start(self, loader: Loader, is_new: bool) -> None:
+        """Before its first batch, unless it was taken for settled until now."""
         monitor = self.monitor
         try:
             check_contracts()
@@ -50,7 +50,10 @@ class Reviewer:
             if has_own_iterator(loader, *stock):
                 return self._leave(f"{type(loader).__name__} loads in its own way", warn=False)
             self._log.save(None, f"It has not been tuned, as {monitor.status}.", is_final=False)
-            first_pick.start(loader, monitor)
+            if is_new:
+                first_pick.start(loader, monitor)
+            else:
+                self._log.earlier = EarlierRun()
         except Unmeasurable as reason:
             self._leave(str(reason).rstrip("."), warn=True)
         except Exception as error:

@@ -59,11 +59,13 @@ class StreamEpoch(Epoch):
         monitor, self._given = self._monitor, 0
         resumes = loader.persistent_workers and self.stock is not None
         is_new = resumes and not self.took_over and monitor.settings != monitor.own
-        if is_new and self._watch and (writes := self._watch.writes(everything=True)):
+        if is_new and not self._watch:
+            monitor.keep("its persistent workers were running before speedtune looked at its data")
+        elif is_new and self._watch and (writes := self._watch.writes(everything=True)):
             monitor.keep(worker_safety.frozen_in_workers(writes[0].path))
         if not self.took_over and monitor.settings == monitor.own:
             self.stock = self._batches = iterate(loader)
-            if loader.persistent_workers and not resumes:
+            if loader.persistent_workers and not (resumes or self.is_adopted):
                 self._watch = StateWatch(data_of(loader), BRIEF)
             return
         if not self.took_over:
@@ -103,7 +105,7 @@ class StreamEpoch(Epoch):
     def _compare_count(self) -> None:
         monitor, stream = self._monitor, self._loader.dataset
         if not self.took_over:
-            monitor.own_epoch = weakref.ref(stream), self._given
+            monitor.own_epoch = None if self.is_adopted else (weakref.ref(stream), self._given)
         elif monitor.own_epoch and monitor.settings != monitor.own and not self._batches.drew:
             earlier, count = monitor.own_epoch
             is_evened = monitor.own.num_workers <= 1 < self.settings.num_workers
