@@ -183,7 +183,8 @@ ROUNDING_DIFFERS = (
 )
 ORDER_DIFFERS = (
     "The order of samples depends on the workers here, so a seeded run may get another order than "
-    "with your own settings, and other random numbers."
+    "with your own settings, and other random numbers. A resume that skips batches needs the "
+    "workers of the run that it resumes."
 )
 RESEEDED = (
     "The transforms have a random generator of their own, which speedtune reseeds in each worker. "

@@ -140,6 +140,17 @@ def seed_of(epoch: Any) -> int:
 
 
 @guarded()
+def batches_given(epoch: Any) -> int:
+    """It counts those before the checkpoint that it resumed from."""
+    return int(epoch._num_yielded)
+
+
+@guarded()
+def pins(epoch: Any) -> bool:
+    return bool(epoch._pin_memory)
+
+
+@guarded()
 def indices_of(epoch: Any) -> Iterator[Any]:
     """The running sampler. Each item is what one batch is loaded from."""
     indices: Iterator[Any] = epoch._sampler_iter
@@ -192,11 +203,11 @@ def fetch_of(epoch: Any) -> Fetch:
     return fetch
 
 
-def next_through(epoch: Any, fetch: Fetch, pins: bool) -> Any:
+def next_through(epoch: Any, fetch: Fetch, pin: bool) -> Any:
     """The next batch of an epoch without workers, with `fetch(index)` to load it. The epoch reads
     its sampler and keeps its counts as ever, so what it saves in a checkpoint stays true."""
     own = epoch._dataset_fetcher, epoch._pin_memory
-    epoch._dataset_fetcher, epoch._pin_memory = SimpleNamespace(fetch=fetch), pins and own[1]
+    epoch._dataset_fetcher, epoch._pin_memory = SimpleNamespace(fetch=fetch), pin
     try:
         return next(epoch)
     finally:

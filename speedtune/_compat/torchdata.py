@@ -43,6 +43,13 @@ def workers_in(state: State) -> int:
 
 
 @guarded()
+def batches_before(state: State | None) -> int:
+    """Those that a checkpoint's workers do not load again."""
+    is_running = state and "_snapshot" in state and not state["_iterator_finished"]
+    return state["_snapshot"]["_snapshot_step"] if state and is_running else 0
+
+
+@guarded()
 def for_workers(state: State, count: int) -> State:
     """The same position for another number of workers, where they have no state of their own."""
     snapshot, empty = state["_snapshot"], {"dataset_state": None, "fetcher_state": None}

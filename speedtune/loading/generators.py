@@ -5,7 +5,9 @@ DataLoader seeds only the global ones, so every worker and every epoch would rep
 
 import random
 import sys
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +38,9 @@ _LIBRARIES = {
     "monai": _Library("R", lambda each: each.get_state()[1].tobytes(), _seed_monai),
 }
 
+# Each transform's first state and generator, since loading and reseeding change both.
+_AS_FOUND = weakref.WeakKeyDictionary[Any, tuple[int, Any]]()
+
 
 def _library_of(thing: Any) -> _Library | None:
     kind = type(thing)
@@ -46,6 +51,11 @@ def _library_of(thing: Any) -> _Library | None:
             if library and hasattr(thing, library.generator):
                 return library
     return None
+
+
+def is_librarys(path: str) -> bool:
+    """Whether a generator's path ends as those in the libraries' transforms do."""
+    return path.endswith((".R", ".py_random", ".random_generator"))
 
 
 class TransformGenerators:
@@ -62,7 +72,10 @@ class TransformGenerators:
                 continue
             pipelines.append(f"{each.path}.transforms[")  # A Compose passes its seed on.
             generator, own = getattr(each.thing, library.generator), len(self._found)
-            number, twin = first.setdefault(library.state(generator), (own, generator))
+            state = hash(library.state(generator))
+            with suppress(TypeError):  # It can't be hashed.
+                state, generator = _AS_FOUND.setdefault(each.thing, (state, generator))
+            number, twin = first.setdefault(state, (own, generator))
             self._found.append((each.thing, library, own if twin is generator else number))
 
     def __bool__(self) -> bool:

@@ -66,14 +66,16 @@ class Seeded(StandIn):
     It is the dataset that does so, because trainers keep that when they build a loader again.
     """
 
-    def __init__(self, dataset: Any, rank: int | None = None) -> None:
-        """`rank` is for workers that are not forked, and so are in no process group."""
+    def __init__(self, dataset: Any, rank: int | None = None, resumes_at: int = 0) -> None:
+        """`rank` is for workers that are not forked, and so are in no process group. They count
+        from 0 in an epoch that `resumes_at` a later batch."""
         super().__init__(dataset)
         # By each epoch's fetcher: its number, its transforms, and the batches that it has loaded.
         vars(self).update(_rank=rank, _epochs=weakref.WeakKeyDictionary(), _in_worker=0)
+        vars(self)["_resumes_at"] = resumes_at
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return type(self), (self.__wrapped__, _rank())
+        return type(self), (self.__wrapped__, _rank(), vars(self)["_resumes_at"])
 
     def __getitem__(self, index: Any) -> Any:
         return self._seeded(self.__wrapped__.__getitem__, index)
@@ -97,7 +99,7 @@ class Seeded(StandIn):
         repeats, transforms, loaded = epoch
         epoch[2] += 1
         rank = _rank() or (own["_rank"] if fetch.in_worker else 0) or 0
-        number = fetch.number if fetch.in_worker else loaded
+        number = fetch.number + own["_resumes_at"] * (not repeats) if fetch.in_worker else loaded
         return (fetch.seed, rank, repeats, number), transforms
 
     def _seeded(self, read: Callable[[Any], Any], key: Any) -> Any:

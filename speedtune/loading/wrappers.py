@@ -1,15 +1,18 @@
 """Objects that wrap one DataLoader, such as timm's PrefetchLoader."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from speedtune._compat.dataloader import Loader
 from speedtune.errors import UsageError
 from speedtune.loading.fetching import StandIn
+from speedtune.loading.reachable import CONTAINERS, Reachable
+from speedtune.loading.reuse.draws import Draws
 
 
 def _held(thing: Any, depth: int = 3) -> list[str]:
@@ -67,6 +70,20 @@ class WrappedStep:
     _wrapper: Any
 
     def __call__(self, batch: Any) -> None:
-        loader: Loader = inner_loader(self._wrapper)
-        for each in itertools.islice(rewrapped(self._wrapper, _OneBatch(loader, batch)), 1):
+        twin = rewrapped(self._wrapper, _OneBatch(inner_loader(self._wrapper), batch))
+        own = vars(twin)
+        own.update({name: copy.copy(v) for name, v in own.items() if type(v) in CONTAINERS})
+        states = self._draws.states()
+        try:
+            wrapped = list(itertools.islice(twin, 1))
+        finally:
+            self._draws.rewind(states)
+        for each in wrapped:
             self.func(each)
+
+    @cached_property
+    def _draws(self) -> Draws:
+        """The wrapper's own generators, which trials must leave as they were."""
+        roots = dict(vars(self._wrapper))
+        reached = Reachable(roots, skip=[inner_loader(self._wrapper)])
+        return Draws(each.thing for each in reached.objects)

@@ -33,4 +33,4 @@ def arguments(settings: Settings) -> str:
 
 def extras(settings: Settings) -> list[str]:
     names = sorted(settings.non_defaults().keys() - {*IN_LOADER, "sampling"})
-    return [f"with {n}={getattr(settings, n)}, which needs speedtune.auto()" for n in names]
+    return [f"with {n}={getattr(settings, n)}, which needs speedtune" for n in names]

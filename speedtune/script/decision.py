@@ -74,6 +74,15 @@ def agree(name: str, own: Vote) -> Vote | None:
     return channel.settle(agreed)[1] if channel else agreed
 
 
+def from_each_rank(name: str, own: Any) -> list[Any] | None:
+    """None, on every rank, if they did not all come."""
+    channel, values = RankChannel(name, 15), None  # Checks of their data come before this.
+    with suppress(TuningEnded, Unmeasurable):
+        values = channel.gather(own)
+    agreed: list[Any] | None = channel.settle(values)[1]
+    return agreed
+
+
 @dataclass
 class _First:
     """The part of a sampler's epoch that a script takes before it breaks off."""

@@ -23,6 +23,7 @@ from speedtune.script import worker_safety
 from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.prefetcher import Prefetcher
 from speedtune.script.sample_rows import SampleRows
+from speedtune.script.sampler_copy import shared_with_copies
 
 Iterate = Callable[[Loader], Any]
 _WORTHWHILE_RUN = 6  # Batches between two misses. With fewer, loading ahead gains nothing.
@@ -72,7 +73,8 @@ class InPlaceEpoch(Epoch):
     def restart(self, loader: Loader, iterate: Iterate) -> None:
         self.stock = iterate(loader)
         self._fetch = self._own_fetch = dataloader.fetch_of(self.stock)
-        self._place = self._monitor.first_place(loader, dataloader.seed_of(self.stock))
+        self._pins = dataloader.pins(self.stock)
+        self._place = self._monitor.first_place(loader, self.stock)
         self._transforms = TransformGenerators(data_of(loader) if self._place else {})
         self._prefetcher: Prefetcher | None = None
         self._watch: StateWatch | None = None
@@ -87,7 +89,7 @@ class InPlaceEpoch(Epoch):
             monitor.has_loaded = True
             return next(self.stock)
         try:
-            return dataloader.next_through(self.stock, self._batch, not self.settings.num_workers)
+            return dataloader.next_through(self.stock, self._batch, self._pins)
         except StopIteration:
             self._stop_workers()
             raise
@@ -111,11 +113,12 @@ class InPlaceEpoch(Epoch):
     def _switch(self) -> None:
         self._stop_workers()
         self.settings, self._fetch = self._monitor.settings, self._own_fetch
+        self._pins = dataloader.pins(self.stock) and not self.settings.num_workers
         if self.settings is not self._monitor.own and not self.settings.num_workers:
             idle = {"generator": torch.Generator(), order_name(self._loader): ()}
             tuned = self._monitor.tuned(self._loader)
             local = dataloader.start_epoch(dataloader.without_workers(tuned, **idle))
-            self._fetch = dataloader.fetch_of(local)
+            self._fetch, self._pins = dataloader.fetch_of(local), dataloader.pins(local)
 
     def _load(self, index: Any) -> Any:
         self._monitor.has_loaded = True
@@ -229,7 +232,7 @@ class ReadAheadEpoch(Epoch):
             self.stock = iterate(dataloader.without_workers(loader, pin_memory=False))
             may_switch = self._persists or not monitor.decided
             self._watch = StateWatch(data_of(loader), BRIEF) if may_switch else None
-        self._place = monitor.first_place(loader, dataloader.seed_of(self.stock))
+        self._place = monitor.first_place(loader, self.stock)
         self._indices = iter(getattr(loader, order_name(loader)))
         for _ in range(monitor.own.queue_depth):
             self._read_ahead()
@@ -257,7 +260,9 @@ class ReadAheadEpoch(Epoch):
         self._prefetcher.forget()
         self._prefetcher.place = self._place
         self._prefetcher.confirm(self._known)
-        self._prefetcher.predict(self._indices)
+        # `reproducible` needs these workers whatever the sampler, but a copy may not advance it.
+        if not (self._monitor.seeds and shared_with_copies(self._loader)):
+            self._prefetcher.predict(self._indices)
 
     def _read_ahead(self) -> None:
         with suppress(StopIteration):

@@ -4,7 +4,12 @@ No tuning in this run has looked at them, and the script or its data may have ch
 were picked. So the checks that come before trials run again.
 """
 
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from speedtune._compat.dataloader import Loader
+from speedtune.distributed.messaging import has_peers
+from speedtune.loading.build import is_stream
 from speedtune.measure.step.runner import ObservedStep
 from speedtune.notices import DIFFERENCES, warning
 from speedtune.script import decision, worker_safety
@@ -14,47 +19,68 @@ from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.options import usable, within
 from speedtune.settings import Settings
 
+if TYPE_CHECKING:
+    from speedtune.tuning.precheck import Checked
+
 _MOST_DRIFT, _NOISE_SECONDS = 2.0, 3e-4  # Of a sample's time, which is from a few reads.
 
 
-def _checked(loader: Loader, monitor: LoaderMonitor, wanted: Settings) -> Settings | None:
-    """The nearest settings that are safe. None if a cached pick is out of date."""
-    from speedtune.tuning.notes import on_differences
+def _check(loader: Loader, monitor: LoaderMonitor, wanted: Settings) -> "Checked":
     from speedtune.tuning.precheck import precheck
+
+    # A stream repeats its draws for as long as its pick stays.
+    options = replace(monitor.options, reproducible=monitor.seeds)
+    given = {"step": ObservedStep(0.0, 0.0), "budget": max(options.budget, 30)}
+    request = decision.request_for(loader, None, options, given | {"device": monitor.device.place})
+    with monitor.handles.hidden():
+        return precheck(request, wanted)
+
+
+def _is_current(checked: "Checked", monitor: LoaderMonitor) -> bool:
+    """Whether the costs and limits are those that a cached pick was made for."""
     from speedtune.tuning.result_cache import fit
 
-    options, earlier = monitor.options, monitor.log.earlier
-    if wanted.num_workers == monitor.own.num_workers and not earlier.pick:
-        return wanted
-    given = {"step": ObservedStep(0.0, 0.0), "device": monitor.device.place}
-    request = decision.request_for(
-        loader, None, options, given | {"budget": max(options.budget, 30)}
-    )
-    checked = precheck(request)
+    earlier = monitor.log.earlier
     low, high = sorted((checked.sample_seconds, earlier.sample_seconds))
-    has_drifted = high > _MOST_DRIFT * low + _NOISE_SECONDS
-    if earlier.pick and (has_drifted or not fit(earlier.needs, options.environment.limits())):
-        return None
-    found = checked.findings
-    safe = wanted.but(
-        num_workers=int(max(found.least_workers, min(wanted.num_workers, found.most_workers)))
-    )
-    if found.keeps_depth:
-        safe = safe.but(prefetch_factor=monitor.own.prefetch_factor)
-    if safe != wanted:
+    is_alike = high <= _MOST_DRIFT * low + _NOISE_SECONDS
+    return is_alike and fit(earlier.needs, monitor.options.environment.limits())
+
+
+def _causes(checked: "Checked") -> str:
+    causes = " ".join(each.text for each in checked.findings.warnings)
+    shards = checked.findings.shards
+    return causes or (f"It has {shards} shards." if shards else "It needs at least one.")
+
+
+def _safe(
+    loader: Loader, monitor: LoaderMonitor, wanted: Settings, meeting: str
+) -> Settings | None:
+    """The nearest settings that are safe. None if a cached pick can't be used."""
+    is_cached, own = bool(monitor.log.earlier.pick), monitor.own
+    if wanted.num_workers == own.num_workers and not is_cached:
+        return wanted
+    checked = _check(loader, monitor, wanted)
+    safe = checked.safe if not is_cached or _is_current(checked, monitor) else None
+    if is_stream(loader) and has_peers():  # Ranks split a stream by their number of workers.
+        counts = decision.from_each_rank(f"{meeting}/first", safe and safe.num_workers)
+        if is_cached and len(set(counts or ())) != 1:
+            return None
+        if safe and counts and None not in counts:
+            safe = safe.but(num_workers=min(counts))
+    if safe and safe != wanted:
         monitor.decided = True
-        causes = " ".join(each.text for each in found.warnings)
         monitor.announcer.once(
-            f"warning: the loader made at {monitor.log.place} gets {safe.num_workers} workers and "
-            f"not {wanted.num_workers}, to keep its training the same. {causes}".strip()
+            f"warning: the loader made at {monitor.log.place} gets num_workers={safe.num_workers} "
+            f"and not {wanted.num_workers}, to keep its training the same. {_causes(checked)}"
         )
-    for note in on_differences(request, safe, checked.draws, found):
+    for note in checked.notes if safe else ():
         if note in DIFFERENCES:
             monitor.note(note)
     return safe
 
 
-def start(loader: Loader, monitor: LoaderMonitor) -> None:
+def start(loader: Loader, monitor: LoaderMonitor, meeting: str) -> None:
+    """`meeting` is the loader's name among the ranks."""
     options, log, own = monitor.options, monitor.log, monitor.own
     pick, source = log.earlier.pick, "from the cache" if log.earlier.pick else "from the flags"
     if options.config:
@@ -65,21 +91,32 @@ def start(loader: Loader, monitor: LoaderMonitor) -> None:
     choices = {} if options.watch else usable(options.choices, loader)
     wanted = within(own.but(**usable(pick or {}, loader)), choices)
     if options.reproducible and (cause := worker_safety.why_not_reproducible(loader, wanted)):
-        monitor.announcer.once(
-            f"warning: {log.name}: {warning('not-reproducible', cause=cause).text}"
-        )
+        text = warning("not-reproducible", cause=cause).text
+        monitor.announcer.once(f"warning: {log.name}: {text}")
     if choices == {"num_workers": 0} and not own.num_workers:
         monitor.decided, monitor.status = True, "the flags leave nothing to tune"
     if wanted == own:
         return
     if obstacle := log.earlier.obstacle or worker_safety.obstacle(loader):
         return monitor.keep(obstacle, warn=True)
-    if (safe := _checked(loader, monitor, wanted)) is None:
+    if (safe := _safe(loader, monitor, wanted, meeting)) is None:
         log.earlier = EarlierRun()
-        return start(loader, monitor)
+        return start(loader, monitor, meeting)
     if safe == own:
         return monitor.keep("other settings would change its training")
     monitor.first = monitor.settings = safe
     monitor.status, log.is_cached = source, bool(log.earlier.pick)
     monitor.announcer.say(f"{log.name}: {arguments(safe)}; {source}")
     log.save(decision.as_pick(safe), f"Its pick came {source}.", True, log.earlier.record)
+
+
+def carry_over(loader: Loader, monitor: LoaderMonitor) -> None:
+    """For a loader that takes the place of a tuned one, with another dataset of its kind."""
+    wanted = monitor.settings
+    if wanted.num_workers == monitor.own.num_workers:
+        return
+    if obstacle := worker_safety.obstacle(loader):
+        return monitor.keep(obstacle, warn=True)
+    checked = _check(loader, monitor, wanted)
+    if checked.safe != wanted and not (checked.findings.shards and not checked.findings.warnings):
+        monitor.keep(f"its pick does not suit this epoch's dataset. {_causes(checked)}", warn=True)

@@ -2,7 +2,6 @@
 
 import inspect
 import linecache
-import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from speedtune._compat.dataloader import Loader
 from speedtune.common.cache import cache_path, read_cached, write_cached
 from speedtune.common.identity import signature
-from speedtune.distributed.messaging import has_peers, own_rank
+from speedtune.distributed.messaging import has_peers
 from speedtune.loading.build import is_stream, settings_of
 from speedtune.records.picks import Entry
 from speedtune.script.options import Options
@@ -29,6 +28,7 @@ class EarlierRun:
     sample_seconds: float = 0.0
     needs: list[tuple[str, float]] = field(default_factory=list)
     record: dict[str, Any] | None = None  # For `speedtune report`.
+    own_batches: int | None = None  # Of a stream's epoch, with the script's own settings.
     obstacle: str | None = None  # One that showed only after workers had started.
 
 
@@ -55,6 +55,5 @@ class Memo:
         self.earlier = (self._path and read_cached(self._path, EarlierRun)) or EarlierRun()
 
     def write(self, run: EarlierRun) -> bool:
-        """Whether the next run will find it. Each node writes, as each may have its own cache."""
-        writes = not own_rank() or os.environ.get("LOCAL_RANK") == "0"
-        return self._path is not None and not (writes and write_cached(self._path, run))
+        """Whether the next run will find it. Each rank writes, as its key may be its own."""
+        return self._path is not None and not write_cached(self._path, run)

@@ -6,7 +6,7 @@ import pickle
 import weakref
 from typing import Any
 
-from speedtune._compat.dataloader import Loader, copied, without_subclass
+from speedtune._compat.dataloader import Loader, batches_given, copied, seed_of, without_subclass
 from speedtune.distributed.messaging import own_rank
 from speedtune.loading.build import is_stream, settings_of, with_fetching
 from speedtune.loading.kept_batches import KeptBatches
@@ -101,14 +101,14 @@ class LoaderMonitor:
         self.latest, self.has_differed = settings, self.has_differed or settings is not self.own
         self.timings(settings).fetched(seconds)
 
-    def keep(self, reason: str, warn: bool = False) -> None:
-        """The script's own settings hold from here on, and a pick is taken back."""
+    def keep(self, reason: str, warn: bool = False, is_final: bool = True) -> None:
+        """The script's own settings hold from here on. If that `is_final`, a pick is taken back."""
         self.decided, self.status, self.settings = True, reason, self.own
         if warn:
             self.warn(reason)
-        if self.log.earlier.pick:
+        if self.log.earlier.pick and is_final:
             self.log.remember(EarlierRun())
-        self.log.save(None, f"It keeps its settings, as {reason}.", is_final=True)
+        self.log.save(None, f"It keeps its settings, as {reason}.", is_final)
 
     def warn(self, reason: str) -> None:
         text = f"warning: the loader made at {self.log.place} keeps its settings, as {reason}"
@@ -141,15 +141,15 @@ class LoaderMonitor:
         """It differs for each start of workers, on each rank."""
         return self.rank, next(self._starts)
 
-    def first_place(self, loader: Loader, seed: int) -> Place | None:
+    def first_place(self, loader: Loader, epoch: Any) -> Place | None:
         """For `reproducible`, once in each epoch. A seed comes again with persistent workers, and
         with a generator that is made anew. A script that reseeds torch itself wants the repeat."""
         if not self.seeds:
             return None
-        repeats = self._epoch_seeds[seed]
+        repeats = self._epoch_seeds[seed := seed_of(epoch)]
         if loader.persistent_workers or loader.generator is not None:
             self._epoch_seeds[seed] += 1
-        return seed, self.rank, repeats, 0
+        return seed, self.rank, repeats, 0 if loader.num_workers else batches_given(epoch)
 
     def received(self, batch: Any, report: Report) -> Any:
         """Makes a batch from a worker ready for the script."""

@@ -12,7 +12,7 @@ from speedtune.settings import Settings
 
 @dataclass(frozen=True)
 class Options:
-    budget: float = 30
+    budget: float = 30.0
     cache: bool = True
     storage: str | None = None
     verbose: bool = True

@@ -81,6 +81,8 @@ class PickFile:
             blank = _record(entry, "There is no record of this loader's tuning.", None)
             kept = [each for each in earlier[at : at + 1] if each.get("name") == blank["name"]]
             records.append(self._records.get(at) or next(iter(kept), blank))
+        has_older = any(e.pick and at not in self._records for at, e in enumerate(self.entries))
+        machine = self.machine if has_older and self.machine else machine
         picks.write(self.path, Picks(self.entries, reproducible, machine))
         saved_run.write_loaders(self.path, records)
 

@@ -33,6 +33,10 @@ from speedtune.script.stateful_epoch import StatefulEpoch
 from speedtune.script.stream_epoch import StreamEpoch
 
 _PERSISTENT = "_speedtune_epoch"
+_WITHOUT_WORKERS = (
+    "warning: with --num-workers 0, as with num_workers=0 in the script, worker_init_fn does not "
+    "run and persistent_workers has no effect, so samples and their order may differ."
+)
 
 
 @dataclass
@@ -123,6 +127,8 @@ class LoaderRegistry:
         options = self._shared.options
         is_asked = options.choices.get("num_workers") == 0 and not options.watch
         if is_asked and loader.num_workers and not has_own_iterator(loader):
+            if loader.worker_init_fn or loader.persistent_workers:
+                self._shared.announcer.once(_WITHOUT_WORKERS)
             return without_workers(loader, prefetch_factor=None)
         return loader
 
@@ -142,6 +148,11 @@ class LoaderRegistry:
         call, dataset = hashed([places, settings_of(loader)]), loader.dataset
         for known in reversed(self._known):
             if known.call == call and known.goes_on_as(dataset):
+                is_other = known.dataset() is not dataset
+                if is_other and (
+                    is_stream(loader) or known.signature != hashed(signature(dataset))
+                ):
+                    self._stopwatch.time(known.reviewer.carry_over, loader)
                 known.dataset = _reference(dataset)
                 return known.reviewer
         before = sum(each.reviewer.monitor.log.place == places[0] for each in self._known)

@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from speedtune._compat import torchdata
 from speedtune._compat.contracts import check_contracts
@@ -51,7 +52,7 @@ class Reviewer:
                 return self._leave(f"{type(loader).__name__} loads in its own way", warn=False)
             self._log.save(None, f"It has not been tuned, as {monitor.status}.", is_final=False)
             if is_new:
-                first_pick.start(loader, monitor)
+                first_pick.start(loader, monitor, self._meeting)
             else:
                 self._log.earlier = EarlierRun()
         except Unmeasurable as reason:
@@ -59,9 +60,16 @@ class Reviewer:
         except Exception as error:
             self._leave(f"checking it failed: {type(error).__name__}: {last_line(error)}", True)
 
+    def carry_over(self, loader: Loader) -> None:
+        try:
+            first_pick.carry_over(loader, self.monitor)
+        except Exception as error:
+            reason = f"checking it failed: {type(error).__name__}: {last_line(error)}"
+            self.monitor.keep(reason, warn=True, is_final=False)
+
     def _leave(self, reason: str, warn: bool) -> None:
         monitor = self.monitor
-        monitor.keep(reason, warn or bool(self._options.choices))
+        monitor.keep(reason, warn or bool(self._options.choices), is_final=False)
         if monitor.seeds:
             monitor.seeds, text = False, warning("not-reproducible", cause=reason).text
             monitor.announcer.once(f"warning: {self._log.name}: {text}")
@@ -132,7 +140,7 @@ class Reviewer:
                 monitor.status, text = status, f"It keeps its settings, as {status}."
                 self._log.save(None, text, is_kept, earlier.record if is_kept else None)
         except Exception as error:
-            monitor.keep(f"tuning failed: {type(error).__name__}: {last_line(error)}", warn=True)
+            monitor.keep(f"tuning failed: {type(error).__name__}: {last_line(error)}", True, False)
 
     def _tune(self, loader: Loader, seen: Window, vote: Vote) -> None:
         monitor, say = self.monitor, self.monitor.announcer.say
@@ -150,7 +158,7 @@ class Reviewer:
         if tuned.outcome.samples_per_second is not None:
             self._take(loader, seen, vote, tuned)
         elif monitor.first is monitor.own:
-            monitor.keep("it could not be measured")
+            monitor.keep("it could not be measured", is_final=False)
         else:
             monitor.decided = True
 
@@ -195,9 +203,13 @@ class Reviewer:
         if pick and self.monitor.first is self.monitor.own:
             wait = max(0.0, seen.seconds / (result.speedup or 1) - seen.step.seconds)
         if conclusion.lasting:
-            facts = {"sample_seconds": tuned.sample_seconds, "needs": conclusion.needs}
+            facts: dict[str, Any] = {
+                "sample_seconds": tuned.sample_seconds,
+                "needs": conclusion.needs,
+            }
+            facts["own_batches"] = self.monitor.own_epoch and self.monitor.own_epoch[1]
             run = EarlierRun(not pick, budget, wait, bool(self.monitor.cut_short_at), pick)
-            run = replace(run, record=tuned.record, **facts)  # type: ignore[arg-type]
+            run = replace(run, record=tuned.record, **facts)
         self._log.remember(run)
 
     def _diagnose(self, seen: Window, tuned: Tuned, settings: str) -> None:

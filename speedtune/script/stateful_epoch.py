@@ -34,7 +34,9 @@ class StatefulEpoch(Epoch):
         if self.settings != monitor.own:
             loader = with_fetching(monitor.with_cache(loader), self.settings)
         if monitor.seeds:
-            loader = copied(loader, dataset=Seeded(loader.dataset))
+            loader = copied(
+                loader, dataset=Seeded(loader.dataset, None, torchdata.batches_before(state))
+            )
         with monitor.handles.hidden(bool(self.settings.num_workers) and not own):
             self.stock = iterate(loader)
         is_added = self.settings.num_workers and not own

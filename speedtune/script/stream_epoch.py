@@ -2,6 +2,7 @@
 
 import pickle
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -103,11 +104,13 @@ class StreamEpoch(Epoch):
         return batch
 
     def _compare_count(self) -> None:
-        monitor, stream = self._monitor, self._loader.dataset
+        monitor, log, stream = self._monitor, self._monitor.log, self._loader.dataset
         if not self.took_over:
             monitor.own_epoch = None if self.is_adopted else (weakref.ref(stream), self._given)
-        elif monitor.own_epoch and monitor.settings != monitor.own and not self._batches.drew:
-            earlier, count = monitor.own_epoch
+            if log.earlier.pick and monitor.own_epoch:
+                log.remember(replace(log.earlier, own_batches=self._given))
+        elif monitor.settings != monitor.own and not self._batches.drew:
+            earlier, count = monitor.own_epoch or (weakref.ref(stream), log.earlier.own_batches)
             is_evened = monitor.own.num_workers <= 1 < self.settings.num_workers
-            if is_evened and earlier() is stream and count != self._given:
+            if is_evened and earlier() is stream and count and count != self._given:
                 monitor.keep(worker_safety.other_count(count, self._given), warn=True)

@@ -156,7 +156,9 @@ class LoaderWorkload:
         use = self._survey.use
         is_asked_for = use.in_script or not use.workers_are_searched
         found = [] if is_asked_for else notes.on_checkpoints(self.request, winner)
-        if use.reproducible and (cause := build.why_not_reproducible(self.request.base, winner)):
+        cause, path = build.why_not_reproducible(self.request.base, winner), self.findings.unseeded
+        cause = cause or (path and f"{path} is seeded once for each worker")
+        if use.reproducible and cause:
             found.append(warning("not-reproducible", cause=cause))
         index = self._caches.failed_at
         return found if index is None else [*found, warning("sample-cache-off", index=index)]

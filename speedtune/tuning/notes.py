@@ -57,7 +57,7 @@ def on_differences(request: Request, winner: Settings, draws: bool, found: Findi
     old, new = request.baseline, winner
     splits_anew = is_stream(request.base) and max(1, old.num_workers) != max(1, new.num_workers)
     reorders = splits_anew or (found.order_moves and old.queue_depth != new.queue_depth)
-    is_seeded = request.reproducible and not is_stream(request.base)
+    is_seeded = request.reproducible and not (is_stream(request.base) or found.unseeded)
     redraws = draws and old.num_workers != new.num_workers and not is_seeded
     ends = "Each worker of a stream ends on its own short batch, so an epoch may have more batches."
     more_ends = splits_anew and new.num_workers > max(1, old.num_workers) and new.batch_size != 1

@@ -7,6 +7,8 @@ from speedtune.measure.step.process_state import process_state_kept
 from speedtune.measure.step.runner import ObservedStep
 from speedtune.measure.survey.survey import Survey, Use
 from speedtune.measure.survey.worker_checks import Findings
+from speedtune.settings import Settings
+from speedtune.tuning.notes import on_differences
 from speedtune.tuning.request import Request
 
 
@@ -23,13 +25,19 @@ def survey_of(request: Request, stack: ExitStack) -> Survey:
 
 @dataclass(frozen=True)
 class Checked:
+    safe: Settings  # The nearest to the wanted ones that keep the training the same.
     findings: Findings
-    draws: bool
+    notes: list[str]
     sample_seconds: float
 
 
-def precheck(request: Request) -> Checked:
+def precheck(request: Request, wanted: Settings) -> Checked:
     with process_state_kept(request.device), ExitStack() as stack:
         survey = survey_of(request, stack)
         survey.check(request.environment.limits(), request.own.persistent_workers)
-        return Checked(survey.findings, bool(survey.seen.drawn), survey.seen.typical_seconds)
+    found, seen = survey.findings, survey.seen
+    workers = max(found.least_workers, min(wanted.num_workers, found.most_workers))
+    depth = request.own if found.keeps_depth else wanted
+    safe = wanted.but(num_workers=int(workers), prefetch_factor=depth.prefetch_factor)
+    notes = on_differences(request, safe, bool(seen.drawn), found)
+    return Checked(safe, found, notes, seen.typical_seconds)

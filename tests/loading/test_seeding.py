@@ -1,5 +1,6 @@
 """`reproducible`: the same draws with any number of workers."""
 
+import multiprocessing
 import pickle
 import random
 
@@ -147,3 +148,43 @@ def test_where_it_cannot_hold_it_says_so(capsys):
 def test_a_word_is_no_true_value():
     config = speedtune.Config(sample_cache="false", reproducible="no", pin_memory="Yes")
     assert (config.sample_cache, config.reproducible, config.pin_memory) == (False, False, True)
+
+
+def test_a_sampler_in_shared_memory_is_read_only_once():
+    class Counter:
+        position = multiprocessing.Value("i", 0)
+
+        def __iter__(self):
+            while self.position.value < 24:
+                self.position.value += 1
+                yield self.position.value - 1
+
+    with under_run(reproducible=True):
+        batches = list(DataLoader(Drawing(), 2, sampler=Counter(), num_workers=1))
+    assert torch.cat(batches)[:, 0].tolist() == list(range(24))
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_resume_does_not_repeat_the_epochs_first_draws(count):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def loader():
+        torch.manual_seed(0)
+        return StatefulDataLoader(Drawing(), 4, num_workers=count)
+
+    with under_run(reproducible=True):
+        whole, epoch = list(loader()), iter(broken := loader())
+        first = [next(epoch) for _ in range(3)]
+        (again := loader()).load_state_dict(broken.state_dict())
+        assert torch.equal(torch.cat([*first, *again]), torch.cat(whole))
+        del epoch, broken, again
+
+
+def test_a_generator_that_is_seeded_for_each_worker_is_told():
+    def reseed(_):
+        torch.utils.data.get_worker_info().dataset.rng = np.random.default_rng(torch.initial_seed())
+
+    result = tune(
+        hazards.OwnGenerator(), 16, num_workers=2, worker_init_fn=reseed, reproducible=True
+    )
+    assert codes(result) == {"not-reproducible"} and "dataset.rng" in result.warnings[0]

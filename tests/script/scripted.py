@@ -61,7 +61,7 @@ def scripted(best=3, **options):
 
     def tune(loader, batches, vote, options, device):
         request = decision.request_for(loader, batches, options, {"step": vote.step})
-        checked = precheck(request)
+        checked = precheck(request, request.own)
         count = 0 if batches else int(min(best, checked.findings.most_workers))
         rates = {"samples_per_second": 100.0, "speedup": 5.0}
         outcome = Outcome(config=request.own, baseline=request.own, **rates)

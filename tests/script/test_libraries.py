@@ -270,3 +270,33 @@ def test_a_loader_is_named_by_the_users_own_line(capsys):
     assert "create_loader(" in lines[0] and {each.strip() for each in lines[1:]} == {
         "own = DataLoader(Rows(10), 10)"
     }
+
+
+def test_trials_leave_a_wrappers_own_state_alone():
+    class Mixing:
+        def __init__(self):
+            self.loader, self.rng, self.log = DataLoader(Rows(40), 10), np.random.default_rng(0), []
+
+        def __iter__(self):
+            for batch in self.loader:
+                self.log.append(self.rng.random())
+                yield batch
+
+    steps = []
+    tune(wrapper := Mixing(), num_workers=0, step=steps.append, restore=[])
+    assert steps and not wrapper.log and wrapper.rng.random() == Mixing().rng.random()
+
+
+@pytest.mark.parametrize("make", [albumentations_noise, monai_noise])
+def test_reproducible_covers_a_librarys_generator(make):
+    class Uneven(Augmented):
+        def __getitem__(self, index):
+            self.second(np.zeros((4, 4), np.float32))
+            return super().__getitem__(index)[:2]
+
+    def epochs(count):
+        torch.manual_seed(0)
+        loader = speedtune.Config(count, batch_size=50, reproducible=True).loader(Uneven(make))
+        return torch.cat([torch.cat(batch) for _ in range(2) for batch in loader])
+
+    assert torch.equal(alone := epochs(0), epochs(3)) and not torch.equal(alone[:400], alone[400:])

@@ -164,3 +164,21 @@ def test_bad_flags_stop_before_the_script_starts(flags, message, tmp_path, monke
     speedtune.Config().save("config.yaml")
     done = CliRunner().invoke(app, ["run", *flags.split(), "train.py"])
     assert done.exit_code == 2 and message in done.output
+
+
+def test_a_new_dataset_is_checked_before_it_gets_the_pick(capsys):
+    class Optional(Stream):
+        def __init__(self, splits):
+            self.splits = splits
+
+        def __iter__(self):
+            return super().__iter__() if self.splits else map(Rows().__getitem__, range(400))
+
+    with scripted():
+        epochs = [train(DataLoader(Optional(splits), 10)) for splits in (True, True, False)]
+    assert [(len(indices), counts[0]) for indices, counts in epochs] == [
+        (400, 0),
+        (400, 3),
+        (400, 0),
+    ]
+    assert "[unsharded-stream]" in capsys.readouterr().err

@@ -228,3 +228,44 @@ def test_two_nodes_tune_save_are_killed_and_resume(script, tmp_path):
     report = [sys.executable, "-m", "speedtune", "report", tmp_path / "picks.yaml", "-o", page]
     assert "warning" not in subprocess.run(report, capture_output=True, text=True).stderr
     assert "Bound by" in page.read_text() and "slowest of 2 ranks" in page.read_text()
+
+
+def test_a_failed_tuning_loses_no_saved_pick(tmp_path, monkeypatch):
+    run(SCRIPT, tmp_path, save=(picks := str(tmp_path / "picks.yaml")))
+    with monkeypatch.context() as patch:
+        patch.setattr("scripted.precheck", lambda *_: 1 / 0)
+        assert run(SCRIPT, tmp_path, save=picks) == ([{0}, {0}], 0)
+    assert run(SCRIPT, tmp_path, config=picks) == ([{3}, {0}], 0)
+
+
+def test_a_cached_pick_that_loses_a_streams_samples_is_taken_back(capsys):
+    class Packing(Stream):
+        def __iter__(self):
+            return (each[0] for each in zip(*[super().__iter__()] * 9, strict=False))
+
+    counts = []
+    for _ in range(3):
+        with scripted():
+            counts.append(len(train(DataLoader(Packing(), 1))[0]))
+    assert counts[0] == counts[2] == 44 and counts[1] == 42
+    assert "batches with more workers" in capsys.readouterr().err
+
+
+def test_ranks_use_a_streams_cached_pick_only_together(run_ranks):
+    notes, _ = run_ranks("""
+        import os, sys, helpers, torch.distributed as dist
+        sys.path.append(os.path.join(os.path.dirname(helpers.__file__), "script"))
+        from scripted import Stream, scripted, train
+        from torch.utils.data import DataLoader
+        dist.init_process_group("gloo")
+        stream, counts = Stream(), []
+        stream.rank = dist.get_rank()
+        for run in range(3):
+            if run == 2 and stream.rank:
+                os.environ["SPEEDTUNE_CACHE_DIR"] += "-empty"
+            dist.barrier()
+            with helpers.using(clock=helpers.FakeClock()), scripted():
+                counts.append(train(DataLoader(stream, 10))[1][0])
+        helpers.note(counts=counts)
+    """)
+    assert [note["counts"] for note in notes] == [[0, 3, 0]] * 2

@@ -42,7 +42,7 @@ def probe(wait=0.0, cpu=0.0, step=0.005):
 )
 def test_drift_is_a_hit_and_a_changed_cost_a_miss(old, new, hit):
     for saved, fresh in ((old, new), (new, old)):
-        ResultCache("key", LIMITS, saved).write(SAVED, [])
+        ResultCache("key", LIMITS, saved).write(SAVED)
         assert ResultCache("key", LIMITS, saved).read() == SAVED
         assert ResultCache("key", LIMITS, fresh).read() == (SAVED if hit else None)
 

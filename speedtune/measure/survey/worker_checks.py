@@ -13,7 +13,7 @@ import torch
 from speedtune._compat.dataloader import Loader
 from speedtune.errors import Unmeasurable, WorkloadError, last_line
 from speedtune.loading.build import has_custom_order, is_stream
-from speedtune.loading.generators import TransformGenerators
+from speedtune.loading.generators import TransformGenerators, is_librarys
 from speedtune.loading.state_watch import data_of
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import become_worker, pose_as_worker, seeded_digests
@@ -47,6 +47,7 @@ class Findings:
     init_limit: int = 0  # The workers to keep to, if the data draws from one of those.
     order_moves: bool = False  # Whether the sampler's order depends on how workers read it.
     reseeded: bool = False  # Whether workers need speedtune to reseed a library's transforms.
+    unseeded: str | None = None  # A generator whose draws depend on workers, even if reproducible.
 
     def limit(self, workers: int, code: str, **values: object) -> None:
         self.most_workers = min(self.most_workers, workers)
@@ -222,6 +223,8 @@ class WorkerChecks:
             with self.new_reader() as reader:
                 states.append(reader.call(_draws_as_worker, id, read, reseeds))
         first, second, alone = states
+        varying = (path for path, state in first.items() if second.get(path) != state)
+        self.findings.unseeded = next((path for path in varying if not is_librarys(path)), None)
         for path, state in first.items():
             if second.get(path) == state and (is_stream(self.loader) or alone.get(path) != state):
                 generator = self.shared.generators.get(path) or pickle.loads(state)
