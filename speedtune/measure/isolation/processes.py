@@ -15,15 +15,16 @@ from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
 
-from speedtune.errors import UsageError
 from speedtune.loading.reuse.context import own_context
 from speedtune.measure.isolation import descriptors
+from speedtune.measure.isolation.bootstrap import CHILD_NAME as CHILD_NAME
+from speedtune.measure.isolation.bootstrap import (
+    refuse_while_bootstrapping as refuse_while_bootstrapping,
+)
 from speedtune.measure.isolation.descriptors import Inherited
 from speedtune.measure.isolation.signals import shielded
 from speedtune.records.measurements import TrialFailed
 
-CHILD_NAME = "speedtune-child"
-UNGUARDED_EXIT = 77
 Prepare = Callable[[], object] | None
 
 
@@ -32,15 +33,6 @@ def start_method(context: BaseContext | None) -> str:
     context = own_context(context)
     method = context.get_start_method() if context else multiprocessing.get_start_method(True)
     return method or multiprocessing.get_all_start_methods()[0]
-
-
-def refuse_while_bootstrapping() -> None:
-    """Stops a script with no `__main__` guard from tuning again in each child that imports it."""
-    process = multiprocessing.current_process()
-    if getattr(process, "_inheriting", False):
-        if process.name == CHILD_NAME:
-            raise SystemExit(UNGUARDED_EXIT)  # Ends our own child only; the caller explains.
-        raise UsageError("A worker ran this script. Put it under `if __name__ == '__main__':`.")
 
 
 def _watch_caller(scratch: str) -> None:

@@ -16,9 +16,10 @@ import torch
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.errors import SpeedtuneError, Unmeasurable, WorkloadError, last_line, user_traceback
 from speedtune.machine.device import is_accelerator_error
+from speedtune.measure.isolation import bootstrap
 from speedtune.measure.isolation.deadlocks import AFTER_FORK, DeadlockWatch
 from speedtune.measure.isolation.descriptors import Inherited
-from speedtune.measure.isolation.processes import UNGUARDED_EXIT, ChildProcesses
+from speedtune.measure.isolation.processes import ChildProcesses
 from speedtune.records.measurements import TrialFailed
 
 P = ParamSpec("P")
@@ -109,7 +110,7 @@ class Reader:
     ) -> None:
         self._parcel = _Parcel(copied(loader, multiprocessing_context=None))
         self._processes = ChildProcesses(method, inherited)
-        self._forks = method == "fork"
+        self._forks, self._has_answered = method == "fork", False
         self.deadline = deadline
         self.on_device: Unmeasurable | None = None  # What an accelerator's error would mean.
         self.retries = False  # Whether a call that the dataset fails is made once more.
@@ -122,6 +123,8 @@ class Reader:
     def __enter__(self) -> "Reader":
         with ExitStack() as stack:
             processes = stack.enter_context(self._processes)
+            if processes.get_start_method() == "forkserver":
+                bootstrap.boot_fork_server(self.deadline())
             began = time.perf_counter()
             self._pipe, far = processes.Pipe()
             stack.callback(self._pipe.close)
@@ -129,6 +132,7 @@ class Reader:
                 threads = torch.get_num_threads() if not self._forks or _release_openmp() else 1
                 processes.Process(_serve, (far, self._parcel, threads)).start()
             self._wait()
+            self._has_answered = True
             if not self._forks:
                 self._pipe.send_bytes(self._parcel.packed)
                 self._parcel.packed = b""
@@ -155,13 +159,11 @@ class Reader:
                 return bytes(self._pipe.recv_bytes())
         except (EOFError, OSError):
             child.join(2)
-        if child.exitcode == UNGUARDED_EXIT:
-            raise Unmeasurable(
-                "new processes run this script again from the top. "
-                "Put it under `if __name__ == '__main__':`.",
-                workers_fail=True,
-            )
+        if child.exitcode == bootstrap.UNGUARDED_EXIT:
+            raise bootstrap.unguarded()
         ending = self._processes.death() or "ended"
+        if not (self._forks or self._has_answered) and (child.exitcode or 0) >= 0:
+            raise bootstrap.failed_to_start(ending)
         raise Unmeasurable(f"the process that read the dataset {ending}.")
 
     def submit(
