@@ -73,6 +73,7 @@ def _class_parts(kind: type) -> Iterator[Any]:
         yield kind.__bases__
         for name, value in list(vars(kind).items()):
             is_bookkeeping = name.startswith(("__", "_abc_")) and not callable(value)
+            is_bookkeeping |= name == "__annotate_func__"  # Python 3.14's lazy annotations.
             if not is_bookkeeping and not isinstance(value, _DESCRIPTORS):
                 yield value
 
