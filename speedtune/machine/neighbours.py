@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from speedtune._compat.fork_server import server_pid
 from speedtune.machine import cgroups
 from speedtune.machine.limits import Limits, own_seat
 
@@ -55,7 +56,9 @@ class Neighbours:
         cores = enumerate(psutil.cpu_times(percpu=True))
         busy = sum(each.user + each.system for core, each in cores if core in self._cores)
         in_group = cgroups.cpu_seconds(self._group) if self._group else 0.0
-        own = time.process_time() + sum(os.times()[2:4]) + (_cpu_seconds(pid) if pid else 0.0)
+        own = time.process_time() + sum(os.times()[2:4])
+        # Under forkserver, the time of our children that have ended is added to the server's.
+        own += sum(map(_cpu_seconds, filter(None, (pid, server_pid()))))
         return np.array([time.perf_counter(), busy - own, in_group - own])
 
     def _taken(self, before: np.ndarray, pid: int | None) -> float:

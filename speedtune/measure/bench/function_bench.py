@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from speedtune._compat.dataloader import Loader, copied
+from speedtune._compat.fork_server import server_pid
 from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable, UsageError, WorkloadError, last_line
 from speedtune.loading import functions
@@ -31,7 +32,7 @@ from speedtune.measure.bench.timed_steps import Stepped, time_steps
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.isolation.read_samples import digest
-from speedtune.measure.isolation.reader_process import Reader, dumps
+from speedtune.measure.isolation.reader_process import NotSendable, Reader, dumps
 from speedtune.measure.step.compiling import TimeLimit
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.step.warm_up import warm_up
@@ -112,7 +113,7 @@ def _watch(batches: Any, workers: int, seconds: float, keep: bool) -> _Seen:
             seen.loaded.kept += [dumps(batch)] if keep else []
         if count == skip:
             opened = _clocks()
-            children = psutil.Process().children()
+            children = psutil.Process(server_pid()).children()  # Our own, if there is no server.
             seen.worker_bytes = private_bytes(children[-1]) if children else 0
         elif count > skip and not count % workers and time.perf_counter() > opened[0] + seconds:
             closed = _clocks()
@@ -139,8 +140,10 @@ def _time(carrier: Loader, settings: Settings, seconds: float, keep: bool) -> _S
     function, others = vars(carrier)["_function"]
     batches = functions.call(function, settings.but(pin_memory=False), others)
     seen = _watch(batches, max(1, settings.num_workers), seconds, keep)
-    if seen.first_seconds > 1 and not seen.worker_bytes and _RUNNING[-1] is not batches:
-        # No worker processes explain that. It may be compiling, which later epochs are spared.
+    # Later epochs are spared a fork server's boot, and the compiling that may lie behind a slow
+    # start which no worker processes explain.
+    starts_once = server_pid() or not seen.worker_bytes
+    if seen.first_seconds > 1 and starts_once and _RUNNING[-1] is not batches:
         seen = _watch(batches, max(1, settings.num_workers), seconds, keep)
     if not settings.num_workers:  # torch's idle threads spin, which would look like full cores.
         seen.cpu_seconds = min(seen.cpu_seconds, seen.pace_seconds)
@@ -176,7 +179,8 @@ def _look_inside(carrier: Loader, settings: Settings, seconds: float) -> Made:
 
 
 def _end_workers(carrier: Loader) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise.
+    if hasattr(signal, "SIGCHLD"):  # Windows has none.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise.
     children = psutil.Process().children(recursive=True)
     for child in children:
         with suppress(psutil.Error):
@@ -200,13 +204,23 @@ class FunctionBench:
         self._fewest, self._runner, self.limits = fewest_workers, runner, limits
         self.traits, self._neighbours = Traits(None, 0.02), neighbours
         self._probes: dict[Settings, tuple[Probe, _Seen]] = {}
+        self._method = start_method(None)
 
     def _reader(self, deadline: Callable[[], float]) -> Reader:
-        return Reader(self._carrier, start_method(None), descriptors.inherited(()), deadline)
+        return Reader(self._carrier, self._method, descriptors.inherited(()), deadline)
 
     def look_inside(self, settings: Settings, budget: Budget) -> Made:
-        with self._reader(budget.deadline) as reader:
-            return reader.call(_look_inside, settings, Share.STREAM_CHECK * budget.seconds)
+        try:
+            with self._reader(budget.deadline) as reader:
+                return reader.call(_look_inside, settings, Share.STREAM_CHECK * budget.seconds)
+        except NotSendable:
+            if self._method != "forkserver":
+                raise
+        # The child stands for the caller, and training never sends the function anywhere. So a
+        # fork will do, once it is known that the script has the guard which its workers need.
+        with Reader(DataLoader(cast(Any, [])), self._method, {}, budget.deadline):
+            self._method = "fork"
+        return self.look_inside(settings, budget)
 
     def _see(self, settings: Settings, seconds: float, deadline: float, keep: bool) -> _Seen:
         with self._neighbours.watch() as crowding, self._reader(lambda: deadline) as reader:

@@ -15,6 +15,7 @@ from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
 
+from speedtune._compat.fork_server import forget_server
 from speedtune.loading.reuse.context import own_context
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.bootstrap import CHILD_NAME as CHILD_NAME
@@ -51,6 +52,7 @@ def _child_main(
     # The sockets that pass tensors go here, so that a killed child leaves none behind.
     multiprocessing.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
     descriptors.detach(inherited)
+    forget_server()
     threading.Thread(target=_watch_caller, args=(scratch,), daemon=True).start()
     if prepare:
         prepare()

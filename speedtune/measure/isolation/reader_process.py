@@ -27,6 +27,10 @@ T = TypeVar("T")
 _RETRY_PAUSE_SECONDS = 0.1
 
 
+class NotSendable(Unmeasurable):
+    """The loader can't get into a process that is not forked."""
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Sends a view of a large tensor without the rest of its storage."""
@@ -59,12 +63,13 @@ class _Parcel:
             try:
                 ForkingPickler.dumps((loader.dataset, loader.collate_fn, loader.worker_init_fn))
             except Exception:
-                raise Unmeasurable(
+                raise NotSendable(
                     f"workers that are not forked need a dataset that pickles ({cause}). Replace "
                     "lambdas, local functions and open files with module-level ones and paths.",
                     workers_fail=True,
                 ) from None
-            raise Unmeasurable(f"the sampler or the loader can't be pickled ({cause}).") from None
+            what = "loader function" if "_function" in vars(loader) else "sampler or the loader"
+            raise NotSendable(f"the {what} can't be pickled ({cause}).") from None
         return tuple, ()
 
 
@@ -87,7 +92,7 @@ def _serve(pipe: Any, parcel: Any, threads: int) -> None:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         fix = "Define its class in a module that can be imported."
-        reply = Unmeasurable(f"a new process can't rebuild the dataset ({cause}). {fix}", True)
+        reply = NotSendable(f"a new process can't rebuild the dataset ({cause}). {fix}", True)
     while True:
         pipe.send_bytes(dumps(reply))
         try:
