@@ -39,10 +39,10 @@ def first_sentence(error: object) -> str:
 
 def user_traceback(error: BaseException) -> str:
     """The traceback of `error` without our frames or those of the import machinery."""
-    ours = (str(Path(__file__).parent) + "/", "<frozen")
+    ours = (Path(__file__).parent.as_posix() + "/", "<frozen")
     stack = traceback.extract_tb(error.__traceback__)
     theirs = (frame for frame in stack if not Path(frame.filename).as_posix().startswith(ours))
     plumbing = ("importlib/__init__.py", "data/_utils/fetch.py")
-    frames = [frame for frame in theirs if not frame.filename.endswith(plumbing)]
+    frames = [frame for frame in theirs if not Path(frame.filename).as_posix().endswith(plumbing)]
     lines = traceback.format_list(frames) + traceback.format_exception_only(type(error), error)
     return "".join(lines).rstrip()

@@ -19,6 +19,13 @@ _MOST_KEPT_BATCHES = 4
 _SPARE_DESCRIPTORS, _BATCHES_BETWEEN_COUNTS = 16, 32
 
 
+def _open_descriptors() -> int:
+    try:
+        return len(os.listdir("/dev/fd"))
+    except OSError:  # As on Windows, where a tensor holds none.
+        return 0
+
+
 def _is_dense(leaf: Any) -> bool:
     is_tensor = isinstance(leaf, torch.Tensor) and leaf.is_cpu
     return is_tensor and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_quantized)
@@ -45,9 +52,9 @@ class KeptBatches:
 
     def release(self, batch: Any) -> Any:
         self._batches += 1
-        if self._batches == self._next_count and os.name == "posix" and not self._piled_up:
+        if self._batches == self._next_count and not self._piled_up:
             self._next_count += min(self._batches, _BATCHES_BETWEEN_COUNTS)
-            count = len(os.listdir("/dev/fd"))
+            count = _open_descriptors()
             self._fewest = min(self._fewest, count)
             self._piled_up = count > self._fewest + _SPARE_DESCRIPTORS
         return self._moved(batch) if self._piled_up else batch

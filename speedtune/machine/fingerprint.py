@@ -2,6 +2,7 @@
 
 import platform
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,9 +13,10 @@ from speedtune.machine.limits import read_limits
 
 
 def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    match = re.search(r"^model name\s*: (.+)$", info.read_text() if info.exists() else "", re.M)
-    return match[1].strip() if match else platform.processor() or platform.machine()
+    with suppress(OSError):
+        if match := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M):
+            return match[1].strip()
+    return platform.processor() or platform.machine()
 
 
 def fingerprint() -> dict[str, str | float]:

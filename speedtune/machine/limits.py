@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import shutil
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -47,10 +46,10 @@ def _cores(pid: int = 0) -> frozenset[int]:
 
 
 def _open_files_left() -> float:
-    if sys.platform == "win32":
+    try:
+        import resource
+    except ImportError:  # Windows.
         return math.inf
-    import resource
-
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return math.inf if soft == resource.RLIM_INFINITY else soft - psutil.Process().num_fds()
 

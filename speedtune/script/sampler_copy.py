@@ -5,6 +5,7 @@ Only a fork can copy a generator in the middle of its work, along with the rando
 
 import collections
 import logging
+import multiprocessing
 import os
 import pickle
 import random
@@ -29,6 +30,14 @@ _PATIENCE_SECONDS = 1.0
 _MESSAGE_SECONDS, _MESSAGE_ITEMS = 0.002, 32
 _ANY_DESCRIPTOR = range(2**31)
 _CHANGES = {f"os.{name}" for name in ("rename", "remove", "rmdir", "mkdir", "truncate", "system")}
+
+
+def why_no_copy(loader: Loader) -> str | None:
+    """Why its sampler can't be predicted, if that is known beforehand."""
+    if "fork" not in multiprocessing.get_all_start_methods():
+        return "this system can't fork, so the sampler can't be predicted. Use speedtune.auto()"
+    path = shared_with_copies(loader)
+    return path and f"{path} is shared between processes, so the sampler can't be predicted"
 
 
 def shared_with_copies(loader: Loader) -> str | None:

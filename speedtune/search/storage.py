@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import optuna
-from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 
 from speedtune.errors import UsageError
 from speedtune.notices import Notice, redacted, warning
@@ -27,7 +27,10 @@ class Storage:
         elif place:
             with self.opening():
                 Path(place).parent.mkdir(parents=True, exist_ok=True)
-                self.backend = JournalStorage(JournalFileBackend(place))
+                # The default lock is a symbolic link, which needs a privilege on Windows. This one
+                # has the same name, so it also keeps out a process that uses the default.
+                lock = JournalFileOpenLock(place)
+                self.backend = JournalStorage(JournalFileBackend(place, lock))
 
     @contextmanager
     def opening(self) -> Iterator[None]:

@@ -10,13 +10,20 @@ from pathlib import Path
 Inherited = dict[int, int]  # Descriptor to inode, which tells whether it is still the same file.
 
 
+def _listed() -> list[int]:
+    """Those of this process, where /proc can name and reopen them."""
+    try:
+        return [*map(int, os.listdir("/proc/self/fd"))]
+    except OSError:
+        return []
+
+
 def inherited(connections: Iterable[int]) -> Inherited:
     """The regular files open for reading in this process, and the given pipes and sockets."""
     found = {}
-    listing = Path("/proc/self/fd")
-    for fd in map(int, os.listdir(listing) if listing.is_dir() else ()):
+    for fd in _listed():
         with suppress(OSError):
-            status, link = os.fstat(fd), listing / str(fd)
+            status, link = os.fstat(fd), Path(f"/proc/self/fd/{fd}")
             readable = link.lstat().st_mode & stat.S_IRUSR
             is_file = stat.S_ISREG(status.st_mode) and not name_of(fd).startswith("/dev/shm/")
             is_output = any(os.path.sameopenfile(fd, stream) for stream in (1, 2))
@@ -51,13 +58,14 @@ def detach(descriptors: Inherited) -> None:
 
 
 def silence(kept: int) -> None:
-    """Points all that is open for writing at /dev/null, except `kept`."""
+    """Points all that is open for writing at /dev/null, except `kept`. Where there is no /proc, as
+    on macOS, nothing was detached, so what is open for reading goes too."""
     import fcntl
 
-    nowhere = os.open(os.devnull, os.O_RDWR)
+    nowhere, is_detached = os.open(os.devnull, os.O_RDWR), bool(_listed())
     for fd in set(map(int, os.listdir("/dev/fd"))) - {kept}:
         with suppress(OSError):
-            if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+            if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY or not is_detached:
                 os.dup2(nowhere, fd)
 
 
