@@ -21,7 +21,7 @@ from speedtune.loading.state_watch import BRIEF, StateWatch, data_of
 from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.survey.checkpoints import has_state
 from speedtune.script import state_use
-from speedtune.script.sampler_copy import shared_with_copies
+from speedtune.script.sampler_copy import why_no_copy
 from speedtune.settings import Settings
 
 UNPREDICTABLE = (
@@ -117,8 +117,7 @@ def obstacle(loader: Loader) -> str | None:
     if not is_stream(loader):
         if is_stateful and hasattr(loader.dataset, "state_dict"):
             return "its checkpoints hold the dataset's state_dict() from each of its own workers"
-        path = shared_with_copies(loader)
-        return path and f"{path} is shared between processes, so the sampler can't be predicted"
+        return why_no_copy(loader)
     if (part := unfollowed_state(loader)) and (place := state_use.in_source()):
         return state_is_used(part.path, f"{place} may use it")
     return None
