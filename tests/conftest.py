@@ -9,11 +9,18 @@ from pathlib import Path
 import launcher
 import psutil
 import pytest
+import start_methods
 import torch
 from helpers import LIMITS, FakeClock, NoNeighbours, using
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
 TESTS = Path(__file__).parent
+
+# Most tests are about something else than starting workers, and count on forks: they use local
+# classes, scripts with no `__main__` guard and short budgets. See the fixture `start_method`.
+_PATHS = [str(TESTS / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
+os.environ.update(PYTHONPATH=os.pathsep.join(_PATHS), TEST_START_METHOD="fork")
+start_methods.apply()
 
 
 def pytest_collection_modifyitems(items):
@@ -48,9 +55,15 @@ def no_child_is_left():
 
 
 @pytest.fixture
+def start_method(monkeypatch):
+    """Sets the default of the scripts that a test runs. None is that of this Python."""
+    return lambda method: monkeypatch.setenv("TEST_START_METHOD", method or "")
+
+
+@pytest.fixture
 def script(tmp_path, monkeypatch):
     """Writes a script that can import the tests' modules, and gives the command that runs it."""
-    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
 
     def write(source):
         path = tmp_path / "script.py"

@@ -9,6 +9,7 @@ import runpy
 import sys
 
 import servers
+import start_methods
 from helpers import NoNeighbours, using
 
 _SERVER = multiprocessing.get_context("forkserver")
@@ -21,6 +22,7 @@ def _run(path, folder, output, environment):
     for stream, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{output}.{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     multiprocessing.set_start_method(None, force=True)
+    start_methods.apply()
     if "RANK" in environment:  # As torchrun does.
         sys.modules["torch"].set_num_threads(1)
     sys.argv, sys.path = [str(path)], [str(path.parent), *sys.path]

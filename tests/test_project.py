@@ -23,7 +23,8 @@ ROOT = Path(__file__).parents[1]
         ("ddp.py", "32 steps"),
     ],
 )
-def test_examples(tmp_path, name, output):
+def test_examples(tmp_path, start_method, name, output):
+    start_method(None)
     environments = launcher.ranks([2]) if name == "ddp.py" else [{}]
     assert re.search(output, launcher.run(ROOT / "examples" / name, tmp_path, environments)[0])
 

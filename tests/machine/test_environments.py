@@ -12,19 +12,6 @@ from torch.utils.data import DataLoader
 pytestmark = pytest.mark.timed
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_workers_that_are_not_forked(run_script, method):
-    run_script(f"""
-        import multiprocessing, hazards, helpers
-        if __name__ == "__main__":
-            arguments = dict(num_workers=1, prefetch_factor=2, multiprocessing_context={method!r})
-            result = helpers.tune(hazards.Healthy(), 16, budget=40, **arguments)
-            assert any(trial.num_workers and trial.samples_per_second for trial in result.trials)
-            assert result.loader().multiprocessing_context.get_start_method() == {method!r}
-            multiprocessing.set_start_method("spawn")  # Raises if tuning has set it.
-    """)
-
-
 def test_a_lambda_is_named_where_it_must_be_pickled():
     dataset = hazards.LambdaTransform(32)
     result = tune(DataLoader(dataset, 16, num_workers=2, multiprocessing_context="spawn"))

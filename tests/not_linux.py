@@ -1,0 +1,60 @@
+"""Takes from this process what another system lacks.
+
+The libraries are imported before that, since they have made their choices for the real system.
+"""
+
+import multiprocessing.synchronize
+import os
+import signal
+import socket
+import sys
+import sysconfig
+import time
+
+import psutil
+import torch  # noqa: F401
+
+_NAMES = {
+    os: "fork geteuid memfd_create pread preadv pwrite pwritev sched_getaffinity symlink",
+    signal: "SIGCHLD",
+    socket: "SOCK_SEQPACKET SO_PEERCRED recv_fds send_fds",
+    psutil.Process: "num_fds",
+}
+
+
+def _hide_paths(event, arguments):
+    if event in ("open", "os.listdir", "os.scandir"):
+        if not str(arguments[0]).startswith(("/proc", "/sys", "/dev/fd")):
+            return
+        frame = sys._getframe()
+        while frame and not frame.f_globals.get("__name__", "").startswith(("psutil", "speedtune")):
+            frame = frame.f_back
+        if frame and frame.f_globals["__name__"].startswith("speedtune"):
+            raise FileNotFoundError(arguments[0])
+
+
+def hide_proc():
+    """From speedtune only. This alone is what macOS lacks."""
+    sys.addaudithook(_hide_paths)
+
+
+def _ticking(clock):
+    return lambda: clock() // (1 / 64) / 64
+
+
+def pose_as_windows():
+    """A script calls this at its top, so that its children do too."""
+    hide_proc()
+    for owner, names in _NAMES.items():
+        for name in names.split():
+            if hasattr(owner, name):
+                delattr(owner, name)
+    sys.modules.update(fcntl=None, resource=None)
+    time.process_time, time.thread_time = map(_ticking, (time.process_time, time.thread_time))
+    sysconfig.get_config_vars()
+    sys.platform = "other"  # As "win32", the standard library would ask for Windows' own modules.
+    contexts = multiprocessing.context
+    contexts._default_context._default_context = contexts._concrete_contexts["spawn"]
+    contexts._concrete_contexts.pop("fork", None)
+    contexts._concrete_contexts.pop("forkserver", None)
+    multiprocessing.get_all_start_methods = lambda: ["spawn"]

@@ -1,0 +1,8 @@
+"""Python imports this at start-up, in each process that a test starts."""
+
+import os
+
+if os.environ.get("TEST_START_METHOD"):
+    import start_methods
+
+    start_methods.apply()

@@ -1,0 +1,230 @@
+"""Workers that are not forked, and systems that lack what Linux has."""
+
+import json
+import re
+import subprocess
+import threading
+
+import optuna
+import pytest
+from optuna.storages.journal import JournalFileSymlinkLock
+
+from speedtune.search.storage import Storage
+
+GUARD = "if __name__ == '__main__':"
+# From Python 3.14 the server imports the script by itself. This stands in for that in older ones.
+PRELOAD = """
+        import multiprocessing, sys
+        if sys.version_info < (3, 14):
+            multiprocessing.set_forkserver_preload(["torch", "hazards"])"""
+
+
+@pytest.fixture
+def python(script, tmp_path, start_method):
+    """Runs a script in a new Python, in which `method` is the default."""
+
+    def run(method, source, *words):
+        start_method(method)
+        executable, path = script(source)
+        done = subprocess.run(
+            [executable, *words, path], capture_output=True, text=True, cwd=tmp_path, timeout=280
+        )
+        assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+        return done.stdout, done.stderr
+
+    return run
+
+
+@pytest.mark.timed
+@pytest.mark.parametrize(
+    "source",
+    ["hazards.Healthy(32)", "lambda num_workers, batch_size: [1, 2]"],
+    ids=["data", "func"],
+)
+def test_a_missing_guard_is_named_under_forkserver(run_script, start_method, source):
+    start_method("forkserver")
+    out, err = run_script(f"""
+        import hazards, speedtune
+        try:
+            result = speedtune.tune({source}, 16, verbose=False)
+        except BaseException:
+            print("A child went on with the script.", flush=True)
+            raise
+        print(result.config.num_workers, len(list(result.loader())), *result.warnings)
+    """)
+    assert out.startswith("0 2 ") and f"from the top. Put it under `{GUARD}`" in out
+    assert "Traceback" not in err
+
+
+@pytest.mark.timed
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_the_guard_is_named_when_the_script_fails_on_its_second_run(
+    run_script, start_method, method
+):
+    start_method(method)
+    out, _ = run_script("""
+        import os
+        os.mkdir("results")
+        import speedtune
+        print(*speedtune.tune(list(range(64)), 16, verbose=False).warnings)
+    """)
+    assert "while it ran this script again" in out and GUARD in out
+
+
+@pytest.mark.timed
+def test_a_fork_server_that_never_boots_is_ended_with_the_budget(
+    run_script, start_method, tmp_path
+):
+    start_method("forkserver")
+    (tmp_path / "hangs.py").write_text("import time; time.sleep(600)")
+    out, _ = run_script("""
+        import multiprocessing, os, psutil, speedtune
+        os.environ["PYTHONPATH"] += os.pathsep + os.getcwd()
+        multiprocessing.set_forkserver_preload(["hangs"])
+        print(*speedtune.tune(list(range(64)), 16, budget=2, verbose=False).warnings)
+        for child in psutil.Process().children():
+            if "forkserver" in " ".join(child.cmdline() if child.status() != "zombie" else ()):
+                child.wait(5)
+    """)
+    assert "fork server was still running" in out and GUARD in out
+
+
+@pytest.mark.timed
+def test_forkserver_gets_workers_although_its_boot_is_slow(run_script):
+    """The boot takes longer than workers could save in an epoch."""
+    run_script(f"""{PRELOAD}
+        import hazards, helpers
+        from torch.utils.data import DataLoader
+        if __name__ == "__main__":
+            data = hazards.Healthy(1200)
+            given = dict(num_workers=[0, 3], multiprocessing_context="forkserver")
+            result = helpers.tune(data, 16, budget=12, **given)
+            assert result.config.num_workers == 3 and not result.warnings, result
+            assert multiprocessing.get_start_method(True) is None
+            assert result.loader().multiprocessing_context.get_start_method() == "forkserver"
+            for own, tuned in zip(DataLoader(data, 16), result.loader(), strict=True):
+                assert own[0].equal(tuned[0]) and own[1].equal(tuned[1])
+    """)
+
+
+@pytest.mark.timed
+def test_a_local_function_is_tuned_under_forkserver(run_script, start_method):
+    start_method("forkserver")
+    run_script(f"""{PRELOAD}
+        import hazards, helpers
+        from torch.utils.data import DataLoader
+        if __name__ == "__main__":
+            def make(num_workers):
+                return DataLoader(hazards.Healthy(1200), 16, num_workers=num_workers)
+            result = helpers.tune(make, num_workers=[0, 3], budget=20)
+            assert result.config.num_workers == 3 and not result.warnings, result
+            helpers.assert_whole_epoch(result.loader(), 1200)
+    """)
+
+
+TRAINING = """
+        import itertools, json, time, torch
+        class Slow:
+            def __init__(self, seconds):
+                self.seconds = seconds
+            def __len__(self):
+                return 3000
+            def __getitem__(self, index):
+                time.sleep(self.seconds)
+                return index, torch.utils.data.get_worker_info() is not None
+        def train(loader):
+            torch.manual_seed(0)
+            batches = itertools.islice(loader, 20)
+            seen = [(a.tolist(), torch.rand(1).item(), bool(b[0])) for a, b in batches]
+            return [row[:2] for row in seen], seen[-1][2]
+        def compare(loader):
+            plain = torch.utils.data.DataLoader(Slow(0), 4, shuffle=True)
+            (own, _), (tuned, from_worker) = train(plain), train(loader)
+            print(json.dumps({"same": own == tuned, "from_worker": from_worker}))"""
+SAME_FROM_WORKERS = {"same": True, "from_worker": True}
+
+
+@pytest.mark.timed
+@pytest.mark.parametrize(("method", "budget"), [("spawn", "60"), ("forkserver", "25")])
+def test_run_gives_a_script_workers_that_are_not_forked(python, monkeypatch, method, budget):
+    # Each spawned worker imports torch, so a small allocation keeps this test short.
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1600")
+    source = f"""{PRELOAD}{TRAINING}
+        if __name__ == "__main__":
+            compare(torch.utils.data.DataLoader(Slow(0.04), 4, shuffle=True))
+    """
+    out, err = python(method, source, "-m", "speedtune", "run", "--budget", budget)
+    assert json.loads(out) == SAME_FROM_WORKERS, err
+    assert re.search(r"num_workers=[1-9].*tuned in", err)
+
+
+WINDOWS = """
+        import not_linux
+        not_linux.pose_as_windows()"""
+
+
+@pytest.mark.timed
+def test_tuning_with_spawn_and_without_what_windows_lacks(run_script):
+    out, _ = run_script(f"""{WINDOWS}{TRAINING}
+        if __name__ == "__main__":
+            import helpers
+            from speedtune.machine.limits import read_limits
+            given = dict(shuffle=True, num_workers=[0, 2], prefetch_factor=2, storage="study.log")
+            result = helpers.tune(Slow(0.04), 4, budget=25, limits=read_limits, **given)
+            assert not result.warnings and not result.config.reuse_buffers, result
+            compare(result.loader())
+    """)
+    assert json.loads(out) == SAME_FROM_WORKERS
+
+
+@pytest.mark.timed
+def test_a_function_is_timed_without_what_windows_lacks(run_script):
+    run_script(f"""{WINDOWS}
+        def make(num_workers):
+            return [[1, 2]] * 1000
+        if __name__ == "__main__":
+            import helpers
+            result = helpers.tune(make, num_workers=0, budget=15)
+            assert result.samples_per_second and not result.warnings, result
+    """)
+
+
+@pytest.mark.timed
+def test_run_says_so_where_it_cannot_fork(run_script):
+    out, err = run_script(f"""{WINDOWS}{TRAINING}
+        if __name__ == "__main__":
+            from speedtune.script.hooks import Hooks
+            Hooks().install()
+            compare(torch.utils.data.DataLoader(Slow(0.02), 4, shuffle=True))
+    """)
+    assert json.loads(out) == {"same": True, "from_worker": False}
+    assert "this system can't fork" in err and "tuning the loader" not in err
+
+
+def test_without_proc_a_sampler_s_copy_leaves_its_file_alone(run_script, tmp_path):
+    (tmp_path / "order").write_bytes(bytes(range(100)))
+    out, _ = run_script("""
+        import not_linux
+        from speedtune.script.sampler_copy import SamplerCopy
+        not_linux.hide_proc()
+        with open("order", "rb", buffering=0) as file:
+            indices = iter(lambda: file.read(1), b"")
+            copy = SamplerCopy(indices)
+            list(copy)
+            copy.close()
+            print(len(list(indices)))
+    """)
+    assert out == "100\n"
+
+
+def test_a_journal_takes_turns_with_one_that_an_earlier_release_has_locked(tmp_path):
+    path = str(tmp_path / "study.log")
+    storage, earlier = Storage(path), JournalFileSymlinkLock(path)
+    writer = threading.Thread(target=optuna.create_study, kwargs={"storage": storage.backend})
+    earlier.acquire()
+    writer.start()
+    writer.join(0.3)
+    has_waited = writer.is_alive()
+    earlier.release()
+    writer.join()
+    assert has_waited and len(Storage(path).backend.get_all_studies()) == 1
