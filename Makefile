@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
+MATRIX ?= .matrix
 
-.PHONY: demo check test gpu-check studies-env
+.PHONY: demo check test test-matrix test-oldest test-newest gpu-check studies-env
 
 demo: .venv/installed
 	$(BIN)/speedtune auto
@@ -17,6 +20,14 @@ check: .venv/installed-dev
 test: check
 	$(BIN)/pytest -m timed
 
+# Not prerequisites, which `make -j` would run side by side. A failure doesn't stop the other run.
+test-matrix:
+	$(MAKE) -j1 --keep-going test-oldest test-newest
+
+test-oldest test-newest: test-%: $(MATRIX)/%/installed
+	$(MATRIX)/$*/bin/pip install --quiet --no-deps -e .
+	$(MATRIX)/$*/bin/pytest $(PYTEST_ARGS)
+
 gpu-check: .venv/installed-gpu-check
 	$(BIN)/python studies/gpu_check.py
 
@@ -31,4 +42,15 @@ $(BIN)/python:
 
 .venv/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet -e ".[$*]"
+	touch $@
+
+# The pip that comes with Python 3.10 gets lost among the versions of moto's dependencies.
+$(MATRIX)/oldest/installed: pyproject.toml
+	$(OLDEST_PYTHON) -m venv --upgrade-deps $(@D)
+	$(@D)/bin/pip install --quiet -e ".[dev]" "torch==2.6.*" "torchvision==0.21.*"
+	touch $@
+
+$(MATRIX)/newest/installed: pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade -e ".[dev]" torch torchvision
 	touch $@
