@@ -12,7 +12,7 @@ import sysconfig
 import time
 
 import psutil
-import torch  # noqa: F401
+from torch.utils.data._utils import signal_handling
 
 _NAMES = {
     os: "fork geteuid memfd_create pread preadv pwrite pwritev sched_getaffinity symlink",
@@ -49,6 +49,7 @@ def pose_as_windows():
         for name in names.split():
             if hasattr(owner, name):
                 delattr(owner, name)
+    signal_handling.IS_WINDOWS = True  # There torch asks for no SIGCHLD.
     sys.modules.update(fcntl=None, resource=None)
     time.process_time, time.thread_time = map(_ticking, (time.process_time, time.thread_time))
     sysconfig.get_config_vars()
