@@ -23,6 +23,7 @@ def _run(path, folder, output, environment):
         os.dup2(os.open(f"{output}.{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     multiprocessing.set_start_method(None, force=True)
     start_methods.apply()
+    multiprocessing.set_forkserver_preload(["__main__"])  # The default, for a server of its own.
     if "RANK" in environment:  # As torchrun does.
         sys.modules["torch"].set_num_threads(1)
     sys.argv, sys.path = [str(path)], [str(path.parent), *sys.path]
