@@ -89,6 +89,17 @@ def test_a_fork_server_that_never_boots_is_ended_with_the_budget(
     assert "fork server was still running" in out and GUARD in out
 
 
+def test_more_tensors_than_a_fork_server_can_pass_on_are_named(run_script):
+    out, _ = run_script("""
+        import speedtune, torch
+        if __name__ == "__main__":
+            data = [torch.zeros(1) for _ in range(320)]
+            result = speedtune.tune(data, 16, multiprocessing_context="forkserver", verbose=False)
+            print(result.config.num_workers, len(list(result.loader())), *result.warnings)
+    """)
+    assert out.startswith("0 20 ") and "only about 250 tensors" in out
+
+
 @pytest.mark.timed
 def test_forkserver_gets_workers_although_its_boot_is_slow(run_script):
     """The boot takes longer than workers could save in an epoch."""

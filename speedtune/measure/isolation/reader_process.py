@@ -107,6 +107,19 @@ def _serve(pipe: Any, parcel: Any, threads: int) -> None:
             reply = WorkloadError(f"Loading data raised an error:\n{user_traceback(error)}")
 
 
+def _start(child: Any) -> None:
+    try:
+        child.start()
+    except ValueError as error:
+        if "too many fds" not in str(error):
+            raise
+        raise NotSendable(
+            "a fork server can hand a worker only about 250 tensors, and the dataset holds more. "
+            "Keep them in NumPy arrays or a few tensors, or pass multiprocessing_context='fork'.",
+            workers_fail=True,
+        ) from None
+
+
 class Reader:
     """Calls `function(loader, ...)` in a child, with the deadline held from outside."""
 
@@ -135,7 +148,7 @@ class Reader:
             stack.callback(self._pipe.close)
             with far:
                 threads = torch.get_num_threads() if not self._forks or _release_openmp() else 1
-                processes.Process(_serve, (far, self._parcel, threads)).start()
+                _start(processes.Process(_serve, (far, self._parcel, threads)))
             self._wait()
             self._has_answered = True
             if not self._forks:
