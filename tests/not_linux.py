@@ -10,6 +10,7 @@ import socket
 import sys
 import sysconfig
 import time
+from functools import partial
 
 import psutil
 from torch.utils.data._utils import signal_handling
@@ -22,9 +23,9 @@ _NAMES = {
 }
 
 
-def _hide_paths(event, arguments):
+def _hide_paths(hidden, event, arguments):
     if event in ("open", "os.listdir", "os.scandir"):
-        if not str(arguments[0]).startswith(("/proc", "/sys", "/dev/fd")):
+        if not str(arguments[0]).startswith(hidden):
             return
         frame = sys._getframe()
         while frame and not frame.f_globals.get("__name__", "").startswith(("psutil", "speedtune")):
@@ -33,9 +34,9 @@ def _hide_paths(event, arguments):
             raise FileNotFoundError(arguments[0])
 
 
-def hide_proc():
+def hide_proc(*others):
     """From speedtune only. This alone is what macOS lacks."""
-    sys.addaudithook(_hide_paths)
+    sys.addaudithook(partial(_hide_paths, ("/proc", "/sys", *others)))
 
 
 def _ticking(clock):
@@ -44,7 +45,7 @@ def _ticking(clock):
 
 def pose_as_windows():
     """A script calls this at its top, so that its children do too."""
-    hide_proc()
+    hide_proc("/dev/fd")
     for owner, names in _NAMES.items():
         for name in names.split():
             if hasattr(owner, name):

@@ -89,15 +89,40 @@ def test_a_fork_server_that_never_boots_is_ended_with_the_budget(
     assert "fork server was still running" in out and GUARD in out
 
 
-def test_more_tensors_than_a_fork_server_can_pass_on_are_named(run_script):
-    out, _ = run_script("""
-        import speedtune, torch
+@pytest.mark.parametrize(
+    ("method", "count", "most"), [("forkserver", 320, 240), ("spawn", 960, 896)]
+)
+def test_more_tensors_than_a_worker_can_be_handed_are_named_and_left_in_place(
+    run_script, method, count, most
+):
+    out, _ = run_script(f"""
+        import resource, speedtune, torch
         if __name__ == "__main__":
-            data = [torch.zeros(1) for _ in range(320)]
-            result = speedtune.tune(data, 16, multiprocessing_context="forkserver", verbose=False)
-            print(result.config.num_workers, len(list(result.loader())), *result.warnings)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+            data = [torch.zeros(1) for _ in range({count})]
+            result = speedtune.tune(data, 16, multiprocessing_context="{method}", verbose=False)
+            assert len(list(result.loader())) == {count} // 16
+            print(result.config.num_workers, any(t.is_shared() for t in data), *result.warnings)
     """)
-    assert out.startswith("0 20 ") and "only about 250 tensors" in out
+    assert out.startswith("0 False ") and f"only about {most} tensors" in out
+
+
+def test_a_guard_that_the_fork_server_itself_misses_is_named(run_script, tmp_path):
+    """From Python 3.14 the server runs the script. The preloaded module does the same."""
+    (tmp_path / "unguarded.py").write_text(
+        "import multiprocessing\n"
+        "from speedtune.measure.isolation import bootstrap\n"
+        "multiprocessing.current_process()._inheriting = True\n"
+        "bootstrap.refuse_while_bootstrapping()\n"
+    )
+    out, err = run_script("""
+        import multiprocessing, os, speedtune
+        os.environ["PYTHONPATH"] += os.pathsep + os.getcwd()
+        multiprocessing.set_forkserver_preload(["unguarded"])
+        given = dict(multiprocessing_context="forkserver", verbose=False, budget=120)
+        print(*speedtune.tune(list(range(64)), 16, **given).warnings)
+    """)
+    assert f"from the top. Put it under `{GUARD}`" in out and "Traceback" not in err
 
 
 @pytest.mark.timed
@@ -127,9 +152,25 @@ def test_a_local_function_is_tuned_under_forkserver(run_script, start_method):
         if __name__ == "__main__":
             def make(num_workers):
                 return DataLoader(hazards.Healthy(1200), 16, num_workers=num_workers)
-            result = helpers.tune(make, num_workers=[0, 3], budget=20)
+            result = helpers.tune(make, num_workers=[0, 3], budget=45)
             assert result.config.num_workers == 3 and not result.warnings, result
             helpers.assert_whole_epoch(result.loader(), 1200)
+    """)
+
+
+@pytest.mark.timed
+def test_a_local_function_gets_no_workers_that_its_dataset_cannot_reach(run_script, start_method):
+    start_method("forkserver")
+    run_script(f"""{PRELOAD}
+        import hazards, helpers
+        from torch.utils.data import DataLoader
+        if __name__ == "__main__":
+            def make(num_workers):
+                data = hazards.Healthy(1200)
+                data.transform = lambda sample: sample
+                return DataLoader(data, 16, num_workers=num_workers)
+            result = helpers.tune(make, num_workers=[0, 3], budget=25)
+            assert result.config.num_workers == 0 and "<lambda>" in str(result), result
     """)
 
 
@@ -214,8 +255,8 @@ def test_run_says_so_where_it_cannot_fork(run_script):
 
 def test_without_proc_a_sampler_s_copy_leaves_its_file_alone(run_script, tmp_path):
     (tmp_path / "order").write_bytes(bytes(range(100)))
-    out, _ = run_script("""
-        import not_linux
+    out, err = run_script("""
+        import not_linux, time
         from speedtune.script.sampler_copy import SamplerCopy
         not_linux.hide_proc()
         with open("order", "rb", buffering=0) as file:
@@ -224,8 +265,29 @@ def test_without_proc_a_sampler_s_copy_leaves_its_file_alone(run_script, tmp_pat
             list(copy)
             copy.close()
             print(len(list(indices)))
+        copy = SamplerCopy(iter([list(range(200))] * 3000))  # More than its pipe holds.
+        time.sleep(1.5)
+        print(len(list(copy)))
+        copy.close()
     """)
-    assert out == "100\n"
+    assert out == "100\n3000\n" and "Traceback" not in err
+
+
+def test_run_passes_on_the_exit_code_where_a_process_cannot_be_replaced(run_script, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, sys; print(os.environ['SPEEDTUNE_RUN']); sys.exit(7)"
+    )
+    out, _ = run_script("""
+        import os, sys, types
+        from speedtune.script import launch
+        launch.sys = types.SimpleNamespace(platform="win32", executable=sys.executable)
+        del os.execve
+        try:
+            launch.launch(["job.py"], {})
+        except SystemExit as ending:
+            print(ending.code)
+    """)
+    assert out == "{}\n7\n"
 
 
 def test_a_journal_takes_turns_with_one_that_an_earlier_release_has_locked(tmp_path):

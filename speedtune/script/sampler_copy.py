@@ -74,7 +74,8 @@ def _leave_files_alone(pipe: Any) -> None:
     """What the sampler prints or saves, the real one will too. If it needs to, prediction ends."""
     import resource
 
-    descriptors.silence(pipe.fileno())
+    caller: Any = multiprocessing.parent_process()
+    descriptors.silence(pipe.fileno(), caller.sentinel)
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))  # The standard streams, and no new one.
     sys.addaudithook(_refuse_changes)
 

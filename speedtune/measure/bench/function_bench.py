@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import multiprocessing
 import os
 import signal
 import time
@@ -30,9 +31,10 @@ from speedtune.measure.bench.idle_cores import without_queueing
 from speedtune.measure.bench.no_workers import Loaded
 from speedtune.measure.bench.timed_steps import Stepped, time_steps
 from speedtune.measure.isolation import descriptors
+from speedtune.measure.isolation.parcel import NotSendable
 from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.isolation.read_samples import digest
-from speedtune.measure.isolation.reader_process import NotSendable, Reader, dumps
+from speedtune.measure.isolation.reader_process import Reader, dumps
 from speedtune.measure.step.compiling import TimeLimit
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.step.warm_up import warm_up
@@ -135,10 +137,16 @@ def _watch(batches: Any, workers: int, seconds: float, keep: bool) -> _Seen:
 _RUNNING: list[Any] = []  # Never freed: a library's own shutdown of a running epoch takes seconds.
 
 
+def _build(carrier: Loader, settings: Settings) -> Any:
+    """Calls the function in a child, whose workers then start as the caller's would."""
+    function, others, method = vars(carrier)["_function"]
+    multiprocessing.set_start_method(method, force=True)
+    return functions.call(function, settings.but(pin_memory=False), others)
+
+
 def _time(carrier: Loader, settings: Settings, seconds: float, keep: bool) -> _Seen:
     """Runs in a child, which is used once."""
-    function, others = vars(carrier)["_function"]
-    batches = functions.call(function, settings.but(pin_memory=False), others)
+    batches = _build(carrier, settings)
     seen = _watch(batches, max(1, settings.num_workers), seconds, keep)
     # Later epochs are spared a fork server's boot, and the compiling that may lie behind a slow
     # start which no worker processes explain.
@@ -159,7 +167,6 @@ class Made:
 
 
 def _look_inside(carrier: Loader, settings: Settings, seconds: float) -> Made:
-    function, others = vars(carrier)["_function"]
     made, stock = list[Loader](), DataLoader.__setattr__
 
     def noting(loader: Loader, name: str, value: Any) -> None:
@@ -167,7 +174,7 @@ def _look_inside(carrier: Loader, settings: Settings, seconds: float) -> Made:
         stock(loader, name, value)
 
     with mock.patch.object(DataLoader, "__setattr__", noting):
-        functions.call(function, settings.but(pin_memory=False), others)
+        _build(carrier, settings)
     found = []
     for loader in {id(each): each for each in made if is_stream(each)}.values():
         try:
@@ -200,11 +207,11 @@ class FunctionBench:
         neighbours: Neighbours,
     ) -> None:
         """`call` is the function, and the arguments for it that are no settings."""
-        self._carrier = copied(DataLoader([]), _function=call)  # type: ignore
+        self._method = start_method(None)
+        self._carrier = copied(DataLoader([]), _function=(*call, self._method))  # type: ignore
         self._fewest, self._runner, self.limits = fewest_workers, runner, limits
         self.traits, self._neighbours = Traits(None, 0.02), neighbours
         self._probes: dict[Settings, tuple[Probe, _Seen]] = {}
-        self._method = start_method(None)
 
     def _reader(self, deadline: Callable[[], float]) -> Reader:
         return Reader(self._carrier, self._method, descriptors.inherited(()), deadline)

@@ -83,5 +83,9 @@ def boot_fork_server(deadline: float) -> None:
         except (ConnectionError, EOFError):
             raise (unguarded() if marker.exists() else failed_to_start("ended")) from None
         finally:
-            if first and not first.done() and (pid := server_pid()):
-                os.kill(pid, signal.SIGKILL)
+            with shielded():
+                while first and not first.done():  # Its start may launch the server again.
+                    with suppress(ProcessLookupError):
+                        if pid := server_pid():
+                            os.kill(pid, signal.SIGKILL)
+                    time.sleep(0.01)

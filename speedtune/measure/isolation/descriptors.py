@@ -57,13 +57,13 @@ def detach(descriptors: Inherited) -> None:
             os.close(own)
 
 
-def silence(kept: int) -> None:
+def silence(*kept: int) -> None:
     """Points all that is open for writing at /dev/null, except `kept`. Where there is no /proc, as
     on macOS, nothing was detached, so what is open for reading goes too."""
     import fcntl
 
     nowhere, is_detached = os.open(os.devnull, os.O_RDWR), bool(_listed())
-    for fd in set(map(int, os.listdir("/dev/fd"))) - {kept}:
+    for fd in set(map(int, os.listdir("/dev/fd"))) - {*kept}:
         with suppress(OSError):
             if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY or not is_detached:
                 os.dup2(nowhere, fd)

@@ -8,7 +8,6 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -19,16 +18,18 @@ from speedtune.machine.device import is_accelerator_error
 from speedtune.measure.isolation import bootstrap
 from speedtune.measure.isolation.deadlocks import AFTER_FORK, DeadlockWatch
 from speedtune.measure.isolation.descriptors import Inherited
+from speedtune.measure.isolation.parcel import (
+    FORK_SERVER_TENSORS,
+    NotSendable,
+    Parcel,
+    too_many_tensors,
+)
 from speedtune.measure.isolation.processes import ChildProcesses
 from speedtune.records.measurements import TrialFailed
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _RETRY_PAUSE_SECONDS = 0.1
-
-
-class NotSendable(Unmeasurable):
-    """The loader can't get into a process that is not forked."""
 
 
 class _Pickler(pickle.Pickler):
@@ -45,32 +46,6 @@ def dumps(value: Any) -> bytes:
     buffer = io.BytesIO()
     _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
     return buffer.getvalue()
-
-
-class _Parcel:
-    """Pickles the loader while a process is spawned, as locks and shared arrays require, but
-    keeps the bytes back. Writing them to a child that has already died would block for good."""
-
-    def __init__(self, loader: Loader) -> None:
-        self.loader, self.packed = loader, b""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        loader = self.loader
-        try:
-            self.packed = bytes(ForkingPickler.dumps(loader))
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            try:
-                ForkingPickler.dumps((loader.dataset, loader.collate_fn, loader.worker_init_fn))
-            except Exception:
-                raise NotSendable(
-                    f"workers that are not forked need a dataset that pickles ({cause}). Replace "
-                    "lambdas, local functions and open files with module-level ones and paths.",
-                    workers_fail=True,
-                ) from None
-            what = "loader function" if "_function" in vars(loader) else "sampler or the loader"
-            raise NotSendable(f"the {what} can't be pickled ({cause}).") from None
-        return tuple, ()
 
 
 def _release_openmp() -> bool:
@@ -113,11 +88,7 @@ def _start(child: Any) -> None:
     except ValueError as error:
         if "too many fds" not in str(error):
             raise
-        raise NotSendable(
-            "a fork server can hand a worker only about 250 tensors, and the dataset holds more. "
-            "Keep them in NumPy arrays or a few tensors, or pass multiprocessing_context='fork'.",
-            workers_fail=True,
-        ) from None
+        raise too_many_tensors(FORK_SERVER_TENSORS) from None
 
 
 class Reader:
@@ -126,7 +97,7 @@ class Reader:
     def __init__(
         self, loader: Loader, method: str, inherited: Inherited, deadline: Callable[[], float]
     ) -> None:
-        self._parcel = _Parcel(copied(loader, multiprocessing_context=None))
+        self._parcel = Parcel(copied(loader, multiprocessing_context=None), method)
         self._processes = ChildProcesses(method, inherited)
         self._forks, self._has_answered = method == "fork", False
         self.deadline = deadline

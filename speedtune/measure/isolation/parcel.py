@@ -1,0 +1,85 @@
+"""Gets a loader into a process that is not forked, or says why it can't."""
+
+import os
+import pickle
+from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from speedtune._compat.dataloader import Loader
+from speedtune.errors import Unmeasurable
+
+FORK_SERVER_TENSORS = 240  # It passes on 256 descriptors, some of which are its own.
+_SPARE_DESCRIPTORS = 128
+
+
+class NotSendable(Unmeasurable):
+    """The loader can't get into a process that is not forked."""
+
+
+def too_many_tensors(most: int) -> NotSendable:
+    return NotSendable(
+        f"a worker that is not forked can be handed only about {most} tensors here, and the "
+        "dataset holds more. Keep them in NumPy arrays or a few tensors, or pass "
+        "multiprocessing_context='fork'.",
+        workers_fail=True,
+    )
+
+
+class _StorageCounter(pickle.Pickler):
+    """Finds the storages that sending would move to shared memory, and leaves them in place."""
+
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.addresses: set[int] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if value.is_cpu and value.layout == torch.strided and value.numel():
+                self.addresses.add(value.untyped_storage().data_ptr())
+            return tuple, ()
+        is_handle = type(value).__module__.startswith("multiprocessing")
+        return (tuple, ()) if is_handle else NotImplemented
+
+
+def _check_descriptors(loader: Loader, method: str) -> None:
+    """Each tensor that is sent keeps a descriptor open for good, even if the sending fails."""
+    if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
+        return
+    most = os.sysconf("SC_OPEN_MAX") - _SPARE_DESCRIPTORS
+    most = min(most, FORK_SERVER_TENSORS) if method == "forkserver" else most
+    with open(os.devnull, "wb") as nowhere:
+        counter = _StorageCounter(nowhere)
+        with suppress(Exception):  # The real pickling explains it.
+            counter.dump(loader)
+    if len(counter.addresses) > max(1, most):
+        raise too_many_tensors(most)
+
+
+class Parcel:
+    """Pickles the loader while a process is spawned, as locks and shared arrays require, but
+    keeps the bytes back. Writing them to a child that has already died would block for good."""
+
+    def __init__(self, loader: Loader, method: str) -> None:
+        self.loader, self._method, self.packed = loader, method, b""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        loader = self.loader
+        _check_descriptors(loader, self._method)
+        try:
+            self.packed = bytes(ForkingPickler.dumps(loader))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            try:
+                ForkingPickler.dumps((loader.dataset, loader.collate_fn, loader.worker_init_fn))
+            except Exception:
+                raise NotSendable(
+                    f"workers that are not forked need a dataset that pickles ({cause}). Replace "
+                    "lambdas, local functions and open files with module-level ones and paths.",
+                    workers_fail=True,
+                ) from None
+            what = "loader function" if "_function" in vars(loader) else "sampler or the loader"
+            raise NotSendable(f"the {what} can't be pickled ({cause}).") from None
+        return tuple, ()

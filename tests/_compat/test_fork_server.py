@@ -1,0 +1,16 @@
+def test_the_server_is_found_and_a_forked_child_starts_its_own(run_script):
+    run_script("""
+        import os, psutil
+        from multiprocessing import forkserver
+        from speedtune._compat.fork_server import forget_server, server_pid
+        assert server_pid() is None
+        forkserver.set_forkserver_preload([])
+        forkserver.ensure_running()
+        first = server_pid()
+        assert psutil.Process(first).ppid() == os.getpid()
+        if not (child := os.fork()):
+            forget_server()
+            forkserver.ensure_running()
+            os._exit(psutil.Process(server_pid()).ppid() != os.getpid())
+        assert os.waitpid(child, 0)[1] == 0 and server_pid() == first
+    """)
