@@ -141,7 +141,9 @@ def test_an_unchanged_script_under_torchrun(script, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     assert json.loads((tmp_path / "rank1.json").read_text())["in_workers"] > 400
-    assert done.stderr.count("(Slow): num_workers=") == 1
+    # Only one rank speaks: of the pick when it is made, and at the end.
+    _, closing = (line for line in done.stderr.splitlines() if "(Slow): num_workers=" in line)
+    assert "a batch took" in closing
 
 
 def test_one_rank_s_compiling_costs_no_rank_its_budget(run_ranks):

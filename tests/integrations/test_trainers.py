@@ -78,7 +78,9 @@ def test_lightning(run_ranks, ranks):
         assert sum(padded for _, padded, _ in batches) < 1.25 * 30.5 * 1600 / ranks
         assert batches[:half] != batches[half:]
         assert not note["callback"][0][2] and note["callback"][-1][2]
-    assert log.count("(Texts): num_workers=") == 1
+    # Only one rank speaks: of the pick when it is made, and at the end.
+    _, closing = (line for line in log.splitlines() if "(Texts): num_workers=" in line)
+    assert "a batch took" in closing
 
 
 def test_accelerate_keeps_the_settings_and_shards_once(run_ranks):
