@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 # Code under these paths is not the user's own.
 LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    # As after `pip install --user`, or in a virtual environment that sees the system's packages.
+    *(place for place in sys.path if Path(place).name in ("site-packages", "dist-packages")),
     *(str(Path(__file__).parents[1]) + os.sep, "<frozen"),
 )
 

@@ -161,3 +161,17 @@ def test_writes_are_undone_in_the_same_objects():
     buffer.append(3), weights.add_(1)
     dataset.held = None
     assert watch.undo() and dataset.held is held and buffer == [1, 2] and not weights.any()
+
+
+@pytest.mark.parametrize(("folder", "is_read"), [("site-packages", False), ("project", True)])
+def test_installed_code_is_not_the_user_s_wherever_it_lies(run_script, tmp_path, folder, is_read):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "library.py").write_text("TABLE = {}\ndef read(): return TABLE")
+    source = """
+        import library
+        from speedtune.loading.reachable import Reachable
+        found = Reachable({"collate_fn": library.read}).objects
+        print(any(each.thing is library.TABLE for each in found))
+    """
+    printed, _ = run_script(source, prefix=["env", f"PYTHONPATH={tmp_path / folder}"])
+    assert printed == f"{is_read}\n"
