@@ -2,6 +2,7 @@
 
 from speedtune.report.formatting import duration
 from speedtune.script.announcer import arguments, extras
+from speedtune.script.decision import TOO_SHORT
 from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.settled import Note, is_no_slower
 
@@ -21,10 +22,12 @@ def settled_note(monitor: LoaderMonitor) -> Note | None:
         return None
     is_best = earlier.kept and not earlier.cut_short
     usual = timings.waited_seconds / timings.batches if is_best else 0.0
-    if not is_no_slower(timings.batches, timings.waited_seconds, timings.seconds, usual):
+    spare = timings.waited_seconds if monitor.status == TOO_SHORT else 0.0
+    if not is_no_slower(timings.batches, timings.waited_seconds - spare, timings.seconds, usual):
         return None
     reason = "it needed no tuning in an earlier run, and is no slower now"
-    return Note(usual, f"{monitor.log.name}: {arguments(monitor.own)}; unchanged, as {reason}")
+    line = f"{monitor.log.name}: {arguments(monitor.own)}; unchanged, as {reason}"
+    return Note(usual, line, spare)
 
 
 def describe(monitor: LoaderMonitor) -> str:

@@ -28,6 +28,7 @@ _WORTH_SECONDS = 3.0  # About the least that tuning costs.
 _LEAST_BUDGET = 10.0
 KEPT_EARLIER = "nothing beat these settings in an earlier run"
 TOO_FEW = "it gave too few batches to judge"
+TOO_SHORT = "it is too short to repay tuning"
 
 
 def is_waiting(seen: Window) -> bool:
@@ -52,7 +53,7 @@ def budget_for(
     if earlier.budget and not has_won:
         return earlier.budget
     if at_stake < _WORTH_SECONDS:
-        return "it is too short to repay tuning"
+        return TOO_SHORT
     return min(most, max(_LEAST_BUDGET, round(at_stake / 2)))
 
 

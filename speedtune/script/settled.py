@@ -41,6 +41,7 @@ def note_path(loader: Any, options: dict[str, Any]) -> Path | None:
 class Note:
     usual_wait: float  # For each batch.
     line: str
+    spare_wait: float = 0.0  # In the whole run: what was too little to repay tuning.
 
 
 @dataclass
@@ -56,7 +57,8 @@ class _Settled:
     def add(self, batches: int, start: float) -> None:
         now = time.perf_counter()
         self.batches, self.waited = self.batches + batches, self.waited + now - start
-        if not is_no_slower(self.batches, self.waited, now - self.began, self.note.usual_wait):
+        waited = self.waited - self.note.spare_wait
+        if not is_no_slower(self.batches, waited, now - self.began, self.note.usual_wait):
             self.holds = False
             with suppress(OSError):
                 self.path.unlink()

@@ -51,22 +51,23 @@ def test_a_script_trains_as_it_would_have(script):
 
 
 @pytest.mark.timed
-def test_a_loader_that_needed_nothing_is_only_timed_until_it_is_slower(script):
+@pytest.mark.parametrize("usual", ["0", ".014"], ids=["fast", "too short to repay tuning"])
+def test_a_loader_that_needed_nothing_is_only_timed_until_it_is_slower(script, usual):
     path = script("""
         import sys, time, torch
         class Rows:
             def __len__(self):
                 return 2000
             def __getitem__(self, index):
-                time.sleep(float(sys.argv[1]))
+                if index % 20 == 0:
+                    time.sleep(float(sys.argv[1]))
                 return index, torch.utils.data.get_worker_info() is not None
         batches = list(torch.utils.data.DataLoader(Rows(), 20))
         assert torch.cat([each for each, _ in batches]).tolist() == list(range(2000))
         print("speedtune.script.registry" in sys.modules, bool(batches[-1][1].all()))
     """)[1]
-    runs = [
-        subprocess.run([*RUN, path, s], capture_output=True, text=True) for s in ["0", "0", ".005"]
-    ]
+    waits = [usual, usual, ".1"]
+    runs = [subprocess.run([*RUN, path, s], capture_output=True, text=True) for s in waits]
     assert [each.stdout for each in runs] == ["True False\n", "False False\n", "True True\n"]
     assert "no slower now" in runs[1].stderr and "no slower now" not in runs[2].stderr
 
