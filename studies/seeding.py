@@ -14,7 +14,7 @@ from workloads import photos
 
 import speedtune
 
-PAIRS = 10
+PAIRS = 30  # Single epochs differ by far more than the 2% in question.
 
 
 def loaders(workers: int) -> list:
