@@ -1,7 +1,9 @@
 """Runs the study's trials on a bench."""
 
+import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from speedtune.records.budget import Share
@@ -14,6 +16,17 @@ from speedtune.search.study import SearchStudy
 from speedtune.settings import Settings
 
 
+@contextmanager
+def _no_full_collection() -> Iterator[None]:
+    """One takes tenths of a second, which a short trial would project onto the whole epoch."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 @dataclass
 class TrialRunner:
     bench: Bench
@@ -23,6 +36,7 @@ class TrialRunner:
     on_end: Callable[[Trial], None] = lambda trial: None
     _trials: list[tuple[Trial, Run | None]] = field(default_factory=list)
 
+    @_no_full_collection()
     def _measure(self, settings: Settings, phase: str, extra: float) -> Run:
         history, budget, limit = self.history, self.history.budget, self.history.budget.left
         if phase == "probe":

@@ -1,5 +1,6 @@
 """The search when trials fail, disagree or change their warmth, on simulated machines."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -33,6 +34,14 @@ class Scripted(SimulatedBench):
 
 def select(bench, **space):
     return study(bench, space_for(bench.world, DEFAULT, (DEFAULT,), **space))
+
+
+def test_no_full_garbage_collection_falls_in_a_trial():
+    during, before = [], gc.get_threshold()
+    select(Scripted(WAITS, lambda *_: during.append(gc.get_threshold())))
+    assert {each[:2] for each in during} == {before[:2]} and gc.get_threshold() == before
+    if before[2]:  # An incremental collector has no full collections.
+        assert min(each[2] for each in during) > 10**6
 
 
 def test_runs_that_disagree_widen_the_interval_and_are_not_cached():
