@@ -18,10 +18,7 @@ from typing import Any
 from speedtune._compat.fork_server import forget_server
 from speedtune.loading.reuse.context import own_context
 from speedtune.measure.isolation import descriptors
-from speedtune.measure.isolation.bootstrap import CHILD_NAME as CHILD_NAME
-from speedtune.measure.isolation.bootstrap import (
-    refuse_while_bootstrapping as refuse_while_bootstrapping,
-)
+from speedtune.measure.isolation.bootstrap import CHILD_NAME
 from speedtune.measure.isolation.descriptors import Inherited
 from speedtune.measure.isolation.signals import shielded
 from speedtune.records.measurements import TrialFailed
