@@ -1,1 +1,1 @@
-"""Every use of a private API of torch or Lightning, as operations with contract tests."""
+"""Every use of a private API of another library, as operations with contract tests."""

@@ -9,6 +9,7 @@ from typing import Any
 import optuna
 
 from speedtune._compat.contracts import check_contracts
+from speedtune._compat.optuna_imports import drop_import_tracebacks
 from speedtune.common.switch import is_disabled
 from speedtune.distributed.bench import DistributedBench, Rank, follow, shared_space
 from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers, own_rank
@@ -74,6 +75,8 @@ class Session:
         except Terminated:
             signal.raise_signal(signal.SIGTERM)
             conclusion = self._unmeasured(Unmeasurable("SIGTERM ended the tuning."))
+        finally:
+            drop_import_tracebacks()
         self.conclusion = conclusion
         workload, winner = self.workload, conclusion.outcome.config
         warnings = list(dict.fromkeys(conclusion.warnings))

@@ -1,6 +1,8 @@
 """A script under `speedtune run` holds no more than it would alone."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import psutil
@@ -51,3 +53,41 @@ def test_a_finished_dataset_is_freed():
         assert not any(ref() for ref in shards)
     finally:
         hooks.uninstall()
+
+
+# These start a new Python, since the first import of Optuna is part of what they test.
+@pytest.mark.timed
+def test_an_epoch_that_was_tuned_and_broken_off_ends_its_workers(script):
+    source = """
+        import gc, itertools, multiprocessing, time, torch
+        class Slow:
+            def __len__(self):
+                return 3000
+            def __getitem__(self, index):
+                time.sleep(0.01)
+                return index
+        def train():
+            batches = iter(torch.utils.data.DataLoader(Slow(), 4))
+            list(itertools.islice(batches, 20))
+            return len(multiprocessing.active_children())
+        gc.disable()
+        print(train() > 0, multiprocessing.active_children())
+    """
+    command = [sys.executable, "-m", "speedtune", "run", "--budget", "6", script(source)[1]]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == "True []\n" and "tuned in" in done.stderr
+
+
+@pytest.mark.timed
+def test_the_model_of_a_function_that_tuned_is_freed(run_script):
+    source = """
+        import gc, speedtune, torch, weakref
+        def experiment():
+            model = torch.nn.Linear(1, 1)
+            speedtune.auto(list(range(64)), 16, budget=2, verbose=False)
+            return weakref.ref(model)
+        model = experiment()
+        gc.collect()
+        print(model())
+    """
+    assert run_script(source, [])[0] == "None\n"
