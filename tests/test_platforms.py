@@ -210,6 +210,31 @@ def test_run_gives_a_script_workers_that_are_not_forked(python, monkeypatch, met
     assert re.search(r"num_workers=[1-9].*tuned in", err)
 
 
+@pytest.mark.timed
+def test_a_worker_that_is_still_starting_when_the_script_ends_goes_quietly(python):
+    source = f"""{PRELOAD}{TRAINING}
+        import multiprocessing, multiprocessing.util, os
+        def wait_for_the_end():
+            while not os.path.exists("ending"):
+                time.sleep(0.01)
+        class Late(Slow):
+            copies = itertools.count()
+            def __reduce__(self):
+                is_late = os.path.exists("started") and next(self.copies)
+                return (wait_for_the_end, ()) if is_late else (Slow, (0,))
+        def end_slowly():
+            os.mkdir("ending")
+            time.sleep(1)
+        if __name__ == "__main__":
+            multiprocessing.util.Finalize(None, end_slowly, exitpriority=0)
+            batches = iter(torch.utils.data.DataLoader(Late(0), 4))
+            os.mkdir("started")
+            print(next(batches)[1].all().item())
+    """
+    out, _ = python("forkserver", source, "-m", "speedtune", "run", "--num-workers", "2")
+    assert out == "True\n"
+
+
 WINDOWS = """
         import not_linux
         not_linux.pose_as_windows()"""

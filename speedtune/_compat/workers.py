@@ -1,5 +1,6 @@
 """Watches and ends the workers of a running epoch, and lets a process pose as a worker."""
 
+import multiprocessing.util
 import os
 from collections.abc import Callable
 from traceback import walk_tb
@@ -70,6 +71,20 @@ def stop_torch_watching(epoch: Any) -> None:
     if epoch._worker_pids_set:
         _torch._utils.signal_handling._remove_worker_pids(id(epoch))
         epoch._worker_pids_set = False
+
+
+@guarded()
+def end_workers_at_exit(epoch: Any) -> None:
+    """For an epoch that torch does not watch. multiprocessing removes its semaphores before it
+    ends its processes, and a worker that was still starting would print a traceback."""
+    processes = list(epoch._workers)
+
+    def end() -> None:
+        if multiprocessing.util.is_exiting():
+            for process in processes:
+                process.terminate()
+
+    multiprocessing.util.Finalize(epoch, end, exitpriority=1)
 
 
 @guarded()
