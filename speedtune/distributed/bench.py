@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from speedtune.common.garbage import no_full_collection
 from speedtune.distributed.synced_step import SyncedStep
 from speedtune.errors import SpeedtuneError, Unmeasurable
 from speedtune.machine.limits import Limits
@@ -59,6 +60,7 @@ class _Order:
     arguments: tuple[float, ...]
 
 
+@no_full_collection()
 def _obey(bench: Bench, runner: SyncedStep, order: _Order) -> list[Any]:
     try:
         outcome = getattr(bench, order.method)(

@@ -1,11 +1,10 @@
 """Runs the study's trials on a bench."""
 
-import gc
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from speedtune.common.garbage import no_full_collection
 from speedtune.records.budget import Share
 from speedtune.records.measurements import Bench, Run, TrialFailed
 from speedtune.records.results import Trial
@@ -14,17 +13,6 @@ from speedtune.search.model.intervals import rate_of
 from speedtune.search.model.resources import MEMORY
 from speedtune.search.study import SearchStudy
 from speedtune.settings import Settings
-
-
-@contextmanager
-def _no_full_collection() -> Iterator[None]:
-    """One takes tenths of a second, which a short trial would project onto the whole epoch."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], 2**30)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 @dataclass
@@ -36,7 +24,7 @@ class TrialRunner:
     on_end: Callable[[Trial], None] = lambda trial: None
     _trials: list[tuple[Trial, Run | None]] = field(default_factory=list)
 
-    @_no_full_collection()
+    @no_full_collection()
     def _measure(self, settings: Settings, phase: str, extra: float) -> Run:
         history, budget, limit = self.history, self.history.budget, self.history.budget.left
         if phase == "probe":
