@@ -211,17 +211,25 @@ def test_run_gives_a_script_workers_that_are_not_forked(python, monkeypatch, met
 
 
 @pytest.mark.timed
-def test_a_worker_that_is_still_starting_when_the_script_ends_goes_quietly(python):
+@pytest.mark.parametrize("kind", ["Slow", "Stream"])
+def test_a_worker_that_is_still_starting_when_the_script_ends_goes_quietly(python, kind):
     source = f"""{PRELOAD}{TRAINING}
         import multiprocessing, multiprocessing.util, os
         def wait_for_the_end():
             while not os.path.exists("ending"):
                 time.sleep(0.01)
-        class Late(Slow):
+        class Stream(torch.utils.data.IterableDataset):
+            def __init__(self, seconds):
+                pass
+            def __iter__(self):
+                info = torch.utils.data.get_worker_info()
+                part = range(info.id, 64, info.num_workers) if info else range(64)
+                return ((index, bool(info)) for index in part)
+        class Late({kind}):
             copies = itertools.count()
             def __reduce__(self):
                 is_late = os.path.exists("started") and next(self.copies)
-                return (wait_for_the_end, ()) if is_late else (Slow, (0,))
+                return (wait_for_the_end, ()) if is_late else ({kind}, (0,))
         def end_slowly():
             os.mkdir("ending")
             time.sleep(1)

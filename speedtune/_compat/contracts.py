@@ -21,6 +21,7 @@ NAMES = (
     *("_worker_result_queue", "_pin_memory_thread_done_event", "_remove_worker_pids"),
     *("create_fetcher", "fetch", "dataset_iter", "_try_put_index", "_next_data"),
     *("_ResumeIteration", "_dataset_fetcher", "_num_yielded", "_pin_memory", "_worker_loop"),
+    "_workers",
 )
 
 

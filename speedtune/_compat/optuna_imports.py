@@ -9,4 +9,4 @@ def drop_import_tracebacks() -> None:
     for name, module in list(sys.modules.items()):
         imports = vars(module).get("_imports") if name.startswith("optuna.") else None
         if deferred := getattr(imports, "_deferred", None):
-            deferred[0].__traceback__ = None
+            deferred[0].__traceback__ = deferred[0].__context__ = None

@@ -2,6 +2,7 @@
 
 import multiprocessing.util
 import os
+import weakref
 from collections.abc import Callable
 from traceback import walk_tb
 from types import TracebackType
@@ -73,15 +74,17 @@ def stop_torch_watching(epoch: Any) -> None:
         epoch._worker_pids_set = False
 
 
-@guarded()
 def end_workers_at_exit(epoch: Any) -> None:
-    """For an epoch that torch does not watch. multiprocessing removes its semaphores before it
-    ends its processes, and a worker that was still starting would print a traceback."""
-    processes = list(epoch._workers)
+    """multiprocessing removes its semaphores before it ends its processes, and a worker that was
+    still starting would print a traceback."""
+    reference = weakref.ref(epoch)
 
     def end() -> None:
-        if multiprocessing.util.is_exiting():
-            for process in processes:
+        if (
+            running := reference()
+        ) is not None:  # Otherwise it was freed, and torch has ended them.
+            stop_torch_watching(running)
+            for process in running._workers:
                 process.terminate()
 
     multiprocessing.util.Finalize(epoch, end, exitpriority=1)

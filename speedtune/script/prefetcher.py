@@ -41,7 +41,7 @@ class Prefetcher:
         self._epoch = dataloader.start_epoch(fed)
         if salt is not None:  # The script can do without them, so a death must not raise in it.
             workers.stop_torch_watching(self._epoch)
-            workers.end_workers_at_exit(self._epoch)
+        workers.end_workers_at_exit(self._epoch)
         self._depth = loader.num_workers * (loader.prefetch_factor or 2)
         self._coming = collections.deque[_Batch]()  # In the order in which they should be due.
         self._asked = collections.deque[_Batch]()  # What the workers have, unwanted ones too.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from speedtune._compat import dataloader
+from speedtune._compat import dataloader, workers
 from speedtune._compat.dataloader import Loader
 from speedtune.loading.state_watch import BRIEF, THOROUGH, StateWatch, data_of
 from speedtune.script import worker_safety
@@ -79,6 +79,8 @@ class StreamEpoch(Epoch):
         assert self._tuned is not None
         with monitor.handles.hidden():
             self.stock = iterate(self._tuned)
+        if self._tuned.num_workers:
+            workers.end_workers_at_exit(self.stock)
         self._tuned.generator = loader.generator
         self._batches = _EvenBatches(self.stock, self._loader, monitor)
         self._watch = None if monitor.own.num_workers else StateWatch(data_of(loader), THOROUGH)

@@ -84,7 +84,10 @@ def test_the_model_of_a_function_that_tuned_is_freed(run_script):
         import gc, speedtune, torch, weakref
         def experiment():
             model = torch.nn.Linear(1, 1)
-            speedtune.auto(list(range(64)), 16, budget=2, verbose=False)
+            try:
+                raise MemoryError
+            except MemoryError:
+                speedtune.auto(list(range(64)), 16, budget=2, verbose=False)
             return weakref.ref(model)
         model = experiment()
         gc.collect()
