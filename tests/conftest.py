@@ -27,6 +27,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an accelerator"))
+        if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+            item.add_marker(pytest.mark.skip(reason="this torch has no TorchScript"))
 
 
 @pytest.fixture(autouse=True)

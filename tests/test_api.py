@@ -103,6 +103,7 @@ def test_a_subclass_with_its_own_constructor_keeps_its_behaviour():
 
 
 @pytest.mark.timed
+@pytest.mark.torchscript
 def test_pytorch_geometric_loader():
     from torch_geometric.data import Data
     from torch_geometric.loader import DataLoader as GraphLoader

@@ -155,6 +155,9 @@ def monai_noise(seed=None):
     return lambda image: compose(image[None]).numpy()[0]
 
 
+NOISES = [albumentations_noise, pytest.param(monai_noise, marks=pytest.mark.torchscript)]
+
+
 class Augmented(Rows):
     """One corner is bright. Two transforms stand for those of an image and its mask."""
 
@@ -175,7 +178,7 @@ def assert_fresh_draws(loader):
     assert by_workers.argmax(1).unique().tolist() == [0, 3, 12, 15]  # The flips are independent.
 
 
-@pytest.mark.parametrize("make", [albumentations_noise, monai_noise])
+@pytest.mark.parametrize("make", NOISES)
 def test_a_librarys_generator_is_reseeded_in_each_worker(make):
     with scripted():
         assert_fresh_draws(DataLoader(Augmented(make), 10))
@@ -186,6 +189,7 @@ def test_a_librarys_generator_is_reseeded_in_each_worker(make):
     assert paste_line(result.config.but(reuse_buffers=False), result.notes).startswith("speedtune")
 
 
+@pytest.mark.torchscript
 def test_monais_own_loader_gets_workers():
     from monai import data, transforms
 
@@ -287,7 +291,7 @@ def test_trials_leave_a_wrappers_own_state_alone():
     assert steps and not wrapper.log and wrapper.rng.random() == Mixing().rng.random()
 
 
-@pytest.mark.parametrize("make", [albumentations_noise, monai_noise])
+@pytest.mark.parametrize("make", NOISES)
 def test_reproducible_covers_a_librarys_generator(make):
     class Uneven(Augmented):
         def __getitem__(self, index):

@@ -306,6 +306,7 @@ def test_hundreds_of_tensors_in_a_batch_need_no_descriptors():
     assert [int(values[-1]) for batch in batches for values, _ in batch] == [*range(2000)]
 
 
+@pytest.mark.torchscript
 def test_graphs():
     from torch_geometric.data import Data
     from torch_geometric.loader import DataLoader as GraphLoader

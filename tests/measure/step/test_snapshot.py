@@ -57,6 +57,7 @@ def test_attributes_of_a_module(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+@pytest.mark.torchscript
 def test_a_scripted_module():
     model = torch.jit.script(nn.BatchNorm1d(2))
     undone([model], lambda: model(torch.rand(4, 2) + 1))
