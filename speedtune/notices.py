@@ -35,6 +35,16 @@ WARNINGS = {
         "Other workers would change the IterableDataset's number of batches: {cause}. The loader "
         "gets at most {limit}. {fix}."
     ),
+    "stream-cut": (
+        "The stream uses {cut}, which each worker applies to its own shards, so other workers "
+        "would give other samples. The loader keeps {limit}. Split the data by its files, or "
+        "before to_iterable_dataset()."
+    ),
+    "module-state": (
+        "Loading reads {path}, which differs in a worker, since workers that are not forked get it "
+        "by importing the script again. The loader keeps {limit}. Keep the value in an attribute "
+        "of the dataset."
+    ),
     "step-writes-data": (
         "The step changes {path}, which the loader reads, so batches that workers load ahead would "
         "be stale. The loader keeps {limit}. Move the work that needs it into the step."

@@ -243,6 +243,57 @@ def test_a_worker_that_is_still_starting_when_the_script_ends_goes_quietly(pytho
     assert out == "True\n"
 
 
+SCALED = """
+        import argparse, itertools, json, torch
+        SCALE, OPTIONS, TABLE = 1, argparse.Namespace(shift=0, name=None), None
+        class Scaled:
+            sign = 1
+            def __len__(self):
+                return 64
+            def __getitem__(self, index):
+                global TABLE
+                TABLE = TABLE or list(range(64))
+                value = self.sign * SCALE * TABLE[index] + OPTIONS.shift
+                return value, torch.utils.data.get_worker_info() is not None
+        def epoch(loader):
+            values, from_workers = map(torch.cat, zip(*loader))
+            assert values.tolist() == [Scaled()[index][0] for index in range(64)]
+            return bool(from_workers.any())"""
+
+
+@pytest.mark.timed
+def test_run_adds_no_workers_that_would_miss_a_global(python):
+    source = f"""{PRELOAD}{SCALED}
+        if __name__ == "__main__":
+            OPTIONS.name = Scaled()[0]  # Loading doesn't read the one, and fills TABLE itself.
+            first = torch.utils.data.DataLoader(Scaled(), 8)
+            seen = [epoch(first)]
+            SCALE = 3
+            seen += [epoch(first), epoch(torch.utils.data.DataLoader(Scaled(), 4))]
+            print(json.dumps(seen))
+    """
+    out, err = python("forkserver", source, "-m", "speedtune", "run", "--num-workers", "2")
+    assert json.loads(out) == [True, False, False], err
+    assert "SCALE has changed" in err and "Loading reads SCALE" in err
+
+
+@pytest.mark.timed
+def test_auto_adds_no_workers_that_would_miss_a_global(python):
+    source = f"""{PRELOAD}{SCALED}
+        if __name__ == "__main__":
+            import helpers
+            tuned = helpers.tune(Scaled(), 8, num_workers=[1, 2], budget=10).loader()
+            seen = [epoch(tuned)]
+            Scaled.sign = -1
+            result = helpers.tune(Scaled(), 8, budget=10)
+            print(json.dumps([*seen, epoch(tuned), len(result.trials) > 0]), *result.warnings)
+            assert not any(trial.num_workers for trial in result.trials)
+    """
+    out, err = python("forkserver", source)
+    assert out.startswith("[true, false, true]") and "Loading reads Scaled.sign" in out
+    assert "Loading reads Scaled.sign" in err
+
+
 WINDOWS = """
         import not_linux
         not_linux.pose_as_windows()"""

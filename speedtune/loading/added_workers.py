@@ -16,10 +16,11 @@ from speedtune._compat.dataloader import Fetch, Loader
 from speedtune.errors import SpeedtuneWarning
 from speedtune.loading.build import has_custom_order, is_stream, order_name
 from speedtune.loading.kept_batches import KeptBatches
+from speedtune.loading.module_state import changed, module_state
 from speedtune.loading.state_watch import BRIEF, StateWatch, Write, data_of
 from speedtune.notices import warning
 
-_WRITTEN, _KEPT = "_speedtune_written", "_speedtune_kept"
+_WRITTEN, _KEPT, _IMPORTED = "_speedtune_written", "_speedtune_kept", "_speedtune_imported"
 
 
 class _WatchedEpoch:
@@ -73,6 +74,11 @@ class _WatchedEpoch:
 def start_watched() -> Iterator[Any]:
     """Stored on a loader, and so in pickles. It holds no loader, so copies of one work too."""
     loader = dataloader.starting_loader()
+    imported = vars(loader).get(_IMPORTED)
+    if imported and (paths := changed(imported, module_state(loader))):
+        vars(loader).update({_WRITTEN: True, _IMPORTED: None})
+        text = warning("module-state", path=paths[0], limit="0 workers").text
+        warnings.warn(text, SpeedtuneWarning, stacklevel=1)
     if vars(loader).get(_WRITTEN):
         return dataloader.start_epoch(dataloader.without_workers(loader))
     if not loader.num_workers or loader.persistent_workers:
@@ -85,7 +91,8 @@ def start_watched() -> Iterator[Any]:
     return epoch
 
 
-def guard_added_workers(loader: Loader) -> None:
+def guard_added_workers(loader: Loader, forks: bool) -> None:
     restarts_workers = loader.num_workers and not loader.persistent_workers
     if restarts_workers and not dataloader.has_own_iterator(loader):
+        vars(loader)[_IMPORTED] = None if forks else module_state(loader)
         dataloader.replace_start(loader, start_watched)

@@ -10,6 +10,8 @@ from speedtune.script.settled import Note, is_no_slower
 def _unused(monitor: LoaderMonitor) -> str:
     """For a pick that no batch was loaded with."""
     text = f"unchanged in this run, as no epoch could use its pick ({arguments(monitor.settings)})"
+    if monitor.options.config:
+        return text
     if monitor.log.is_cached and monitor.log.earlier.pick:
         return f"{text}; the next run has that from its first batch"
     return f"{text}; to have that from the first batch, use --save and then --config"
@@ -25,7 +27,7 @@ def settled_note(monitor: LoaderMonitor) -> Note | None:
     spare = timings.waited_seconds if monitor.status == TOO_SHORT else 0.0
     if not is_no_slower(timings.batches, timings.waited_seconds - spare, timings.seconds, usual):
         return None
-    reason = "it needed no tuning in an earlier run, and is no slower now"
+    reason = "an earlier run kept these settings, and it is no slower now"
     line = f"{monitor.log.name}: {arguments(monitor.own)}; unchanged, as {reason}"
     return Note(usual, line, spare)
 

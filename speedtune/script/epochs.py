@@ -146,8 +146,13 @@ class InPlaceEpoch(Epoch):
         self._checks += 1
         if self._watch and (writes := self._watch.writes(self._checks <= _FULL_CHECKS)):
             self._stop_workers()
+            monitor.check_module_state(self._loader)
             late = all(write.late for write in writes)
             if not self._goes_on(worker_safety.loop_writes(writes[0].path, late), late):
+                return []
+        elif not self._prefetcher:
+            monitor.check_module_state(self._loader)
+            if monitor.settings == monitor.own:
                 return []
         if prefetcher := self._prefetcher:
             if not prefetcher.confirm([index]):

@@ -104,8 +104,8 @@ def start(loader: Loader, monitor: LoaderMonitor, meeting: str) -> None:
         return start(loader, monitor, meeting)
     if safe == own:
         return monitor.keep("other settings would change its training")
-    monitor.first = monitor.settings = safe
-    monitor.status, log.is_cached = source, bool(log.earlier.pick)
+    monitor.apply(loader, safe, source)
+    monitor.first, log.is_cached = safe, bool(log.earlier.pick)
     monitor.announcer.say(f"{log.name}: {arguments(safe)}; {source}")
     log.save(decision.as_pick(safe), f"Its pick came {source}.", True, log.earlier.record)
 

@@ -10,11 +10,13 @@ from speedtune._compat.dataloader import Loader, batches_given, copied, seed_of,
 from speedtune.distributed.messaging import own_rank
 from speedtune.loading.build import is_stream, settings_of, with_fetching
 from speedtune.loading.kept_batches import KeptBatches
+from speedtune.loading.module_state import ModuleState, changed, module_state
 from speedtune.loading.reuse.sample_cache import Cached, uncached
 from speedtune.loading.seeding import Place
 from speedtune.machine.device import Device, device_in_use
+from speedtune.measure.isolation.processes import start_method
 from speedtune.notices import DRAWS_DIFFER
-from speedtune.script import decision
+from speedtune.script import decision, worker_safety
 from speedtune.script.lazy_handles import LazyHandles
 from speedtune.script.memo import EarlierRun
 from speedtune.script.pick_log import PickLog, Shared
@@ -53,6 +55,7 @@ class LoaderMonitor:
         self._epoch_seeds = collections.Counter[int]()
         self._device: Device | None = None
         self._cached: Any = None
+        self._imported: ModuleState = {}
 
     @property
     def device(self) -> Device:
@@ -124,6 +127,18 @@ class LoaderMonitor:
         if after.usual_seconds() > 1.25 * after.batches * untuned.seconds + 1:
             self.keep("the tuned ones were slower in this script")
             self.log.remember(EarlierRun(bool(earlier.pick), 0, untuned.wait_seconds))
+
+    def apply(self, loader: Loader, settings: Settings, status: str) -> None:
+        """For settings that have just passed the checks."""
+        self.settings, self.status = settings, status
+        if not self.own.num_workers and start_method(loader.multiprocessing_context) != "fork":
+            self._imported = module_state(loader)
+
+    def check_module_state(self, loader: Loader) -> None:
+        """Before added workers start. Unless they are forked, they miss later changes to it."""
+        is_at_stake = self._imported and self.settings.num_workers
+        if is_at_stake and (paths := changed(self._imported, module_state(loader))):
+            self.keep(worker_safety.not_imported(paths[0]), warn=True)
 
     def with_cache(self, loader: Loader) -> Loader:
         """One sample cache serves all epochs."""

@@ -77,6 +77,7 @@ class Reviewer:
     def begin_epoch(self, loader: Loader) -> None:
         """Only now can a stream change its workers, and its length may be known by now."""
         monitor, self._epochs = self.monitor, self._epochs + 1
+        monitor.check_module_state(loader)
         if not is_stream(loader):
             return
         if part := worker_safety.unfollowed_state(loader):
@@ -184,7 +185,7 @@ class Reviewer:
         self._remember(seen, vote, tuned, pick)
         # Each batch compares by `is`.
         known = (each for each in (own, monitor.first) if each == picked)
-        monitor.settings, monitor.status = next(known, picked), status
+        monitor.apply(loader, next(known, picked), status)
         monitor.untuned = seen if monitor.first is own else None
         for note in (each for each in result.notes if each in DIFFERENCES):
             monitor.note(note)

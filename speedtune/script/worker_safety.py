@@ -53,6 +53,13 @@ def other_count(own: int, tuned: int) -> str:
     )
 
 
+def not_imported(path: str) -> str:
+    return (
+        f"{path} has changed, and workers that are not forked get it by importing the script "
+        "again. To use workers, keep the value in an attribute of the dataset"
+    )
+
+
 def frozen_in_workers(path: str) -> str:
     return f"{path} has changed since its persistent workers started, and new ones would see that"
 

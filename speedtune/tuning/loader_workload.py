@@ -26,6 +26,7 @@ from speedtune.loading.wrappers import rewrapped
 from speedtune.machine.limits import Limits
 from speedtune.measure.bench.cache_bench import CacheBench, cache_use
 from speedtune.measure.bench.loader_bench import LoaderBench
+from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.step.loader_writes import LoaderWrites
 from speedtune.measure.step.runner import ObservedStep, StepRunner
 from speedtune.measure.survey.epoch_effects import differing, random_states
@@ -56,7 +57,7 @@ def _loader(
         settings = settings.but(token_budget=token_budget(lengths, settings.batch_size or 1))
     loader = build.configure(base, settings, lengths, request.reproducible)
     if not (needs_workers or request.had_workers or request.is_fixed("num_workers")):
-        guard_added_workers(loader)
+        guard_added_workers(loader, start_method(loader.multiprocessing_context) == "fork")
     return loader
 
 

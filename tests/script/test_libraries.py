@@ -60,6 +60,41 @@ def test_a_hidden_use_of_its_state_is_told_and_remembered(tmp_path, capsys):
     assert "the script has called it" in capsys.readouterr().err
 
 
+def numbers(cut=lambda stream: stream):
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"id": range(400)}).to_iterable_dataset(num_shards=4)
+    return cut(stream).map(lambda row: {"workers": Rows()[row["id"]][1]})
+
+
+def epoch_of(loader):
+    return train((each["id"], each["workers"]) for each in loader)
+
+
+CUTS = {
+    "skip": lambda stream: stream.skip(80),
+    "take": lambda stream: stream.take(320),
+    "shuffled": lambda stream: stream.shuffle(0, buffer_size=8).skip(80),
+}
+
+
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("choices", [{}, {"num_workers": 2}])
+def test_a_stream_that_holds_rows_out_keeps_them_out(cut, choices, capsys):
+    own = epoch_of(DataLoader(numbers(CUTS[cut]), 10))
+    with scripted(choices=choices), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("speedtune.script.state_use.is_users", lambda *_: False)
+        loader = DataLoader(numbers(CUTS[cut]), 10)
+        epochs = [epoch_of(loader) for _ in range(2)]
+    assert epochs == [own, own] and "[stream-cut]" in capsys.readouterr().err
+
+
+def test_auto_keeps_the_workers_that_cut_a_stream():
+    result = tune(DataLoader(numbers(CUTS["skip"]), 10, num_workers=2), num_workers=[1, 2, 4])
+    tried = {trial.num_workers for trial in result.trials} - {0}  # The probe has none.
+    assert tried == {result.config.num_workers} == {2} and "stream-cut" in codes(result)
+
+
 def stateful(dataset, **arguments):
     torch.manual_seed(0)
     shuffle = not isinstance(dataset, IterableDataset)
@@ -124,6 +159,19 @@ def test_a_stateful_stream_resumes_with_the_workers_of_its_checkpoint(capsys):
     with scripted(cache=False, best=2):
         rest, counts = resumed(stateful(Position()), state)
     assert sorted(first + rest) == list(range(360)) and set(counts) == {3}
+
+
+@pytest.mark.parametrize("choices", [{}, {"num_workers": 2}])
+def test_a_stream_that_resumed_without_workers_gets_none_later(choices):
+    def later_epochs():
+        (loader := stateful(numbers())).load_state_dict(state)
+        return [epoch_of(loader) for _ in range(3)]
+
+    list(itertools.islice(first := stateful(numbers()), 15))
+    state = first.state_dict()
+    with scripted(choices=choices):
+        tuned = later_epochs()
+    assert tuned == later_epochs() and tuned[0][0] == list(range(150, 400))
 
 
 def test_auto_knows_a_stateful_loaders_batch_size():

@@ -10,10 +10,13 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset
 
 from speedtune._compat.dataloader import Loader, copied
+from speedtune.loading.reachable import Reachable
 from speedtune.measure.isolation.read_samples import digest, pose_as_worker, samples
 
 MOST_SHARDS = 256
 _DRAWS = 1024  # A resampler that gives this many file names counts as endless.
+# The steps of a Hugging Face stream that each worker applies to its own shards.
+_CUTS = {"SkipExamplesIterable": "skip()", "TakeExamplesIterable": "take()"}
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,12 @@ def _resampled(loader: Loader) -> Sharding | None:
     if one != other:
         return Sharding(MOST_SHARDS)
     return Sharding(1, exact=True) if len(set(one)) == 1 else None
+
+
+def find_cut(loader: Loader) -> str | None:
+    """A step that makes the stream's samples depend on its workers, even for a single one."""
+    parts = Reachable({"dataset": loader.dataset}).objects
+    return next(filter(None, (_CUTS.get(type(each.thing).__name__) for each in parts)), None)
 
 
 def find_sharding(loader: Loader, seconds: float, sized: bool) -> Sharding:

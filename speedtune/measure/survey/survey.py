@@ -15,6 +15,7 @@ from torch.multiprocessing import get_sharing_strategy
 from speedtune._compat.dataloader import Loader
 from speedtune.errors import Unmeasurable, UsageError, WorkloadError, last_line
 from speedtune.loading.build import is_stream, reseeds_transforms, why_fixed
+from speedtune.loading.module_state import module_state
 from speedtune.machine.device import accelerator_is_started
 from speedtune.machine.limits import Limits
 from speedtune.measure.isolation import descriptors
@@ -37,6 +38,7 @@ from speedtune.measure.survey.sample_costs import (
     time_samples,
 )
 from speedtune.measure.survey.sample_picker import SamplePicker, draw
+from speedtune.measure.survey.sharding import find_cut
 from speedtune.measure.survey.shared_state import find_shared_state
 from speedtune.measure.survey.worker_checks import Findings, WorkerChecks
 from speedtune.notices import size, warning
@@ -96,8 +98,12 @@ class Survey:
         checks = WorkerChecks(*state, seen, keys, self.reader, self.new_reader, self.findings)
         if self.method == "fork":
             self._twice_if_need_be(checks.handles)
+        else:
+            checks.module_state(self._imported, self.use.had_workers)
         use = self.use
-        if is_stream(self.loader):
+        if is_stream(self.loader) and (cut := find_cut(self.loader)):
+            self.findings.stay(self.own.num_workers, "stream-cut", cut=cut)
+        elif is_stream(self.loader):
             count = why_count_matters(self.loader, use.is_corrected and self.own.num_workers <= 1)
             if count and not use.workers_are_searched and not self.loader.drop_last:
                 count = None
@@ -168,6 +174,7 @@ class Survey:
         self.reader = self._stack.enter_context(self.new_reader())
         self.reader.retries = not self.shared.connections  # Those fail once, and connect anew.
         self._device_was_started = self.reader.call(_device_is_started)
+        self._imported = {} if self.method == "fork" else self.reader.call(module_state)
         if self.loader.worker_init_fn and self.own.num_workers:
             began = time.perf_counter()
             self.reader.call(become_worker)

@@ -14,6 +14,7 @@ from speedtune._compat.dataloader import Loader
 from speedtune.errors import Unmeasurable, WorkloadError, last_line
 from speedtune.loading.build import has_custom_order, is_stream
 from speedtune.loading.generators import TransformGenerators, is_librarys
+from speedtune.loading.module_state import ModuleState, changed, module_state
 from speedtune.loading.state_watch import data_of
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import become_worker, pose_as_worker, seeded_digests
@@ -192,6 +193,15 @@ class WorkerChecks:
             elif shared.databases:
                 count = len(self.keys[:96])
                 found.warnings.append(warning("inherited-handle", handle=handle, count=count))
+
+    def module_state(self, imported: ModuleState, had_workers: bool) -> None:
+        """For workers that are not forked. `imported` is the reader's, before it read a sample."""
+        filled = changed(imported, self.reader.call(module_state))
+        paths = (p for p in changed(imported, module_state(self.loader)) if p not in filled)
+        if (path := next(paths, None)) and had_workers:
+            self.findings.least_workers = 1
+        elif path:
+            self.findings.limit(0, "module-state", path=path)
 
     def _workers_agree(self) -> bool | None:
         keys = self.keys[:96]
