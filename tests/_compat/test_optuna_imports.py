@@ -1,4 +1,5 @@
 import gc
+from pathlib import Path
 
 from speedtune._compat.optuna_imports import drop_import_tracebacks
 
@@ -11,4 +12,4 @@ def test_optuna_keeps_no_frame_of_its_importer():
     files = [
         each.__traceback__.tb_frame.f_code.co_filename for each in errors if each.__traceback__
     ]
-    assert not [file for file in files if file.startswith(optuna.__path__[0])]
+    assert not [file for file in files if Path(file).is_relative_to(optuna.__path__[0])]
