@@ -36,14 +36,14 @@ WARNINGS = {
         "gets at most {limit}. {fix}."
     ),
     "stream-cut": (
-        "The stream uses {cut}, which each worker applies to its own shards, so other workers "
+        "The stream uses {cut}(), which each worker applies to its own shards, so other workers "
         "would give other samples. The loader keeps {limit}. Split the data by its files, or "
         "before to_iterable_dataset()."
     ),
     "module-state": (
         "Loading reads {path}, which differs in a worker, since workers that are not forked get it "
-        "by importing the script again. The loader keeps {limit}. Keep the value in an attribute "
-        "of the dataset."
+        "by importing the script again. The loader keeps {limit}. Store the value on the dataset "
+        "object."
     ),
     "step-writes-data": (
         "The step changes {path}, which the loader reads, so batches that workers load ahead would "

@@ -270,11 +270,12 @@ def test_run_adds_no_workers_that_would_miss_a_global(python):
             seen = [epoch(first)]
             SCALE = 3
             seen += [epoch(first), epoch(torch.utils.data.DataLoader(Scaled(), 4))]
-            print(json.dumps(seen))
+            SCALE, TABLE = 1, [5] * 64
+            print(json.dumps([*seen, epoch(torch.utils.data.DataLoader(Scaled(), 2))]))
     """
     out, err = python("forkserver", source, "-m", "speedtune", "run", "--num-workers", "2")
-    assert json.loads(out) == [True, False, False], err
-    assert "SCALE has changed" in err and "Loading reads SCALE" in err
+    assert json.loads(out) == [True, False, False, False], err
+    assert "SCALE has changed" in err and "Loading reads SCALE" in err and "reads TABLE" in err
 
 
 @pytest.mark.timed
@@ -290,8 +291,8 @@ def test_auto_adds_no_workers_that_would_miss_a_global(python):
             assert not any(trial.num_workers for trial in result.trials)
     """
     out, err = python("forkserver", source)
-    assert out.startswith("[true, false, true]") and "Loading reads Scaled.sign" in out
-    assert "Loading reads Scaled.sign" in err
+    assert out.startswith("[true, false, true]") and "class attribute dataset.sign" in out
+    assert "class attribute dataset.sign" in err
 
 
 WINDOWS = """

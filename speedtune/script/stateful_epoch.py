@@ -13,11 +13,6 @@ from speedtune.loading.state_watch import THOROUGH, StateWatch, data_of
 from speedtune.script import worker_safety
 from speedtune.script.epochs import Epoch, Iterate
 
-_RESUMED_IN_PLACE = (
-    "its checkpoint was saved without workers, and later workers would each copy that position "
-    "from the stream. To use workers, start a new run with --config"
-)
-
 
 class StatefulEpoch(Epoch):
     def restart(self, loader: Loader, iterate: Iterate) -> None:
@@ -25,7 +20,9 @@ class StatefulEpoch(Epoch):
         own = monitor.own.num_workers
         saved = torchdata.workers_in(state) if state else monitor.settings.num_workers
         if state and is_stream(loader) and not (saved or own):
-            monitor.keep(_RESUMED_IN_PLACE, warn=monitor.settings != monitor.own, is_final=False)
+            worker_safety.note_resumed_in_place(loader)
+            is_at_stake = monitor.settings != monitor.own
+            monitor.keep(worker_safety.RESUMED_IN_PLACE, warn=is_at_stake, is_final=False)
         self.settings = monitor.settings
         # Where workers hold no state, the script only ever sees checkpoints for its own count.
         self._converts = not is_stream(loader) and self.settings.num_workers != own

@@ -4,6 +4,7 @@ import ast
 import collections
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,6 +30,16 @@ UNPREDICTABLE = (
     "ahead. If it only shares a random generator with the script, give it its own, such as "
     "generator=torch.Generator().manual_seed(0)"
 )
+RESUMED_IN_PLACE = (
+    "its stream resumed from a checkpoint without workers, and workers would each copy that "
+    "position. To use workers, train from the start with --config"
+)
+_resumed = weakref.WeakValueDictionary[int, Any]()  # Such streams, which may not be hashable.
+
+
+def note_resumed_in_place(loader: Loader) -> None:
+    with suppress(TypeError):  # It allows no weak reference.
+        _resumed[id(loader.dataset)] = loader.dataset
 
 
 def loop_writes(path: str, late: bool = False) -> str:
@@ -56,7 +67,7 @@ def other_count(own: int, tuned: int) -> str:
 def not_imported(path: str) -> str:
     return (
         f"{path} has changed, and workers that are not forked get it by importing the script "
-        "again. To use workers, keep the value in an attribute of the dataset"
+        "again. To use workers, store the value on the dataset object"
     )
 
 
@@ -120,6 +131,8 @@ def obstacle(loader: Loader) -> str | None:
     """Why no batch of this loader may be loaded in other workers than its own."""
     if would_run_again(loader):
         return "workers would run the script again; put it under `if __name__ == '__main__':`"
+    if id(loader.dataset) in _resumed and not loader.num_workers:
+        return RESUMED_IN_PLACE
     is_stateful = torchdata.is_stateful(loader)
     if not is_stream(loader):
         if is_stateful and hasattr(loader.dataset, "state_dict"):

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -41,6 +42,11 @@ KINDS = {
     "nested": lambda n: {"sizes": [(1, n)]},
     "set": lambda n: {"cat", "dog", f"class {n}"},
     "array": lambda n: np.full((300, 300), n),
+    "view": lambda n: np.full((300, 300), n)[:, :-1],
+    "long dict": lambda n: {key: n * (key > 9000) for key in range(10_000)},
+    "frame": lambda n: pd.DataFrame({"name": ["a", "b"], "label": [0, n]}),
+    "model": lambda n: torch.nn.PReLU(init=n),
+    "scalar tensor": torch.tensor,
     "tensor": lambda n: torch.full((3,), n),
     "namespace": lambda n: argparse.Namespace(size=n),
     "transform": lambda n: transforms.Compose([transforms.Resize(n)]),
@@ -57,6 +63,28 @@ def test_what_is_pickled_or_unread_is_left_out():
     (moved := Reads()).offset = 5
     one, other = (argparse.Namespace(size=1, name=name) for name in "ab")
     assert not changed(state_with(one), state_with(other, moved))
+
+
+def test_a_class_attribute_that_only_the_subclass_gets():
+    class Base(Reads):
+        size = 1
+
+    class Sub(Base):
+        pass
+
+    before, Sub.size = state_with(None, Sub()), 3
+    assert changed(state_with(None, Sub()), before) == ["the class attribute dataset.size"]
+
+
+def test_a_transforms_latest_draw_is_no_change():
+    import albumentations
+
+    steps = albumentations.Compose([albumentations.RandomCrop(2, 2), albumentations.Blur(p=1)])
+    before = state_with(steps)
+    steps(image=np.zeros((8, 8, 3), np.uint8))
+    assert not changed(state_with(steps), before)
+    steps.transforms[0].height = 4
+    assert changed(state_with(steps), before) == ["VALUE.transforms[0].height"]
 
 
 def test_another_process_gets_the_same_checksums():

@@ -71,26 +71,35 @@ def epoch_of(loader):
     return train((each["id"], each["workers"]) for each in loader)
 
 
+class Skipping(IterableDataset):
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __iter__(self):
+        return iter(self.stream.skip(80))
+
+
 CUTS = {
-    "skip": lambda stream: stream.skip(80),
-    "take": lambda stream: stream.take(320),
-    "shuffled": lambda stream: stream.shuffle(0, buffer_size=8).skip(80),
+    "wrapped": lambda: Skipping(numbers()),
+    "skip": lambda: numbers(lambda stream: stream.skip(80)),
+    "take": lambda: numbers(lambda stream: stream.take(320)),
+    "shuffled": lambda: numbers(lambda stream: stream.shuffle(0, buffer_size=8).skip(80)),
 }
 
 
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("choices", [{}, {"num_workers": 2}])
 def test_a_stream_that_holds_rows_out_keeps_them_out(cut, choices, capsys):
-    own = epoch_of(DataLoader(numbers(CUTS[cut]), 10))
+    own = epoch_of(DataLoader(CUTS[cut](), 10))
     with scripted(choices=choices), pytest.MonkeyPatch.context() as patch:
         patch.setattr("speedtune.script.state_use.is_users", lambda *_: False)
-        loader = DataLoader(numbers(CUTS[cut]), 10)
+        loader = DataLoader(CUTS[cut](), 10)
         epochs = [epoch_of(loader) for _ in range(2)]
     assert epochs == [own, own] and "[stream-cut]" in capsys.readouterr().err
 
 
 def test_auto_keeps_the_workers_that_cut_a_stream():
-    result = tune(DataLoader(numbers(CUTS["skip"]), 10, num_workers=2), num_workers=[1, 2, 4])
+    result = tune(DataLoader(CUTS["skip"](), 10, num_workers=2), num_workers=[1, 2, 4])
     tried = {trial.num_workers for trial in result.trials} - {0}  # The probe has none.
     assert tried == {result.config.num_workers} == {2} and "stream-cut" in codes(result)
 
@@ -163,9 +172,12 @@ def test_a_stateful_stream_resumes_with_the_workers_of_its_checkpoint(capsys):
 
 @pytest.mark.parametrize("choices", [{}, {"num_workers": 2}])
 def test_a_stream_that_resumed_without_workers_gets_none_later(choices):
+    def second(stream):
+        return StatefulDataLoader(stream, 20)
+
     def later_epochs():
         (loader := stateful(numbers())).load_state_dict(state)
-        return [epoch_of(loader) for _ in range(3)]
+        return [epoch_of(each) for each in (loader, loader, loader, second(loader.dataset))]
 
     list(itertools.islice(first := stateful(numbers()), 15))
     state = first.state_dict()

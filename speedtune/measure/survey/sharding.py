@@ -16,7 +16,7 @@ from speedtune.measure.isolation.read_samples import digest, pose_as_worker, sam
 MOST_SHARDS = 256
 _DRAWS = 1024  # A resampler that gives this many file names counts as endless.
 # The steps of a Hugging Face stream that each worker applies to its own shards.
-_CUTS = {"SkipExamplesIterable": "skip()", "TakeExamplesIterable": "take()"}
+_CUTS = {"SkipExamplesIterable": "skip", "TakeExamplesIterable": "take"}
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,12 @@ def _resampled(loader: Loader) -> Sharding | None:
 
 def find_cut(loader: Loader) -> str | None:
     """A step that makes the stream's samples depend on its workers, even for a single one."""
-    parts = Reachable({"dataset": loader.dataset}).objects
-    return next(filter(None, (_CUTS.get(type(each.thing).__name__) for each in parts)), None)
+    reached = Reachable({"dataset": loader.dataset})
+    kinds = {type(each.thing) for each in reached.objects}
+    cuts = {_CUTS[kind.__name__] for kind in kinds if kind.__name__ in _CUTS}
+    if any(kind.__module__ == "datasets.iterable_dataset" for kind in kinds):
+        cuts |= reached.names & set(_CUTS.values())  # A wrapper may cut it only as it starts.
+    return min(cuts, default=None)
 
 
 def find_sharding(loader: Loader, seconds: float, sized: bool) -> Sharding:

@@ -196,12 +196,11 @@ class WorkerChecks:
 
     def module_state(self, imported: ModuleState, had_workers: bool) -> None:
         """For workers that are not forked. `imported` is the reader's, before it read a sample."""
-        filled = changed(imported, self.reader.call(module_state))
-        paths = (p for p in changed(imported, module_state(self.loader)) if p not in filled)
-        if (path := next(paths, None)) and had_workers:
+        paths = changed(module_state(self.loader), imported, self.reader.call(module_state))
+        if paths and had_workers:
             self.findings.least_workers = 1
-        elif path:
-            self.findings.limit(0, "module-state", path=path)
+        elif paths:
+            self.findings.limit(0, "module-state", path=paths[0])
 
     def _workers_agree(self) -> bool | None:
         keys = self.keys[:96]
