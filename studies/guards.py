@@ -97,7 +97,8 @@ def plain(dataset: Any, step: Step) -> float:
 
 
 def from_auto(dataset: Any, step: Step) -> float:
-    guard_added_workers(loader := DataLoader(dataset, BATCH, shuffle=True, num_workers=2))
+    loader = DataLoader(dataset, BATCH, shuffle=True, num_workers=2)
+    guard_added_workers(loader, forks=True)
     return seconds_in_next(loader, step)
 
 
