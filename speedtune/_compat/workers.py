@@ -76,18 +76,22 @@ def stop_torch_watching(epoch: Any) -> None:
 
 def end_workers_at_exit(epoch: Any) -> None:
     """multiprocessing removes its semaphores before it ends its processes, and a worker that was
-    still starting would print a traceback."""
+    still starting would print a traceback.
+
+    Until then this holds the epoch's queues. If they were collected in one cycle with it, they
+    would close before torch tells the workers to stop, and it would wait 5 s for each worker.
+    """
     reference = weakref.ref(epoch)
 
-    def end() -> None:
-        if (
-            running := reference()
-        ) is not None:  # Otherwise it was freed, and torch has ended them.
+    def end(*queues: Any) -> None:
+        running = reference()
+        if running is not None:  # Otherwise it is being freed, and torch ends them.
             stop_torch_watching(running)
             for process in running._workers:
                 process.terminate()
 
-    multiprocessing.util.Finalize(epoch, end, exitpriority=1)
+    queues = (*epoch._index_queues, epoch._worker_result_queue)
+    multiprocessing.util.Finalize(epoch, end, queues, exitpriority=1)
 
 
 @guarded()
