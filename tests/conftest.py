@@ -15,6 +15,7 @@ from helpers import LIMITS, FakeClock, NoNeighbours, using
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
 TESTS = Path(__file__).parent
+_CAN_EMULATE = hasattr(torch.utils.backend_registration, "_DummyBackendModule")
 
 # Most tests are about something else than starting workers, and count on forks: they use local
 # classes, scripts with no `__main__` guard and short budgets. See the fixture `start_method`.
@@ -29,6 +30,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs an accelerator"))
         if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
             item.add_marker(pytest.mark.skip(reason="this torch has no TorchScript"))
+        if item.get_closest_marker("emulated") and not _CAN_EMULATE:
+            item.add_marker(pytest.mark.skip(reason="this torch has no backends written in Python"))
 
 
 @pytest.fixture(autouse=True)

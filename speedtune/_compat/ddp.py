@@ -61,6 +61,8 @@ class SkipCollectives(TorchDispatchMode):
             c10d: Any = torch._C._distributed_c10d
             names = [argument.name for argument in func._schema.arguments]
             if c10d.ProcessGroup.unbox(args[names.index("process_group")]) is dist.group.WORLD:
-                self._left, work = self._left - 1, c10d.FakeWork().boxed()
+                done: Any = torch.futures.Future()
+                done.set_result([])
+                self._left, work = self._left - 1, c10d._create_work_from_future(done).boxed()
                 return (args[0], work) if len(func._schema.returns) == 2 else work
         return func(*args, **(kwargs or {}))

@@ -75,6 +75,7 @@ def test_the_size_is_ruled_out_and_training_goes_on_in_step(run_ranks, ranks):
     assert len(notes[0]["weights"]) == 9 and notes[0] == notes[-1]
 
 
+@pytest.mark.emulated
 def test_with_collectives_that_are_only_queued(run_ranks):
     notes, _ = run_ranks("""
         import itertools, emulator, torch, torch.distributed as dist, helpers

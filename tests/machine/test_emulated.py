@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.timed
+pytestmark = [pytest.mark.timed, pytest.mark.emulated]
 ROOT = Path(__file__).parents[2]
 SETUP = """
 import math, time, emulator, torch, speedtune
