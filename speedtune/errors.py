@@ -29,8 +29,8 @@ class SpeedtuneWarning(UserWarning):
 
 
 def last_line(error: object) -> str:
-    """The cause in an error whose text is a traceback."""
-    return str(error).strip().rpartition("\n")[2]
+    """The cause in an error whose text is a traceback. Pickle's notes may follow it."""
+    return str(error).partition("\nwhen serializing ")[0].strip().rpartition("\n")[2]
 
 
 def first_sentence(error: object) -> str:

@@ -1,9 +1,10 @@
 """Gives a forked child its own file positions and connections, so it can't disturb the caller's."""
 
+import io
 import os
 import socket
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -70,17 +71,22 @@ def silence(*kept: int) -> None:
 
 
 class Watch:
-    """Tells which descriptors a read has gone through since this was made."""
+    """Tells which descriptors a read has gone through since this was made.
 
-    def __init__(self, descriptors: Iterable[int]) -> None:
+    A file that fits in its buffer is at its end after any read, so the buffer's position counts.
+    """
+
+    def __init__(self, descriptors: Iterable[int], buffers: Mapping[int, io.IOBase]) -> None:
+        self._buffers = buffers
         self._before = {fd: place for fd in descriptors if (place := self._place(fd))}
 
-    @staticmethod
-    def _place(fd: int) -> tuple[int, int, int | None] | None:
+    def _place(self, fd: int) -> tuple[int, int, int | None] | None:
         """Inode, size and offset. A connection has no offset."""
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             status = os.fstat(fd)
             offset = os.lseek(fd, 0, os.SEEK_CUR) if stat.S_ISREG(status.st_mode) else None
+            if offset == status.st_size and fd in self._buffers:
+                offset = self._buffers[fd].tell()
             return status.st_ino, status.st_size, offset
         return None
 

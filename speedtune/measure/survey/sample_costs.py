@@ -19,6 +19,7 @@ from speedtune.loading.state_watch import BRIEF, StateWatch, data_of
 from speedtune.measure.isolation import descriptors
 from speedtune.measure.isolation.read_samples import global_random_states, samples
 from speedtune.measure.survey.epoch_effects import differing, random_states
+from speedtune.measure.survey.shared_state import find_shared_state
 
 FAST_SAMPLE_SECONDS = 1e-4  # Timing samples faster than this one by one would distort them.
 _SEGMENTS = 4
@@ -88,9 +89,10 @@ def time_samples(
     loader: Loader, keys: Sequence[Any], seconds: float, at_most: float, monitor: Sequence[int]
 ) -> SampleCosts:
     """Reads for about `seconds`, and starts no read after `at_most`."""
+    buffers = find_shared_state(loader).buffers if monitor else {}
     _release_free_heap()
     seen, process, began = SampleCosts(), psutil.Process(), time.perf_counter()
-    states, watch = random_states(loader), descriptors.Watch(monitor)
+    states, watch = random_states(loader), descriptors.Watch(monitor, buffers)
     state = StateWatch(data_of(loader), BRIEF)
     source = samples(loader, keys)
 

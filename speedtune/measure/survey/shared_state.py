@@ -44,6 +44,7 @@ class SharedState:
     """Each is named by its path from the loader, such as `dataset.archive.fp`."""
 
     files: dict[int, str] = field(default_factory=dict)
+    buffers: dict[int, io.BufferedIOBase] = field(default_factory=dict)  # Of those files.
     connections: dict[int, str] = field(default_factory=dict)
     databases: list[str] = field(default_factory=list)
     generators: dict[str, Any] = field(default_factory=dict)
@@ -113,6 +114,9 @@ def find_shared_state(loader: Loader) -> SharedState:
             fd, mode = opened
             if stat.S_ISREG(mode):
                 found.files.setdefault(fd, path)
+                buffer = thing.buffer if isinstance(thing, io.TextIOWrapper) else thing
+                if isinstance(buffer, io.BufferedReader | io.BufferedRandom):
+                    found.buffers.setdefault(fd, buffer)
             elif stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode):
                 found.connections.setdefault(fd, path)
         elif issubclass(kind, functools._lru_cache_wrapper):

@@ -43,6 +43,12 @@ def zip_archive(path):
     return Reads(zipfile.ZipFile(path), lambda archive, i: archive.read(str(i)))
 
 
+def within_its_buffer(path):
+    path.write_bytes(b"".join(VALUES))
+    (file := path.open("rb", buffering=2**16)).seek(0, os.SEEK_END)
+    return Reads(file, lambda file, i: (file.seek(8 * i), file.read(8))[1])
+
+
 def tar_archive(path):
     with tarfile.open(path, "w") as archive:
         for index, value in enumerate(VALUES):
@@ -108,7 +114,7 @@ def test_a_shared_file_is_named_and_keeps_its_position(tmp_path, workers):
     assert_whole_epoch(result.loader(), 200)
 
 
-@pytest.mark.parametrize("make", [zip_archive, tar_archive, bare_descriptor])
+@pytest.mark.parametrize("make", [zip_archive, tar_archive, bare_descriptor, within_its_buffer])
 def test_whatever_reads_through_a_shared_position_gets_no_workers(tmp_path, make):
     result = tune(make(tmp_path / "data"), 16, shuffle=True, budget=2)
     assert result.config.num_workers == 0 and codes(result) == {"shared-handle"}
