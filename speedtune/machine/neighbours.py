@@ -17,6 +17,7 @@ from speedtune.machine.limits import Limits, own_seat
 
 _CROWDED = 0.2  # Of this job's CPUs.
 _IDLE_LOOK_SECONDS = 0.15
+_PATIENCE_SECONDS = 1.2  # What longer looks that find nothing may add to a whole study.
 _MEMORY_SECONDS = 6  # For jobs that come and go, which a look may miss.
 _ROUNDING_SECONDS = 0.005  # The system counts CPU time in ticks.
 
@@ -50,6 +51,7 @@ class Neighbours:
         self._limits, self._cores = limits, own_seat()[1]
         self._quota, self._group = cgroups.cpu_group(Path("/"))
         self._seen_at = -math.inf  # When other jobs were last seen for certain.
+        self._patience = _PATIENCE_SECONDS
 
     def _clocks(self, pid: int | None) -> np.ndarray:
         """The time, and the CPU time of others on our cores and within our quota."""
@@ -70,13 +72,21 @@ class Neighbours:
         taken = float((used - spare).max()) / cpus
         return min(1.0, taken) if taken > _CROWDED else 0.0
 
-    def _stay_while_idle(self) -> bool:
-        """A file system or a server on this machine is busy only while the trial reads from it."""
+    def _stay_while_idle(self, trial_seconds: float) -> bool:
+        """A file system or a server on this machine is busy only while the trial reads from it.
+
+        A job whose burst ended within the trial is also quiet now, so the look waits for its next.
+        """
         if self._limits.local_ranks > 1:  # The other ranks may not be idle yet.
             return False
-        before = self._clocks(None)
-        time.sleep(_IDLE_LOOK_SECONDS)
-        return bool(self._taken(before, None))
+        seconds = min(trial_seconds, self._patience)
+        for _ in range(1 + int(seconds / _IDLE_LOOK_SECONDS)):
+            before = self._clocks(None)
+            time.sleep(_IDLE_LOOK_SECONDS)
+            if self._taken(before, None):
+                return True
+        self._patience -= seconds
+        return False
 
     def _are_known(self) -> bool:
         return time.perf_counter() < self._seen_at + _MEMORY_SECONDS
@@ -88,9 +98,10 @@ class Neighbours:
         queued = run_queue_seconds(pid or "self")
         yield found
         waited = run_queue_seconds(pid or "self") - queued
-        found.waiting = min(0.99, waited / (time.perf_counter() - float(before[0])))
+        seconds = time.perf_counter() - float(before[0])
+        found.waiting = min(0.99, waited / seconds)
         if taken := self._taken(before, pid):
             was_held_up = bool(pid) and found.waiting > _CROWDED
-            if was_held_up or (not self._are_known() and self._stay_while_idle()):
+            if was_held_up or (not self._are_known() and self._stay_while_idle(seconds)):
                 self._seen_at = time.perf_counter()
             found.taken = taken if self._are_known() else 0.0

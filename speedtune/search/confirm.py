@@ -25,7 +25,8 @@ def _second_chance(history: History) -> list[Settings]:
     usable = [
         run
         for run in runs
-        if not history.space.changes(run.settings) and not history.ruled_out(run.settings)
+        if not history.space.changes(run.settings)
+        and not (history.ruled_out(run.settings) or history.crowds_others(run.settings))
     ]
     if not (best := max(usable, key=pipeline.rate, default=None)):
         return []

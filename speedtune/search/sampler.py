@@ -53,7 +53,7 @@ def candidates(
     found = history.forecast.outlooks(map(usable, history.ladders()), worth)
     for settings in tried:  # Such as the user's own, which may lie between the usual steps.
         is_open = settings.batching in history.space.batchings and usable([settings])
-        if is_open and settings not in found:
+        if is_open and settings not in found and not history.crowds_others(settings):
             found[settings] = history.forecast.outlook(settings)
     return {s: Outlook(o.expected * worth(s), o.hopeful * worth(s)) for s, o in found.items()}
 

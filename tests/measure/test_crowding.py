@@ -3,13 +3,14 @@
 import math
 import os
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import codes, tune, using
+from helpers import LIMITS, codes, tune, using
 from workloads import Waits, busy_neighbours
 
-from speedtune.machine import cgroups
+from speedtune.machine import cgroups, neighbours
 from speedtune.machine.limits import read_limits
 from speedtune.machine.neighbours import Neighbours
 from speedtune.measure.bench.idle_cores import without_queueing
@@ -31,6 +32,44 @@ def test_a_group_s_cpu_time_is_read_from_either_version(tmp_path):
     assert cgroups.cpu_seconds(tmp_path) == 2
 
 
+class Bursts(Neighbours):
+    """Others use every core during each (start, end) of a clock that only `sleep` moves."""
+
+    def __init__(self, monkeypatch, *busy):
+        super().__init__(LIMITS)
+        self.busy, self.now = busy, 0.0
+        clock = SimpleNamespace(perf_counter=lambda: self.now, sleep=self.sleep)
+        monkeypatch.setattr(neighbours, "time", clock)
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def _clocks(self, pid):
+        used = sum(max(0, min(end, self.now) - start) for start, end in self.busy)
+        return np.array([self.now, used * max(len(self._cores), LIMITS.cpus), 0])
+
+    def trial(self, seconds):
+        """The share that others took, and the time that went to looking for them."""
+        with self.watch() as crowding:
+            self.sleep(seconds)
+            end = self.now
+        return crowding.taken, self.now - end
+
+
+def test_a_job_that_pauses_as_the_trial_ends_is_noticed(monkeypatch):
+    taken, looked = Bursts(monkeypatch, (0, 0.9), (1.5, 2.4)).trial(1)
+    assert taken > 0.8 and looked == pytest.approx(0.6)
+
+
+def test_longer_looks_end_when_only_a_server_works_for_the_trials(monkeypatch):
+    others, seen = Bursts(monkeypatch, (0, 0.2), (10, 15), (20, 25)), []
+    for start, end in others.busy:
+        others.now = start
+        seen.append(others.trial(end - start))
+    taken, looked = zip(*seen, strict=True)
+    assert not any(taken) and looked == pytest.approx((0.3, 1.05, 0.15))
+
+
 @pytest.mark.timed
 @pytest.mark.parametrize("period", [None, 1.5])
 def test_cpu_time_taken_from_others_is_no_gain_and_is_not_cached(period, own_cache):
@@ -45,9 +84,9 @@ def test_cpu_time_taken_from_others_is_no_gain_and_is_not_cached(period, own_cac
 
 @pytest.mark.timed
 def test_our_own_work_is_no_neighbour():
-    neighbours = Neighbours(read_limits())
-    neighbours._stay_while_idle = lambda: True
-    with neighbours.watch() as crowding:
+    others = Neighbours(read_limits())
+    others._stay_while_idle = lambda seconds: True
+    with others.watch() as crowding:
         end = time.perf_counter() + 0.5
         while time.perf_counter() < end:
             pass

@@ -9,8 +9,12 @@ from simulated import space_for, study
 from simulation import WORLD, simulate
 from simulator import SimulatedBench, World, epoch_rate
 
+from speedtune.records.budget import Budget
 from speedtune.records.measurements import TrialFailed
-from speedtune.search.history import speaks_for
+from speedtune.search.confirm import confirm
+from speedtune.search.history import History, speaks_for
+from speedtune.search.runner import TrialRunner
+from speedtune.search.study import SearchStudy
 from speedtune.settings import Settings
 
 DEFAULT = Settings(batch_size=32, sampling="random")
@@ -169,3 +173,20 @@ def test_a_late_failure_of_one_finalist_leaves_another_its_runs():
     space = space_for(bench.world, DEFAULT, sizes, num_workers=(0, 8), prefetch_factor=(2,))
     selection, runner = study(bench, space)
     assert runner.history.failures and selection.winner == DEFAULT.but(num_workers=8)
+
+
+@pytest.mark.parametrize(("crowding", "workers"), [(0.0, 6), (0.5, 2)])
+def test_workers_that_ran_before_other_jobs_were_noticed_do_not_win(crowding, workers):
+    def script(settings, count):  # Six workers look faster, and others show in their trial alone.
+        if settings.num_workers == 6:
+            return {"crowding": crowding}
+        return {"slower": 1.5} if settings.num_workers else None
+
+    bench = Scripted(World(2, 50_000, cpu=0.002), script)
+    space = space_for(bench.world, DEFAULT, (DEFAULT,))
+    history = History(space, bench.limits, bench.traits, Budget(30, bench.clock))
+    runner = TrialRunner(bench, SearchStudy(space), history)
+    runner.run("probe", DEFAULT)
+    for count in (2, 6):
+        runner.run("search", DEFAULT.but(num_workers=count, prefetch_factor=2))
+    assert confirm(runner, None)[0].num_workers == workers
