@@ -72,14 +72,14 @@ class Neighbours:
         taken = float((used - spare).max()) / cpus
         return min(1.0, taken) if taken > _CROWDED else 0.0
 
-    def _stay_while_idle(self, trial_seconds: float) -> bool:
+    def _stay_while_idle(self, longer: float) -> bool:
         """A file system or a server on this machine is busy only while the trial reads from it.
 
-        A job whose burst ended within the trial is also quiet now, so the look waits for its next.
+        A job whose burst ended within the trial is quiet too, so the look may be `longer` seconds.
         """
         if self._limits.local_ranks > 1:  # The other ranks may not be idle yet.
             return False
-        seconds = min(trial_seconds, self._patience)
+        seconds = max(0.0, min(longer, self._patience))
         for _ in range(1 + int(seconds / _IDLE_LOOK_SECONDS)):
             before = self._clocks(None)
             time.sleep(_IDLE_LOOK_SECONDS)
@@ -92,8 +92,11 @@ class Neighbours:
         return time.perf_counter() < self._seen_at + _MEMORY_SECONDS
 
     @contextmanager
-    def watch(self, pid: int | None = None) -> Iterator[Crowding]:
-        """Our own children end within the block, except `pid`, which then works alone."""
+    def watch(self, pid: int | None = None, deadline: float = 0.0) -> Iterator[Crowding]:
+        """Our own children end within the block, except `pid`, which then works alone.
+
+        A look afterwards is longer only where `deadline` leaves room for that.
+        """
         found, before = Crowding(), self._clocks(pid)
         queued = run_queue_seconds(pid or "self")
         yield found
@@ -102,6 +105,7 @@ class Neighbours:
         found.waiting = min(0.99, waited / seconds)
         if taken := self._taken(before, pid):
             was_held_up = bool(pid) and found.waiting > _CROWDED
-            if was_held_up or (not self._are_known() and self._stay_while_idle(seconds)):
+            longer = min(seconds, deadline - time.perf_counter() - _IDLE_LOOK_SECONDS)
+            if was_held_up or (not self._are_known() and self._stay_while_idle(longer)):
                 self._seen_at = time.perf_counter()
             found.taken = taken if self._are_known() else 0.0

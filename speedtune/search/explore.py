@@ -42,7 +42,11 @@ def _look_for_slow_samples(runner: TrialRunner) -> bool:
     """One longer run, where the trials were quick and read too few samples to meet a rare one."""
     history, budget = runner.history, runner.history.budget
     runs = [
-        run for run in history.runs if run.settings.num_workers and history.is_viable(run.settings)
+        run
+        for run in history.runs
+        if run.settings.num_workers
+        and history.is_viable(run.settings)
+        and not history.crowds_others(run.settings)
     ]
     if not runs or history.traits.warms_up:
         return False
@@ -92,7 +96,11 @@ def explore(runner: TrialRunner) -> tuple[dict[Settings, float], Settings | None
 
 def _without_pinning(history: History) -> Settings | None:
     """The best run unpinned, if only a guess at the cost of receiving speaks for pinning."""
-    runs = [run for run in history.runs if run.settings.num_workers]
+    runs = [
+        run
+        for run in history.runs
+        if run.settings.num_workers and not history.crowds_others(run.settings)
+    ]
     if not runs or not all(run.settings.pin_memory for run in runs):
         return None
     best = max(runs, key=history.pipeline.rate).settings
@@ -113,5 +121,7 @@ def _beyond_share(history: History) -> Settings | None:
     count = min((n for n in history.space["num_workers"] if n >= enough), default=0)
     more = best.settings.but(num_workers=count)
     is_news = count > history.most_workers and history.most_workers < 1.5 * pipeline.cpus
-    is_open = is_news and not (history.ruled_out(more) or history.unmet(more))
+    is_open = is_news and not (
+        history.ruled_out(more) or history.unmet(more) or history.crowds_others(more)
+    )
     return more if is_open and pipeline.cpu_share(best) > 0.85 else None

@@ -90,6 +90,7 @@ def select_winner(runner: TrialRunner) -> Selection:
     # Running out of device memory, or of room for a queue, comes again. The rest may not.
     faults = {failure.fault for failure in history.failures.values()}
     is_limited = bool(faults & {"workers", "any workers", "error", "peer"} or history.retried)
+    is_limited |= any(history.crowds_others(run.settings) for run in history.runs)
     erratic = [
         warning("erratic-runs", settings=each.describe(), low=ends[0], high=ends[1])
         for each, seen in runs.items()

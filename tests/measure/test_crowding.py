@@ -48,9 +48,9 @@ class Bursts(Neighbours):
         used = sum(max(0, min(end, self.now) - start) for start, end in self.busy)
         return np.array([self.now, used * max(len(self._cores), LIMITS.cpus), 0])
 
-    def trial(self, seconds):
+    def trial(self, seconds, deadline=math.inf):
         """The share that others took, and the time that went to looking for them."""
-        with self.watch() as crowding:
+        with self.watch(deadline=deadline) as crowding:
             self.sleep(seconds)
             end = self.now
         return crowding.taken, self.now - end
@@ -59,6 +59,11 @@ class Bursts(Neighbours):
 def test_a_job_that_pauses_as_the_trial_ends_is_noticed(monkeypatch):
     taken, looked = Bursts(monkeypatch, (0, 0.9), (1.5, 2.4)).trial(1)
     assert taken > 0.8 and looked == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize(("deadline", "looked"), [(0.5, 0.15), (1.5, 0.45)])
+def test_a_longer_look_ends_before_the_deadline(monkeypatch, deadline, looked):
+    assert Bursts(monkeypatch, (0, 1)).trial(1, deadline) == pytest.approx((0, looked))
 
 
 def test_longer_looks_end_when_only_a_server_works_for_the_trials(monkeypatch):

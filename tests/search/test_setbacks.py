@@ -14,6 +14,7 @@ from speedtune.records.measurements import TrialFailed
 from speedtune.search.confirm import confirm
 from speedtune.search.history import History, speaks_for
 from speedtune.search.runner import TrialRunner
+from speedtune.search.select_winner import select_winner
 from speedtune.search.study import SearchStudy
 from speedtune.settings import Settings
 
@@ -38,6 +39,16 @@ class Scripted(SimulatedBench):
 
 def select(bench, **space):
     return study(bench, space_for(bench.world, DEFAULT, (DEFAULT,), **space))
+
+
+def having_run(bench, *counts):
+    space = space_for(bench.world, DEFAULT, (DEFAULT,))
+    history = History(space, bench.limits, bench.traits, Budget(30, bench.clock))
+    runner = TrialRunner(bench, SearchStudy(space), history)
+    runner.run("probe", DEFAULT)
+    for count in counts:
+        runner.run("search", DEFAULT.but(num_workers=count, prefetch_factor=2))
+    return runner
 
 
 def test_no_full_garbage_collection_falls_in_a_trial():
@@ -182,11 +193,14 @@ def test_workers_that_ran_before_other_jobs_were_noticed_do_not_win(crowding, wo
             return {"crowding": crowding}
         return {"slower": 1.5} if settings.num_workers else None
 
-    bench = Scripted(World(2, 50_000, cpu=0.002), script)
-    space = space_for(bench.world, DEFAULT, (DEFAULT,))
-    history = History(space, bench.limits, bench.traits, Budget(30, bench.clock))
-    runner = TrialRunner(bench, SearchStudy(space), history)
-    runner.run("probe", DEFAULT)
-    for count in (2, 6):
-        runner.run("search", DEFAULT.but(num_workers=count, prefetch_factor=2))
+    runner = having_run(Scripted(World(2, 50_000, cpu=0.002), script), 2, 6)
     assert confirm(runner, None)[0].num_workers == workers
+
+
+@pytest.mark.parametrize("crowding", [0.0, 0.5])
+def test_a_study_whose_own_trials_were_passed_over_for_other_jobs_is_unsettled(crowding):
+    def script(settings, count):
+        return {"crowding": crowding} if settings.num_workers == 6 else None
+
+    runner = having_run(Scripted(World(2, 50_000, cpu=0.002), script), 6)
+    assert select_winner(runner).unsettled == bool(crowding)

@@ -230,7 +230,10 @@ class FunctionBench:
         return self.look_inside(settings, budget)
 
     def _see(self, settings: Settings, seconds: float, deadline: float, keep: bool) -> _Seen:
-        with self._neighbours.watch() as crowding, self._reader(lambda: deadline) as reader:
+        with (
+            self._neighbours.watch(deadline=deadline) as crowding,
+            self._reader(lambda: deadline) as reader,
+        ):
             seen = reader.call(_time, settings, seconds, keep)
             reader.deadline = lambda: deadline + 1
             reader.call(_end_workers)

@@ -81,7 +81,7 @@ class WorkerBench:
         prepare = BatchTimer(log, pace).install_in_worker
         try:
             with (
-                self._neighbours.watch() as crowding,
+                self._neighbours.watch(deadline=deadline) as crowding,
                 ChildProcesses(survey.method, survey.inherited, prepare, deadline) as processes,
                 runner.trial(),
             ):
