@@ -85,13 +85,17 @@ def open_space(world: World) -> Space:
     return space_for(world, batchings[0], batchings, pin_memory=(False, True))
 
 
-def study(
-    bench: SimulatedBench, space: Space, seconds: float = BUDGET
-) -> tuple[Selection, TrialRunner]:
+def runner_for(bench: SimulatedBench, space: Space, seconds: float = BUDGET) -> TrialRunner:
     budget = Budget(seconds, bench.clock)
     budget.began = 0.0  # The bench starts later, after the time that a survey takes.
     history = History(space, bench.limits, bench.traits, budget)
-    runner = TrialRunner(bench, SearchStudy(space), history)
+    return TrialRunner(bench, SearchStudy(space), history)
+
+
+def study(
+    bench: SimulatedBench, space: Space, seconds: float = BUDGET
+) -> tuple[Selection, TrialRunner]:
+    runner = runner_for(bench, space, seconds)
     return select_winner(runner), runner
 
 

@@ -19,14 +19,11 @@ _WORTH_ANOTHER_TRY = 1.25  # An unconfirmed gain below this is within the noise 
 def _second_chance(history: History) -> list[Settings]:
     """The best run with workers, if one noisy trial against one noisy probe may have sunk it."""
     pipeline, baseline = history.pipeline, history.space.baseline
-    runs = (
-        run for run in history.runs if run.settings.num_workers and history.is_viable(run.settings)
-    )
+    runs = (run for run in history.worker_runs if history.is_viable(run.settings))
     usable = [
         run
         for run in runs
-        if not history.space.changes(run.settings)
-        and not (history.ruled_out(run.settings) or history.crowds_others(run.settings))
+        if not history.space.changes(run.settings) and not history.ruled_out(run.settings)
     ]
     if not (best := max(usable, key=pipeline.rate, default=None)):
         return []

@@ -41,13 +41,7 @@ def _search(runner: TrialRunner, explores: bool) -> None:
 def _look_for_slow_samples(runner: TrialRunner) -> bool:
     """One longer run, where the trials were quick and read too few samples to meet a rare one."""
     history, budget = runner.history, runner.history.budget
-    runs = [
-        run
-        for run in history.runs
-        if run.settings.num_workers
-        and history.is_viable(run.settings)
-        and not history.crowds_others(run.settings)
-    ]
+    runs = [run for run in history.worker_runs if history.is_viable(run.settings)]
     if not runs or history.traits.warms_up:
         return False
     best, read = max(runs, key=history.pipeline.rate), sum(run.samples_read for run in history.runs)
@@ -96,11 +90,7 @@ def explore(runner: TrialRunner) -> tuple[dict[Settings, float], Settings | None
 
 def _without_pinning(history: History) -> Settings | None:
     """The best run unpinned, if only a guess at the cost of receiving speaks for pinning."""
-    runs = [
-        run
-        for run in history.runs
-        if run.settings.num_workers and not history.crowds_others(run.settings)
-    ]
+    runs = history.worker_runs
     if not runs or not all(run.settings.pin_memory for run in runs):
         return None
     best = max(runs, key=history.pipeline.rate).settings
@@ -118,7 +108,7 @@ def _beyond_share(history: History) -> Settings | None:
     if not (best and is_early and 1.5 * pipeline.cpus <= history.limits.reachable_cpus < math.inf):
         return None
     enough = min(2 * pipeline.cpus, history.limits.reachable_cpus)
-    count = min((n for n in history.space["num_workers"] if n >= enough), default=0)
+    count = history.space.fewest_workers(enough)
     more = best.settings.but(num_workers=count)
     is_news = count > history.most_workers and history.most_workers < 1.5 * pipeline.cpus
     is_open = is_news and not (

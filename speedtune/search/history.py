@@ -137,24 +137,27 @@ class History:
         load = self.pipeline.load_seconds(batching)
         return max(1, round(self.limits.cpus * load / max(probe.load_cpu_seconds, 1e-9)))
 
-    def _fewest_of(self, enough: float) -> float:
-        """The lowest worker count in the space that is `enough`."""
-        return min((n for n in self.space["num_workers"] if n >= enough), default=math.inf)
-
     def crowds_others(self, settings: Settings) -> bool:
         """Whether `settings` have more workers than are useful, and are not the user's own.
 
         They may have had their trial before other jobs were noticed.
         """
-        most = self._fewest_of(self._useful_workers(settings.batching))
+        most = self.space.fewest_workers(self._useful_workers(settings.batching)) or math.inf
         return settings.num_workers > most and settings != self.space.baseline
+
+    @property
+    def worker_runs(self) -> list[Run]:
+        """The runs with workers, except those that crowd others."""
+        runs = (run for run in self.runs if run.settings.num_workers)
+        return [run for run in runs if not self.crowds_others(run.settings)]
 
     def ladders(self) -> Iterator[list[Settings]]:
         """The probed part of the space, up to the first count with a worker for each batch."""
         samples = self.traits.epoch_samples or math.inf
         for batching in filter(self.probes.__contains__, self.space.batchings):
             batches = samples / self.probes[batching].run.samples_per_batch
-            most = self._fewest_of(min(batches, self._useful_workers(batching)))
+            enough = min(batches, self._useful_workers(batching))
+            most = self.space.fewest_workers(enough) or math.inf
             yield from (
                 each for each in self.space.ladders(batching) if each[0].num_workers <= most
             )

@@ -31,6 +31,10 @@ class Space:
     def but(self, **options: tuple[Any, ...]) -> "Space":
         return replace(self, options={**self.options, **options})
 
+    def fewest_workers(self, enough: float) -> int:
+        """The lowest worker count that is `enough`, or 0 if none is."""
+        return min((n for n in self["num_workers"] if n >= enough), default=0)
+
     def ladders(self, batching: Settings) -> Iterator[list[Settings]]:
         """Each distinct setting of a batching once, in lists that differ only in prefetch."""
         options = {name: self[name] for name in TABLE if name not in BATCHING}

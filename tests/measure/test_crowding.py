@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import LIMITS, codes, tune, using
+from helpers import LIMITS, FakeClock, codes, tune, using
 from workloads import Waits, busy_neighbours
 
 from speedtune.machine import cgroups, neighbours
@@ -37,23 +37,20 @@ class Bursts(Neighbours):
 
     def __init__(self, monkeypatch, *busy):
         super().__init__(LIMITS)
-        self.busy, self.now = busy, 0.0
-        clock = SimpleNamespace(perf_counter=lambda: self.now, sleep=self.sleep)
-        monkeypatch.setattr(neighbours, "time", clock)
-
-    def sleep(self, seconds):
-        self.now += seconds
+        self.busy, self.clock = busy, FakeClock()
+        fake_time = SimpleNamespace(perf_counter=self.clock, sleep=self.clock.sleep)
+        monkeypatch.setattr(neighbours, "time", fake_time)
 
     def _clocks(self, pid):
-        used = sum(max(0, min(end, self.now) - start) for start, end in self.busy)
-        return np.array([self.now, used * max(len(self._cores), LIMITS.cpus), 0])
+        used = sum(max(0, min(end, self.clock.now) - start) for start, end in self.busy)
+        return np.array([self.clock.now, used * max(len(self._cores), LIMITS.cpus), 0])
 
     def trial(self, seconds, deadline=math.inf):
         """The share that others took, and the time that went to looking for them."""
         with self.watch(deadline=deadline) as crowding:
-            self.sleep(seconds)
-            end = self.now
-        return crowding.taken, self.now - end
+            self.clock.sleep(seconds)
+            end = self.clock.now
+        return crowding.taken, self.clock.now - end
 
 
 def test_a_job_that_pauses_as_the_trial_ends_is_noticed(monkeypatch):
@@ -69,7 +66,7 @@ def test_a_longer_look_ends_before_the_deadline(monkeypatch, deadline, looked):
 def test_longer_looks_end_when_only_a_server_works_for_the_trials(monkeypatch):
     others, seen = Bursts(monkeypatch, (0, 0.2), (10, 15), (20, 25)), []
     for start, end in others.busy:
-        others.now = start
+        others.clock.now = start
         seen.append(others.trial(end - start))
     taken, looked = zip(*seen, strict=True)
     assert not any(taken) and looked == pytest.approx((0.3, 1.05, 0.15))

@@ -5,17 +5,14 @@ from dataclasses import replace
 
 import pytest
 from helpers import LIMITS, codes
-from simulated import space_for, study
+from simulated import runner_for, space_for, study
 from simulation import WORLD, simulate
 from simulator import SimulatedBench, World, epoch_rate
 
-from speedtune.records.budget import Budget
 from speedtune.records.measurements import TrialFailed
 from speedtune.search.confirm import confirm
-from speedtune.search.history import History, speaks_for
-from speedtune.search.runner import TrialRunner
+from speedtune.search.history import speaks_for
 from speedtune.search.select_winner import select_winner
-from speedtune.search.study import SearchStudy
 from speedtune.settings import Settings
 
 DEFAULT = Settings(batch_size=32, sampling="random")
@@ -42,9 +39,7 @@ def select(bench, **space):
 
 
 def having_run(bench, *counts):
-    space = space_for(bench.world, DEFAULT, (DEFAULT,))
-    history = History(space, bench.limits, bench.traits, Budget(30, bench.clock))
-    runner = TrialRunner(bench, SearchStudy(space), history)
+    runner = runner_for(bench, space_for(bench.world, DEFAULT, (DEFAULT,)), 30)
     runner.run("probe", DEFAULT)
     for count in counts:
         runner.run("search", DEFAULT.but(num_workers=count, prefetch_factor=2))
