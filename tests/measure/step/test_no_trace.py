@@ -86,7 +86,9 @@ def test_an_error_in_the_step_is_shown_and_undone(untuned):
 
 
 @pytest.mark.parametrize("seconds", [0.01, 0.1, 0.3, 0.45, 0.6, 0.8])
-def test_ctrl_c_at_any_moment(untuned, seconds):
+def test_ctrl_c_at_any_moment(untuned, seconds, monkeypatch):
+    # An interrupt inside logging can leave its lock held, which would hang later tests' threads.
+    monkeypatch.setattr("logging._lock", threading.RLock())
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     training, shared = Training(), set(Path("/dev/shm").glob("*"))
     timer = threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGINT])
