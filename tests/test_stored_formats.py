@@ -58,6 +58,33 @@ def test_pickled_loaders():
     assert (indexed.num_workers, threaded.num_workers, threaded.prefetch_factor) == (1, 2, 3)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "added workers",
+        "added workers that were given up",
+        "reused buffers",
+        "seeded",
+        "seeded workers",
+        "cached",
+        "cached and seeded",
+        "texts",
+    ],
+)
+def test_a_pickled_tuned_loader_gives_the_epochs_that_it_gave(name):
+    loader, epochs = unpickled("tuned-loaders")[name]
+    torch.manual_seed(0)
+    for epoch in epochs:
+        batches = [batch[0] if isinstance(batch, list) else batch for batch in loader]
+        assert [batch.tolist() for batch in batches] == epoch
+
+
+def test_a_config_with_reused_buffers_the_cache_and_seeding():
+    config, saved = unpickled("reuse-config"), speedtune.load(FIXTURES / "reuse-config-v1.yaml")
+    assert config == saved and config.to_dict() == saved.to_dict()
+    assert config.reuse_buffers and config.sample_cache and config.reproducible
+
+
 def test_a_journal(tmp_path):
     path = shutil.copy(FIXTURES / "journal-v1.log", tmp_path)
     study = optuna.load_study(study_name=None, storage=JournalStorage(JournalFileBackend(path)))
