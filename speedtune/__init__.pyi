@@ -1,9 +1,9 @@
 from .api import auto as auto
 from .api import tune as tune
+from .config import Config as Config
+from .config import load as load
 from .errors import SpeedtuneError as SpeedtuneError
 from .errors import SpeedtuneWarning as SpeedtuneWarning
-from .loading.config import Config as Config
-from .loading.config import load as load
 from .loading.padding import PadCollate as PadCollate
 from .sources.images import ImageFolder as ImageFolder
 from .tuning.result import Result as Result

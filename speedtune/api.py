@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 
+from speedtune.isolation.bootstrap import refuse_while_bootstrapping
 from speedtune.machine.environment import ENVIRONMENT
-from speedtune.measure.isolation.bootstrap import refuse_while_bootstrapping
 from speedtune.tuning.request import parse
 from speedtune.tuning.result import Result, announce
 from speedtune.tuning.session import Session

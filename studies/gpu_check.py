@@ -27,6 +27,7 @@ from speedtune.sources.images import ImageFolder, augmentation
 from speedtune.sources.models import image_training
 
 STUDIES = Path(__file__).parent
+SUPPORT = STUDIES.parent / "tests/support"
 TESTS_SECONDS = 170
 
 
@@ -52,7 +53,7 @@ def run_tests(emulated: bool) -> tuple[bool, str]:
         done = subprocess.run(
             [*command, *["-p", "emulator"] * emulated],
             cwd=STUDIES.parent,
-            env={**os.environ, "PYTHONPATH": str(STUDIES)},
+            env={**os.environ, "PYTHONPATH": str(SUPPORT)},
             capture_output=True,
             text=True,
             timeout=TESTS_SECONDS,
@@ -129,6 +130,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=STUDIES / "results/gpu-check.md")
     options, began = parser.parse_args(), time.perf_counter()
     if options.emulated:
+        sys.path.append(str(SUPPORT))
         import_module("emulator")
     device = Device(find_device(None))
     if not device.accelerated:

@@ -68,7 +68,7 @@ def start_method(monkeypatch):
 @pytest.fixture
 def script(tmp_path, monkeypatch):
     """Writes a script that can import the tests' modules, and gives the command that runs it."""
-    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(TESTS / "support"), prepend=os.pathsep)
 
     def write(source):
         path = tmp_path / "script.py"

@@ -111,7 +111,7 @@ def test_a_guard_that_the_fork_server_itself_misses_is_named(run_script, tmp_pat
     """From Python 3.14 the server runs the script. The preloaded module does the same."""
     (tmp_path / "unguarded.py").write_text(
         "import multiprocessing\n"
-        "from speedtune.measure.isolation import bootstrap\n"
+        "from speedtune.isolation import bootstrap\n"
         "multiprocessing.current_process()._inheriting = True\n"
         "bootstrap.refuse_while_bootstrapping()\n"
     )

@@ -10,10 +10,10 @@ import numpy as np
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import sample_length
+from speedtune.isolation.read_samples import samples
+from speedtune.isolation.reader_process import dumps
 from speedtune.loading.fetching import fetches_singly
 from speedtune.loading.samplers import BucketSampler
-from speedtune.measure.isolation.read_samples import samples
-from speedtune.measure.isolation.reader_process import dumps
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.step.warm_up import lone_step
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from speedtune._compat.dataloader import Loader
-from speedtune.loading.reuse.recorder import Recorder
-from speedtune.loading.reuse.store import open_store
-from speedtune.measure.isolation.read_samples import read_one
+from speedtune.isolation.read_samples import read_one
+from speedtune.loading.sample_cache.recorder import Recorder
+from speedtune.loading.sample_cache.store import open_store
 
 _MOST_SAMPLES = 24
 

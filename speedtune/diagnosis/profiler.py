@@ -22,12 +22,13 @@ from torch.utils.data import Dataset, default_collate
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import leaves
+from speedtune.isolation.read_samples import samples
+from speedtune.loading.buffers import packing
+from speedtune.loading.buffers.pool import Borrower, Pool, can_reuse_buffers
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
-from speedtune.loading.reuse import buffers, packing
 from speedtune.measure.bench.held_samples import copying_seconds
 from speedtune.measure.bench.slow_batches import filler
-from speedtune.measure.isolation.read_samples import samples
 from speedtune.settings import Settings
 
 READING, DECODING, COLLATING = "reading", "decoding", "collating"
@@ -147,7 +148,7 @@ def _reused_transfer_seconds(batch: Any) -> float:
     """The first transfer makes the buffers, and the second uses them again."""
     near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with near, far:
-        pool, borrower = buffers.Pool(far), buffers.Borrower(near)
+        pool, borrower = Pool(far), Borrower(near)
         for _ in range(2):
             start = time.perf_counter()
             packing.unpack(borrower, *packing.pack(batch, pool))
@@ -167,7 +168,7 @@ def profile(
     loader: Loader, keys: Sequence[Any], size: int, winner: Settings, seconds: float
 ) -> Profile:
     """The first `size` keys, or samples of a stream, are a batch that training could have."""
-    reuses = winner.reuse_buffers and winner.num_workers and buffers.are_available()
+    reuses = winner.reuse_buffers and winner.num_workers and can_reuse_buffers()
     timers, rows, kept = _Timers(), list[dict[str, float]](), list[Any]()
     source, began = samples(loader, keys), time.perf_counter()
     with ExitStack() as stack:

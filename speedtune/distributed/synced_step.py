@@ -14,7 +14,7 @@ from typing import Any
 from speedtune._compat.ddp import SkipCollectives, collectives_started
 from speedtune.distributed.messaging import RankChannel
 from speedtune.errors import WorkloadError
-from speedtune.measure.isolation.reader_process import dumps
+from speedtune.isolation.reader_process import dumps
 from speedtune.measure.step.reducers import Reducers
 from speedtune.measure.step.runner import StepRunner
 from speedtune.records.measurements import TrialFailed

@@ -11,9 +11,9 @@ from speedtune.common.parsers import check_names
 from speedtune.common.switch import is_disabled
 from speedtune.errors import UsageError
 from speedtune.integrations.trainer_step import refuse_sharded, training_step
+from speedtune.isolation.bootstrap import refuse_while_bootstrapping
 from speedtune.loading.build import is_stream, settings_of, with_fetching
 from speedtune.machine.environment import ENVIRONMENT
-from speedtune.measure.isolation.bootstrap import refuse_while_bootstrapping
 from speedtune.notices import warning
 from speedtune.tuning.request import parse
 from speedtune.tuning.result import announce

@@ -1,1 +1,5 @@
-"""Config and the DataLoader that it builds. This is all that a training job needs."""
+"""How a loader forms and fetches its batches: samplers, padding, buffers and the sample cache."""
+
+from speedtune.loading import stored_names
+
+stored_names.register()

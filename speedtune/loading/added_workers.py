@@ -16,9 +16,9 @@ from speedtune._compat.dataloader import Fetch, Loader
 from speedtune.errors import SpeedtuneWarning
 from speedtune.loading.build import has_custom_order, is_stream, order_name
 from speedtune.loading.kept_batches import KeptBatches
-from speedtune.loading.module_state import changed, module_state
-from speedtune.loading.state_watch import BRIEF, StateWatch, Write, data_of
 from speedtune.notices import warning
+from speedtune.state.module_state import changed, module_state
+from speedtune.state.state_watch import BRIEF, StateWatch, Write, data_of
 
 _WRITTEN, _KEPT, _IMPORTED = "_speedtune_written", "_speedtune_kept", "_speedtune_imported"
 

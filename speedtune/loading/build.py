@@ -18,8 +18,8 @@ from speedtune._compat.dataloader import Loader, copied, name_of_inner_loader
 from speedtune._compat.lightning import keep_through_rebuild
 from speedtune.errors import UsageError
 from speedtune.loading import fetching
-from speedtune.loading.reuse.context import WorkerContext, own_context
-from speedtune.loading.reuse.sample_cache import Cached, uncached
+from speedtune.loading.context import WorkerContext, own_context
+from speedtune.loading.sample_cache.cache import Cached, uncached
 from speedtune.loading.samplers import SAMPLERS, Indices, is_plain_shuffle
 from speedtune.loading.seeding import Seeded, unseeded
 from speedtune.settings import BATCHING, GROUPED, IN_LOADER, SEARCHABLE, Settings

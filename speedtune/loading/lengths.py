@@ -15,12 +15,12 @@ from torch.utils.data import BatchSampler, DataLoader, Subset
 
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.common.cache import cache_path, write_cached
-from speedtune.common.contents import contents
 from speedtune.common.nested import sample_length
 from speedtune.errors import UsageError
 from speedtune.loading.build import with_fetching
 from speedtune.loading.samplers import Indices
 from speedtune.settings import Settings
+from speedtune.state.contents import contents
 
 LengthOf = Callable[[Any], int]
 _COLUMNS = ("length", "lengths", "input_length")

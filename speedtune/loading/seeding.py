@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from speedtune._compat.dataloader import RunningFetch, running_fetch
-from speedtune.loading.fetching import StandIn, innermost
-from speedtune.loading.generators import TransformGenerators
+from speedtune.common.stand_in import StandIn, innermost
+from speedtune.state.generators import TransformGenerators
 
 Place = tuple[int, ...]  # The epoch's seed, the rank, the epochs that had that seed, the batch.
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
+from speedtune.common.stand_in import StandIn
 from speedtune.errors import UsageError
-from speedtune.loading.fetching import StandIn
-from speedtune.loading.reachable import CONTAINERS, Reachable
-from speedtune.loading.reuse.draws import Draws
+from speedtune.state.draws import Draws
+from speedtune.state.reachable import CONTAINERS, Reachable
 
 
 def _held(thing: Any, depth: int = 3) -> list[str]:

@@ -7,7 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from speedtune.loading.config import Config
+from speedtune.config import Config
 from speedtune.notices import RESEEDED, size
 from speedtune.records.results import Outcome, Trial
 from speedtune.report import formatting

@@ -15,15 +15,15 @@ from speedtune._compat import dataloader
 from speedtune._compat.dataloader import Loader
 from speedtune.errors import last_line
 from speedtune.loading.build import order_name
-from speedtune.loading.generators import TransformGenerators
 from speedtune.loading.seeding import Place, as_in_a_worker, later
-from speedtune.loading.state_watch import BRIEF, THOROUGH, StateWatch, data_of
 from speedtune.notices import ROUNDING_DIFFERS
 from speedtune.script import worker_safety
 from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.prefetcher import Prefetcher
 from speedtune.script.sample_rows import SampleRows
 from speedtune.script.sampler_copy import shared_with_copies
+from speedtune.state.generators import TransformGenerators
+from speedtune.state.state_watch import BRIEF, THOROUGH, StateWatch, data_of
 
 Iterate = Callable[[Loader], Any]
 _WORTHWHILE_RUN = 6  # Batches between two misses. With fewer, loading ahead gains nothing.

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from speedtune.measure.survey.shared_state import find_shared_state
+from speedtune.state.shared_state import find_shared_state
 
 
 def _datasets(thing: Any, depth: int = 4) -> Iterator[Any]:

@@ -8,13 +8,12 @@ from typing import Any
 
 from speedtune._compat.dataloader import Loader, batches_given, copied, seed_of, without_subclass
 from speedtune.distributed.messaging import own_rank
+from speedtune.isolation.processes import start_method
 from speedtune.loading.build import is_stream, settings_of, with_fetching
 from speedtune.loading.kept_batches import KeptBatches
-from speedtune.loading.module_state import ModuleState, changed, module_state
-from speedtune.loading.reuse.sample_cache import Cached, uncached
+from speedtune.loading.sample_cache.cache import Cached, uncached
 from speedtune.loading.seeding import Place
 from speedtune.machine.device import Device, device_in_use
-from speedtune.measure.isolation.processes import start_method
 from speedtune.notices import DRAWS_DIFFER
 from speedtune.script import decision, worker_safety
 from speedtune.script.lazy_handles import LazyHandles
@@ -23,6 +22,7 @@ from speedtune.script.pick_log import PickLog, Shared
 from speedtune.script.timings import BatchTimings, Window
 from speedtune.script.worker_side import Report
 from speedtune.settings import Settings
+from speedtune.state.module_state import ModuleState, changed, module_state
 
 _LAST_STEPS = 8
 _SYNCED_STEPS = 3

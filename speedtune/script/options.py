@@ -5,7 +5,7 @@ from typing import Any
 
 from speedtune._compat.dataloader import Loader
 from speedtune.loading import build
-from speedtune.loading.reuse import buffers
+from speedtune.loading.buffers.pool import can_reuse_buffers
 from speedtune.machine.environment import ENVIRONMENT, Environment
 from speedtune.settings import Settings
 
@@ -28,7 +28,7 @@ class Options:
 def usable(values: dict[str, Any], loader: Loader) -> dict[str, Any]:
     """Those of a pick's values, or of the choices, that this loader can take."""
     takes = {
-        "sample_cache": build.can_cache(loader) and buffers.are_available(),
+        "sample_cache": build.can_cache(loader) and can_reuse_buffers(),
         "fetch_threads": build.can_thread(loader),
         "batch_indexing": build.can_index_batches(loader),
     }

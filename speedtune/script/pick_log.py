@@ -28,7 +28,7 @@ class Shared:
 
     @cached_property
     def config(self) -> PickFile:
-        from speedtune.loading.config import on_another_machine
+        from speedtune.config import on_another_machine
 
         file = PickFile(path := Path(self.options.config or ""), picks.read(path))
         if notice := on_another_machine(file.machine):

@@ -12,9 +12,9 @@ import torch
 
 from speedtune._compat import dataloader, workers
 from speedtune._compat.dataloader import Loader
+from speedtune.isolation.reader_process import dumps
 from speedtune.loading.build import order_name
 from speedtune.loading.seeding import Place, later
-from speedtune.measure.isolation.reader_process import dumps
 from speedtune.script.sample_rows import SampleRows
 from speedtune.script.sampler_copy import SamplerCopy, is_same_index
 from speedtune.script.worker_side import Report, Task, reporting

@@ -17,8 +17,8 @@ from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader, has_own_iterator, without_workers
 from speedtune.common.cache import write_cached
 from speedtune.common.identity import hashed, outline, signature
+from speedtune.isolation.bootstrap import CHILD_NAME
 from speedtune.loading.build import is_stream, settings_of
-from speedtune.measure.isolation.bootstrap import CHILD_NAME
 from speedtune.script.call_sites import MADE_AT, callers, is_ours
 from speedtune.script.closing_line import describe, settled_note
 from speedtune.script.decision import runs_its_own_workers

@@ -19,12 +19,12 @@ import numpy as np
 import torch
 
 from speedtune._compat.dataloader import Loader
+from speedtune.isolation import descriptors
+from speedtune.isolation.processes import ChildProcesses
+from speedtune.isolation.read_samples import digest
+from speedtune.isolation.reader_process import dumps
 from speedtune.loading.build import order_name
-from speedtune.loading.reachable import Reachable
-from speedtune.measure.isolation import descriptors
-from speedtune.measure.isolation.processes import ChildProcesses
-from speedtune.measure.isolation.read_samples import digest
-from speedtune.measure.isolation.reader_process import dumps
+from speedtune.state.reachable import Reachable
 
 _PATIENCE_SECONDS = 1.0
 _MESSAGE_SECONDS, _MESSAGE_ITEMS = 0.002, 32

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from speedtune.measure.survey.checkpoints import has_state
+from speedtune.checks.checkpoints import has_state
 from speedtune.script.call_sites import is_users, parsed
 
 _METHODS = ("state_dict", "load_state_dict")

@@ -9,9 +9,9 @@ from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.loading.build import is_stream, with_fetching
 from speedtune.loading.seeding import Seeded
-from speedtune.loading.state_watch import THOROUGH, StateWatch, data_of
 from speedtune.script import worker_safety
 from speedtune.script.epochs import Epoch, Iterate
+from speedtune.state.state_watch import THOROUGH, StateWatch, data_of
 
 
 class StatefulEpoch(Epoch):

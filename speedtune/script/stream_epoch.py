@@ -9,11 +9,11 @@ import torch
 
 from speedtune._compat import dataloader, workers
 from speedtune._compat.dataloader import Loader
-from speedtune.loading.state_watch import BRIEF, THOROUGH, StateWatch, data_of
 from speedtune.script import worker_safety
 from speedtune.script.epochs import Epoch, Iterate
 from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.worker_side import reporting
+from speedtune.state.state_watch import BRIEF, THOROUGH, StateWatch, data_of
 
 
 class _EvenBatches:

@@ -14,16 +14,16 @@ import torch
 
 from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader
+from speedtune.checks.checkpoints import has_state
 from speedtune.common.nested import leaves
+from speedtune.isolation.processes import start_method
 from speedtune.loading import build
 from speedtune.loading.build import is_stream
-from speedtune.loading.reachable import Found, Reachable
-from speedtune.loading.state_watch import BRIEF, StateWatch, data_of
-from speedtune.measure.isolation.processes import start_method
-from speedtune.measure.survey.checkpoints import has_state
 from speedtune.script import state_use
 from speedtune.script.sampler_copy import why_no_copy
 from speedtune.settings import Settings
+from speedtune.state.reachable import Found, Reachable
+from speedtune.state.state_watch import BRIEF, StateWatch, data_of
 
 UNPREDICTABLE = (
     "its sampler depends on what the script does between batches, so no batch can be loaded "

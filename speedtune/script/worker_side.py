@@ -11,16 +11,16 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from speedtune._compat.dataloader import Fetch, Loader, without_subclass, wrap_next_fetcher
 from speedtune.common.identity import hashed
+from speedtune.common.stand_in import innermost
 from speedtune.errors import last_line
-from speedtune.loading.fetching import innermost
-from speedtune.loading.generators import TransformGenerators
-from speedtune.loading.reuse.packing import Guarded
+from speedtune.isolation import descriptors
+from speedtune.isolation.read_samples import global_random_states, seed_globals
+from speedtune.isolation.reader_process import dumps
+from speedtune.loading.buffers.packing import Guarded
 from speedtune.loading.seeding import Place, seed_batch
-from speedtune.loading.state_watch import BRIEF, StateWatch
-from speedtune.measure.isolation import descriptors
-from speedtune.measure.isolation.read_samples import global_random_states, seed_globals
-from speedtune.measure.isolation.reader_process import dumps
 from speedtune.script.sample_rows import SampleRows
+from speedtune.state.generators import TransformGenerators
+from speedtune.state.state_watch import BRIEF, StateWatch
 
 
 @dataclass

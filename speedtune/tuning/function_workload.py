@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from speedtune.checks.worker_checks import Findings
+from speedtune.config import Config
 from speedtune.diagnosis.profiler import Profile
 from speedtune.errors import UsageError
 from speedtune.loading import functions
-from speedtune.loading.config import Config
 from speedtune.machine.limits import Limits
 from speedtune.measure.bench.function_bench import FunctionBench
 from speedtune.measure.step.runner import StepRunner
-from speedtune.measure.survey.worker_checks import Findings
 from speedtune.notices import ORDER_DIFFERS, Notice, warning
 from speedtune.records.measurements import Bench
 from speedtune.records.results import Advice

@@ -10,27 +10,27 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from speedtune._compat.dataloader import Loader
+from speedtune.checks.epoch_effects import differing, random_states
+from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.common.identity import signature
+from speedtune.config import Config, unsavable
 from speedtune.diagnosis import advice, bucket_gain, cache_gain
 from speedtune.diagnosis.profiler import Profile, profile
 from speedtune.distributed.synced_step import SyncedStep
 from speedtune.errors import SpeedtuneError, Unmeasurable
+from speedtune.isolation.processes import start_method
 from speedtune.loading import build
 from speedtune.loading.added_workers import guard_added_workers
-from speedtune.loading.config import Config, unsavable
+from speedtune.loading.buffers.pool import can_reuse_buffers
+from speedtune.loading.context import own_context
 from speedtune.loading.lengths import find_lengths, token_budget
-from speedtune.loading.reuse import buffers
-from speedtune.loading.reuse.context import own_context
 from speedtune.loading.samplers import Indices
 from speedtune.loading.wrappers import rewrapped
 from speedtune.machine.limits import Limits
 from speedtune.measure.bench.cache_bench import CacheBench, cache_use
 from speedtune.measure.bench.loader_bench import LoaderBench
-from speedtune.measure.isolation.processes import start_method
 from speedtune.measure.step.loader_writes import LoaderWrites
 from speedtune.measure.step.runner import ObservedStep, StepRunner
-from speedtune.measure.survey.epoch_effects import differing, random_states
-from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.notices import Notice, redacted, warning
 from speedtune.records.budget import Share
 from speedtune.records.measurements import Bench, TrialFailed
@@ -233,7 +233,7 @@ class LoaderWorkload:
     def _may_cache(self, history: History, winner: Settings) -> bool:
         is_untried = not any(each.sample_cache for each in history.probes)
         is_slow = self._survey.seen.typical_seconds > FAST_SAMPLE_SECONDS
-        suits = build.can_cache(self.request.base) and buffers.are_available()
+        suits = build.can_cache(self.request.base) and can_reuse_buffers()
         return is_untried and is_slow and suits and winner.fetch_threads == 1
 
     def _may_bucket(self, winner: Settings) -> bool:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from speedtune.checks.checkpoints import checkpointed_part, has_state
+from speedtune.checks.worker_checks import Findings
 from speedtune.loading.build import is_stream
 from speedtune.measure.step.runner import StepRunner
-from speedtune.measure.survey.checkpoints import checkpointed_part, has_state
 from speedtune.measure.survey.survey import Survey
-from speedtune.measure.survey.worker_checks import Findings
 from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS, RESEEDED, Notice, warning
 from speedtune.records.measurements import CacheUse
 from speedtune.report.formatting import duration

@@ -3,10 +3,10 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from speedtune.checks.worker_checks import Findings
 from speedtune.measure.step.process_state import process_state_kept
 from speedtune.measure.step.runner import ObservedStep
 from speedtune.measure.survey.survey import Survey, Use
-from speedtune.measure.survey.worker_checks import Findings
 from speedtune.settings import Settings
 from speedtune.tuning.notes import on_differences
 from speedtune.tuning.request import Request

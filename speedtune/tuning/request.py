@@ -14,7 +14,7 @@ from speedtune.common import parsers
 from speedtune.errors import UsageError
 from speedtune.loading import build, functions, wrappers
 from speedtune.loading.lengths import known_lengths
-from speedtune.loading.reuse.sample_cache import uncached
+from speedtune.loading.sample_cache.cache import uncached
 from speedtune.machine.device import Device, find_device
 from speedtune.machine.environment import Environment
 from speedtune.measure.step.runner import ObservedStep, Step

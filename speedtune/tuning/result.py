@@ -12,9 +12,9 @@ import cattrs
 import optuna
 import torch
 
+from speedtune.config import Config
 from speedtune.distributed.messaging import own_rank
 from speedtune.errors import SpeedtuneWarning
-from speedtune.loading.config import Config
 from speedtune.notices import DISABLED, DRAWS_DIFFER, ORDER_DIFFERS
 from speedtune.records.results import Outcome
 from speedtune.report import page, saved_run

@@ -15,10 +15,10 @@ from speedtune.distributed.bench import DistributedBench, Rank, follow, shared_s
 from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers, own_rank
 from speedtune.distributed.synced_step import SyncedStep
 from speedtune.errors import SpeedtuneError, Unmeasurable
+from speedtune.isolation.signals import Terminated, sigterm_unwinds
 from speedtune.loading.functions import is_function
 from speedtune.machine.limits import own_seat
 from speedtune.machine.nvml import IDLE_PERCENT
-from speedtune.measure.isolation.signals import Terminated, sigterm_unwinds
 from speedtune.measure.step.compiling import Compiling
 from speedtune.measure.step.process_state import process_state_kept
 from speedtune.measure.step.runner import ObservedStep, StepRunner

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from speedtune.checks.worker_checks import Findings
 from speedtune.errors import UsageError
 from speedtune.loading import build
+from speedtune.loading.buffers.pool import can_reuse_buffers
 from speedtune.loading.lengths import token_budget
-from speedtune.loading.reuse import buffers
 from speedtune.measure.survey.length_scan import NoLengths, scan_lengths
 from speedtune.measure.survey.survey import Survey
-from speedtune.measure.survey.worker_checks import Findings
 from speedtune.notices import warning
 from speedtune.search.space import Space, worker_counts
 from speedtune.settings import BATCHING, BY_LENGTH, SEARCHABLE, TABLE, Settings
@@ -124,7 +124,7 @@ class SpaceBuilder:
             kind = Settings(sampling=sampling, batch_indexing=indexed)
             batchings += [self._with_budget(kind.but(batch_size=size)) for size in each]
         caches = request.values("sample_cache", (False, True))
-        if True in caches and not (build.can_cache(request.base) and buffers.are_available()):
+        if True in caches and not (build.can_cache(request.base) and can_reuse_buffers()):
             self.notes.append("sample_cache was not searched: it can't serve this dataset here.")
             caches = (request.baseline.sample_cache,)
         elif True in caches and 1 not in threads:
@@ -139,7 +139,7 @@ class SpaceBuilder:
         if len(space["pin_memory"]) > 1 and not request.device.can_pin:
             space = space.but(pin_memory=(own.pin_memory,))
             self.notes.append("pin_memory was not searched: there is no accelerator that it helps.")
-        if not buffers.are_available():
+        if not can_reuse_buffers():
             space = space.but(reuse_buffers=(own.reuse_buffers,))
         most = (own.batch_size or math.inf) if build.can_thread(request.base) else 1
         if request.reproducible and request.choices["fetch_threads"] == AUTO:

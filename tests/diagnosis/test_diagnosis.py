@@ -8,7 +8,7 @@ import torch
 import workloads
 from helpers import tune
 from PIL import Image
-from simulated import REAL, space_for, study
+from simulated_search import REAL, space_for, study
 from simulator import SimulatedBench, World, epoch_rate
 from torchvision import datasets, transforms
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from simulated import random_world
+from simulated_search import random_world
 from simulation import ROWS, simulate
 from simulator import SimulatedBench
 

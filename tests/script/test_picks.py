@@ -253,8 +253,7 @@ def test_a_cached_pick_that_loses_a_streams_samples_is_taken_back(capsys):
 
 def test_ranks_use_a_streams_cached_pick_only_together(run_ranks):
     notes, _ = run_ranks("""
-        import os, sys, helpers, torch.distributed as dist
-        sys.path.append(os.path.join(os.path.dirname(helpers.__file__), "script"))
+        import os, helpers, torch.distributed as dist
         from scripted import Stream, scripted, train
         from torch.utils.data import DataLoader
         dist.init_process_group("gloo")

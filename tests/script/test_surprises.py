@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from differential import Tuner
+from comparison import Tuner
 from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
 
 from speedtune.machine.environment import Environment

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import replace
 
 import pytest
-from simulated import REAL, judge, space_for, study
+from simulated_search import REAL, judge, space_for, study
 from simulation import Stalls
 from simulator import SimulatedBench, World, epoch_rate
 

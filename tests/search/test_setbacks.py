@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import LIMITS, codes
-from simulated import runner_for, space_for, study
+from simulated_search import runner_for, space_for, study
 from simulation import WORLD, simulate
 from simulator import SimulatedBench, World, epoch_rate
 

@@ -17,12 +17,12 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from speedtune._compat.dataloader import Fetch, wrap_next_fetcher
+from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.errors import first_sentence
+from speedtune.loading.buffers.pool import setup_clock
 from speedtune.loading.fetching import Threaded, fetches_singly
-from speedtune.loading.reuse import buffers
 from speedtune.machine.neighbours import run_queue_seconds
 from speedtune.measure.bench.slow_batches import SampleStride, filler
-from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.records.measurements import Seconds
 
 _STATES = [(name, "f8") for name in ("batches", "busy", "ended", "stop", "queue_start")]
@@ -175,7 +175,7 @@ class BatchTimer:
                     size = samples.given if stream else len(index) if type(index) is list else 1
                     parts = self._parts(samples, k == 0, queued, size if whole else 0)
                     now, cpu = time.perf_counter(), time.process_time()
-                    rows[k] = (start, now, cpu, queue.read(now), *buffers.setup_clock, size, *parts)
+                    rows[k] = (start, now, cpu, queue.read(now), *setup_clock, size, *parts)
                     count[0] += whole
                 busy[0] = 0
             return batch

@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from speedtune.loading.reuse.store import is_worth_disk, room_bytes
+from speedtune.loading.sample_cache.store import is_worth_disk, room_bytes
 from speedtune.machine.limits import Limits
 from speedtune.measure.bench.loader_bench import LoaderBench
 from speedtune.measure.bench.trial_cache import TrialCache, close_in_child

@@ -19,8 +19,17 @@ from torch.utils.data import DataLoader
 
 from speedtune._compat.dataloader import Loader, copied
 from speedtune._compat.fork_server import server_pid
+from speedtune.checks.batch_counts import CountMatters, why_count_matters
+from speedtune.checks.checkpoints import has_state
+from speedtune.checks.sample_costs import private_bytes
+from speedtune.checks.sharding import Sharding, find_sharding
 from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable, UsageError, WorkloadError, last_line
+from speedtune.isolation import descriptors
+from speedtune.isolation.parcel import NotSendable
+from speedtune.isolation.processes import start_method
+from speedtune.isolation.read_samples import digest
+from speedtune.isolation.reader_process import Reader, dumps
 from speedtune.loading import functions
 from speedtune.loading.build import is_stream
 from speedtune.loading.functions import Function
@@ -30,18 +39,9 @@ from speedtune.machine.nvml import Reading
 from speedtune.measure.bench.idle_cores import without_queueing
 from speedtune.measure.bench.no_workers import Loaded
 from speedtune.measure.bench.timed_steps import Stepped, time_steps
-from speedtune.measure.isolation import descriptors
-from speedtune.measure.isolation.parcel import NotSendable
-from speedtune.measure.isolation.processes import start_method
-from speedtune.measure.isolation.read_samples import digest
-from speedtune.measure.isolation.reader_process import Reader, dumps
 from speedtune.measure.step.compiling import TimeLimit
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.step.warm_up import warm_up
-from speedtune.measure.survey.batch_counts import CountMatters, why_count_matters
-from speedtune.measure.survey.checkpoints import has_state
-from speedtune.measure.survey.sample_costs import private_bytes
-from speedtune.measure.survey.sharding import Sharding, find_sharding
 from speedtune.records.budget import Budget, Share
 from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
 from speedtune.settings import Settings

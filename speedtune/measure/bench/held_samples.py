@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from speedtune._compat.dataloader import Loader
-from speedtune.measure.isolation.read_samples import digest, read_one
-from speedtune.measure.isolation.reader_process import dumps
+from speedtune.isolation.read_samples import digest, read_one
+from speedtune.isolation.reader_process import dumps
 
 
 @dataclass

@@ -19,14 +19,14 @@ from speedtune._compat.dataloader import (
     start_epoch,
     without_subclass,
 )
+from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable
+from speedtune.isolation.read_samples import raise_if_batch_fails
 from speedtune.loading.build import is_stream, settings_of, with_fetching
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import copying_seconds
 from speedtune.measure.bench.slow_batches import SampleStride, packed
-from speedtune.measure.isolation.read_samples import raise_if_batch_fails
-from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.records.measurements import Seconds
 from speedtune.settings import Settings
 

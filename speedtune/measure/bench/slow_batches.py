@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from speedtune._compat.dataloader import Loader
+from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable
+from speedtune.isolation.read_samples import raise_if_batch_fails, samples
+from speedtune.isolation.reader_process import dumps
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
-from speedtune.measure.isolation.read_samples import raise_if_batch_fails, samples
-from speedtune.measure.isolation.reader_process import dumps
-from speedtune.measure.survey.sample_costs import FAST_SAMPLE_SECONDS
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 from speedtune._compat.dataloader import Loader, copied
-from speedtune.loading.reuse.sample_cache import Cached, SampleCache, cache_in
+from speedtune.loading.sample_cache.cache import Cached, SampleCache, cache_in
 from speedtune.measure.bench import no_workers
 from speedtune.measure.survey.sample_picker import Plan
 

@@ -14,11 +14,11 @@ import numpy as np
 from speedtune._compat import workers
 from speedtune._compat.dataloader import Loader, copied, replace_start, start_epoch
 from speedtune.errors import last_line
-from speedtune.loading.reuse.context import started_by
+from speedtune.isolation.deadlocks import AFTER_FORK, DeadlockWatch
+from speedtune.isolation.processes import ChildProcesses
+from speedtune.isolation.signals import shielded
+from speedtune.loading.context import started_by
 from speedtune.measure.bench.batch_timer import BatchLog
-from speedtune.measure.isolation.deadlocks import AFTER_FORK, DeadlockWatch
-from speedtune.measure.isolation.processes import ChildProcesses
-from speedtune.measure.isolation.signals import shielded
 from speedtune.measure.step.runner import unpinnable
 from speedtune.records.measurements import Fault, TrialFailed
 

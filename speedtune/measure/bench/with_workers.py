@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import psutil
 
+from speedtune.checks.sample_costs import private_bytes
 from speedtune.errors import Unmeasurable, WorkloadError
 from speedtune.machine.nvml import Reading
 from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.step.runner import StepRunner
-from speedtune.measure.survey.sample_costs import private_bytes
 from speedtune.records.measurements import TrialFailed
 
 Take = Callable[[Any], float]

@@ -6,6 +6,8 @@ import numpy as np
 
 from speedtune._compat.dataloader import copied
 from speedtune.errors import WorkloadError, last_line
+from speedtune.isolation.processes import ChildProcesses
+from speedtune.isolation.read_samples import raise_if_batch_fails
 from speedtune.loading.build import settings_of
 from speedtune.machine.neighbours import Neighbours
 from speedtune.machine.nvml import Reading
@@ -20,8 +22,6 @@ from speedtune.measure.bench.trial_cache import TrialCache
 from speedtune.measure.bench.trial_plan import for_an_epoch, plan_trial
 from speedtune.measure.bench.watchdog import WatchedWorkers
 from speedtune.measure.bench.with_workers import LoaderRaised, run_with_workers
-from speedtune.measure.isolation.processes import ChildProcesses
-from speedtune.measure.isolation.read_samples import raise_if_batch_fails
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.survey import Survey
 from speedtune.records.measurements import Probe, Run, Traits, TrialFailed

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 
 from speedtune._compat.dataloader import Loader
-from speedtune.loading.state_watch import THOROUGH, StateWatch, data_of
-from speedtune.measure.isolation.signals import shielded
+from speedtune.isolation.signals import shielded
 from speedtune.measure.step.snapshot import Snapshot
+from speedtune.state.state_watch import THOROUGH, StateWatch, data_of
 
 
 class LoaderWrites:

@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 import torch
 
+from speedtune.isolation.signals import shielded
 from speedtune.machine.device import Device
-from speedtune.measure.isolation.signals import shielded
 
 
 @contextmanager

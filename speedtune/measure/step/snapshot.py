@@ -19,7 +19,7 @@ from speedtune._compat.torch_state import (
     own_attributes,
 )
 from speedtune.errors import Unmeasurable, UsageError
-from speedtune.measure.isolation.signals import shielded
+from speedtune.isolation.signals import shielded
 from speedtune.measure.step.saved_tensors import SavedTensors
 from speedtune.notices import size
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.common.nested import sample_length
+from speedtune.isolation.read_samples import become_worker
+from speedtune.isolation.reader_process import Reader
 from speedtune.loading.lengths import known_lengths, scanned_lengths
 from speedtune.loading.samplers import Indices
-from speedtune.measure.isolation.read_samples import become_worker
-from speedtune.measure.isolation.reader_process import Reader
 from speedtune.measure.survey.survey import Survey
 
 _CHUNK_SECONDS = 0.25

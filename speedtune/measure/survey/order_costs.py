@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from speedtune._compat.dataloader import Loader
+from speedtune.isolation.read_samples import read_one
 from speedtune.loading.samplers import Indices
-from speedtune.measure.isolation.read_samples import read_one
 from speedtune.records.measurements import Seconds
 
 GOLDEN = 0.6180339887

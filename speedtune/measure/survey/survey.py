@@ -13,16 +13,23 @@ import numpy as np
 from torch.multiprocessing import get_sharing_strategy
 
 from speedtune._compat.dataloader import Loader
+from speedtune.checks.batch_counts import why_count_matters
+from speedtune.checks.sample_costs import (
+    SampleCosts,
+    heap_bytes,
+    read_seconds,
+    time_samples,
+)
+from speedtune.checks.sharding import find_cut
+from speedtune.checks.worker_checks import Findings, WorkerChecks
 from speedtune.errors import Unmeasurable, UsageError, WorkloadError, last_line
+from speedtune.isolation import descriptors
+from speedtune.isolation.processes import start_method
+from speedtune.isolation.read_samples import become_worker
+from speedtune.isolation.reader_process import Reader
 from speedtune.loading.build import is_stream, reseeds_transforms, why_fixed
-from speedtune.loading.module_state import module_state
 from speedtune.machine.device import accelerator_is_started
 from speedtune.machine.limits import Limits
-from speedtune.measure.isolation import descriptors
-from speedtune.measure.isolation.processes import start_method
-from speedtune.measure.isolation.read_samples import become_worker
-from speedtune.measure.isolation.reader_process import Reader
-from speedtune.measure.survey.batch_counts import why_count_matters
 from speedtune.measure.survey.order_costs import (
     FEWEST_READS,
     READS,
@@ -31,20 +38,13 @@ from speedtune.measure.survey.order_costs import (
     find_costs,
     look_at,
 )
-from speedtune.measure.survey.sample_costs import (
-    SampleCosts,
-    heap_bytes,
-    read_seconds,
-    time_samples,
-)
 from speedtune.measure.survey.sample_picker import SamplePicker, draw
-from speedtune.measure.survey.sharding import find_cut
-from speedtune.measure.survey.shared_state import find_shared_state
-from speedtune.measure.survey.worker_checks import Findings, WorkerChecks
 from speedtune.notices import size, warning
 from speedtune.records.budget import Budget, Share
 from speedtune.records.measurements import Traits
 from speedtune.settings import Settings
+from speedtune.state.module_state import module_state
+from speedtune.state.shared_state import find_shared_state
 
 _SURVEY_SAMPLES = 1000
 

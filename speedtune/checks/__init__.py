@@ -1,0 +1,1 @@
+"""Whether a dataset can have workers without a change to the training."""

@@ -1,0 +1,111 @@
+"""Experiments for a child process, on what workers would change from one epoch to the next."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from speedtune._compat.dataloader import Loader, copied
+from speedtune.errors import WorkloadError
+from speedtune.isolation.read_samples import (
+    digest,
+    global_random_states,
+    pose_as_worker,
+    samples,
+    seed_globals,
+    seeded_digests,
+)
+from speedtune.loading.build import is_stream, order_name
+from speedtune.state.bytecode import mentions
+from speedtune.state.reachable import Reachable
+from speedtune.state.shared_state import generator_states
+from speedtune.state.state_watch import data_of
+
+
+def random_states(loader: Loader) -> dict[str, Any]:
+    """Of the global generators, and of those that the data holds."""
+    return global_random_states() | generator_states(loader)
+
+
+def differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
+    return {name for name, state in one.items() if other.get(name, state) != state}
+
+
+def first_digests(loader: Loader, keys: Sequence[Any]) -> list[bytes]:
+    """What an epoch begins with, under a fixed seed."""
+    if not is_stream(loader):
+        return seeded_digests(loader, keys)
+    seed_globals(0)
+    return list(map(digest, itertools.islice(samples(loader, keys), len(keys))))
+
+
+def named_generators(loader: Loader) -> set[str]:
+    """The global generators that the user's code seems to draw from, if only for rare samples."""
+    names = Reachable(data_of(loader)).names
+    python, numpy, torch = global_random_states()
+    found = {python, numpy} if "random" in names else set()
+    draws = any(re.fullmatch(r"rand(n|int|perm)?(_like)?", name) for name in names)
+    return found | {torch} if draws and "torch" in names else found
+
+
+def counters_of(loader: Loader) -> list[str]:
+    """The numbers that a stream's `__iter__` counts up, perhaps only at an epoch's end."""
+    code = getattr(getattr(type(loader.dataset), "__iter__", None), "__code__", None)
+    names = dict.fromkeys(mentions(code).counters if code and is_stream(loader) else ())
+    return [name for name in names if type(getattr(loader.dataset, name, None)) is int]
+
+
+def depends_on_counter(loader: Loader, name: str, keys: Sequence[Any]) -> bool:
+    """Whether counting it up changes how an epoch begins, where beginning one does not."""
+    first, second = (first_digests(loader, keys) for _ in range(2))
+    setattr(loader.dataset, name, getattr(loader.dataset, name) + 1)
+    return first == second != first_digests(loader, keys)
+
+
+@dataclass(frozen=True)
+class InitEffect:
+    """What the loader's worker_init_fn does."""
+
+    pinned: set[str]  # The generators that it puts in one state, whatever the worker's seed.
+    is_needed: bool  # Whether reading fails without it.
+    changes_samples: bool
+
+
+def try_worker_init(loader: Loader, keys: Sequence[Any]) -> InitEffect:
+    plain, is_needed = None, False
+    try:
+        if not is_stream(loader) and (first := first_digests(loader, keys)):
+            plain = first if first == first_digests(loader, keys) else None
+    except WorkloadError:
+        is_needed = True
+    states = [random_states(loader)]
+    for seed in (1, 2):
+        pose_as_worker(loader, 0, 1, seed)
+        states.append(random_states(loader))
+    before, first_start, second_start = states
+    touched = differing(first_start, before) | (first_start.keys() - before.keys())
+    changes = plain is not None and plain != first_digests(loader, keys)
+    return InitEffect(touched - differing(first_start, second_start), is_needed, changes)
+
+
+@dataclass(frozen=True)
+class Openings:
+    """The batches that a sampler gives in an epoch that is broken off, and in the next."""
+
+    first: list[bytes]
+    second: list[bytes]
+    draws_on: bool  # Whether it still drew random numbers after its first batch.
+
+
+def openings(loader: Loader, starts: int, batches: int) -> Openings:
+    """`starts` is how often iter() is called for an epoch, which workers make two."""
+    source: Any = getattr(loader, order_name(loader))
+    seed_globals(0)
+    indices = [iter(source) for _ in range(starts)][-1]
+    first = list(map(digest, itertools.islice(indices, 1)))
+    holder = copied(loader, dataset=source)  # So that the sampler's own generators are found.
+    states = random_states(holder)
+    first += map(digest, itertools.islice(indices, batches - 1))
+    draws_on = states != random_states(holder)
+    return Openings(first, list(map(digest, itertools.islice(source, 4))), draws_on)

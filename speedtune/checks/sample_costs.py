@@ -1,0 +1,143 @@
+"""A first look at single samples, in a child: their cost, and what reading them changes."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from speedtune._compat.dataloader import Loader
+from speedtune.checks.epoch_effects import differing, random_states
+from speedtune.common.nested import leaves, sample_length
+from speedtune.isolation import descriptors
+from speedtune.isolation.read_samples import global_random_states, samples
+from speedtune.state.shared_state import find_shared_state
+from speedtune.state.state_watch import BRIEF, StateWatch, data_of
+
+FAST_SAMPLE_SECONDS = 1e-4  # Timing samples faster than this one by one would distort them.
+_SEGMENTS = 4
+_DETAILED = 48  # Samples whose content is looked at.
+
+
+def private_bytes(process: psutil.Process) -> int:
+    """The memory that a process shares with no other: what one more worker adds to the PSS.
+
+    Clean pages of a mapped file don't count, since the kernel can take them back.
+    """
+    with suppress(OSError, IndexError):
+        text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        return 1024 * int(text.split("Private_Dirty:")[1].split()[0])
+    try:
+        return int(process.memory_full_info().uss)
+    except psutil.AccessDenied:
+        return int(process.memory_info().rss)
+
+
+def heap_bytes() -> int:
+    """Resident memory that no file backs."""
+    info = psutil.Process().memory_info()
+    return int(info.rss - getattr(info, "shared", 0))
+
+
+def _release_free_heap() -> None:
+    """Otherwise a leak first fills the free heap that the fork inherited, and doesn't show."""
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@dataclass
+class SampleCosts:
+    seconds: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    padding: list[float] = field(default_factory=list)
+    moved: set[int] = field(default_factory=set)  # Inherited descriptors that a read went through.
+    drawn: set[str] = field(default_factory=set)  # The random generators that advanced.
+    drew: bool = False  # Whether one of those is on the dataset.
+    wrote: str | None = None  # The user's own state that a read changed, or may have.
+    on_device: bool = False
+    memory_bytes: int = 0
+    leak_bytes: float = 0.0  # For each sample, as is the next.
+    copy_bytes: float = 0.0
+
+    @property
+    def typical_seconds(self) -> float:
+        return statistics.median(self.seconds[1:] or self.seconds)
+
+
+def _padding(sample: Any, length: int) -> float:
+    """The share of the sample's longest row that one repeated value takes up at an end."""
+    for leaf in leaves(sample):
+        if isinstance(leaf, torch.Tensor):
+            dense = leaf.layout == torch.strided and leaf.is_cpu and leaf.squeeze().ndim == 1
+            leaf = leaf.detach().double().numpy() if dense else None
+        count = len(leaf) if isinstance(leaf, list) else getattr(leaf, "size", None)
+        if isinstance(leaf, np.ndarray | list) and count == length > 8:
+            row = np.squeeze(leaf)
+            if row.ndim == 1:
+                return max(int(np.argmax(r != r[0])) for r in (row, row[::-1])) / length
+    return 0.0
+
+
+def time_samples(
+    loader: Loader, keys: Sequence[Any], seconds: float, at_most: float, monitor: Sequence[int]
+) -> SampleCosts:
+    """Reads for about `seconds`, and starts no read after `at_most`."""
+    buffers = find_shared_state(loader).buffers if monitor else {}
+    _release_free_heap()
+    seen, process, began = SampleCosts(), psutil.Process(), time.perf_counter()
+    states, watch = random_states(loader), descriptors.Watch(monitor, buffers)
+    state = StateWatch(data_of(loader), BRIEF)
+    source = samples(loader, keys)
+
+    def read() -> bool:
+        start = time.perf_counter()
+        for sample in source:
+            seen.seconds.append(time.perf_counter() - start)
+            if len(seen.lengths) < _DETAILED:
+                seen.lengths.append(sample_length(sample))
+                seen.padding.append(_padding(sample, seen.lengths[-1]))
+                seen.on_device |= any(not getattr(leaf, "is_cpu", True) for leaf in leaves(sample))
+                seen.moved |= watch.used()
+            return time.perf_counter() - began < at_most
+        return False
+
+    more = read()
+    marks = [(len(seen.seconds), heap_bytes(), private_bytes(process))]
+    while more and len(marks) <= _SEGMENTS:
+        end, last = time.perf_counter() + seconds / _SEGMENTS, marks[-1][0] + len(keys) // 5
+        while (more := read()) and time.perf_counter() < end and len(seen.seconds) < last:
+            pass
+        if more:
+            marks.append((len(seen.seconds), heap_bytes(), private_bytes(process)))
+    seen.memory_bytes = marks[-1][2]
+    if len(marks) > _SEGMENTS:
+        # A leak shows in every segment; an allocator that warms up grows in some only.
+        counts, heap, private = np.diff(marks, axis=0).T
+        seen.leak_bytes = max(0.0, float((heap / counts).min()))
+        seen.copy_bytes = max(0.0, float((private / counts).min()) - seen.leak_bytes)
+    seen.moved |= watch.used()
+    after = random_states(loader)
+    seen.drawn = differing(after, states) | (after.keys() - states.keys())
+    seen.drew = bool(seen.drawn - global_random_states().keys())
+    written = (each.path for each in state.writes(everything=True) if each.users)
+    seen.wrote = state.reached.iterator() or next(written, None)
+    return seen
+
+
+def read_seconds(loader: Loader, keys: Sequence[Any], seconds: float) -> list[float]:
+    """The time of each read, of two at least, for about `seconds`."""
+    times: list[float] = []
+    began = start = time.perf_counter()
+    for _ in samples(loader, keys):
+        times.append(time.perf_counter() - start)
+        start = time.perf_counter()
+        if len(times) >= len(keys) or (len(times) > 1 and start - began > seconds):
+            break
+    return times

@@ -1,0 +1,184 @@
+"""Finds out whether an IterableDataset shards, by reading it as one worker after another."""
+
+import copy
+import itertools
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset
+
+from speedtune._compat.dataloader import Loader, copied
+from speedtune.isolation.read_samples import digest, pose_as_worker, samples
+from speedtune.state.reachable import Reachable
+
+MOST_SHARDS = 256
+_DRAWS = 1024  # A resampler that gives this many file names counts as endless.
+# The steps of a Hugging Face stream that each worker applies to its own shards.
+_CUTS = {"SkipExamplesIterable": "skip", "TakeExamplesIterable": "take"}
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """`shards` is None when the stream doesn't shard, and `evidence` then says how that showed."""
+
+    shards: int | None
+    exact: bool = False  # Otherwise there are at least that many.
+    evidence: str = ""
+    repeats: bool = False  # Whether more workers are known to repeat samples.
+
+
+@dataclass(frozen=True)
+class _Share:
+    digests: list[bytes]
+    asked: bool
+    ended: bool
+
+
+def _twin(thing: Any, depth: int = 5) -> Any:
+    """A copy of a dataset and those inside it, which a worker_init_fn may cut down in place."""
+    if depth and type(thing) is list and len(thing) < 10_000:
+        return [_twin(part, depth - 1) for part in thing]
+    if not depth or not isinstance(thing, Dataset):
+        return thing
+    twin = copy.copy(thing)
+    vars(twin).update({name: _twin(part, depth - 1) for name, part in vars(thing).items()})
+    return twin
+
+
+def _share(loader: Loader, id: int, count: int, seed: int, most: int, seconds: float) -> _Share:
+    twin = copied(loader, dataset=_twin(loader.dataset))
+    pose, digests = pose_as_worker(twin, id, count, seed), list[bytes]()
+    end = None
+    try:
+        for sample in itertools.islice(samples(twin, ()), most):
+            digests.append(digest(sample))
+            end = end or time.perf_counter() + seconds  # Opening the stream doesn't count.
+            if len(digests) >= 4 and time.perf_counter() > end:
+                return _Share(digests, pose.asked, False)
+    except Exception:
+        if digests or not id:  # Some libraries raise in a worker that has no shard.
+            raise
+    return _Share(digests, pose.asked, len(digests) < most)
+
+
+def _overlap(one: _Share, other: _Share) -> int:
+    """Samples that both gave, beyond what the data's own duplicates account for."""
+    own = sum(len(share.digests) - len(set(share.digests)) for share in (one, other))
+    return len(set(one.digests) & set(other.digests)) - 2 * own
+
+
+def _count_shards(loader: Loader, seconds: float) -> Sharding:
+    """The last of n workers gets something exactly when there are n shards."""
+    have, lack, end = 2, None, time.perf_counter() + seconds
+    while have < MOST_SHARDS and lack != have + 1 and time.perf_counter() < end:
+        middle = (have + lack) // 2 if lack else 2 * have
+        if _share(loader, middle - 1, middle, 1, 1, 0).digests:
+            have = middle
+        else:
+            lack = middle
+    return Sharding(have, exact=lack == have + 1)
+
+
+def _two_begin_alike(loader: Loader, workers: int, own_seeds: bool, seconds: float) -> bool:
+    """Whether two workers of one epoch open the same file. Few workers get several epochs."""
+
+    def opening(id: int, epoch: int, most: int) -> tuple[bytes, ...]:
+        return tuple(_share(loader, id, workers, epoch + id * own_seeds, most, math.inf).digests)
+
+    end = time.perf_counter() + seconds
+    for epoch in range(0, 24, workers):
+        firsts: dict[tuple[bytes, ...], int] = {}
+        for id in range(workers):
+            other = firsts.setdefault(opening(id, epoch, 1), id)
+            if other != id:  # One equal sample may be a duplicate in the data.
+                longer = opening(id, epoch, 8)
+                if len(set(longer)) == 8 and longer == opening(other, epoch, 8):
+                    return True
+            if time.perf_counter() > end:
+                return False
+    return False
+
+
+def _sources(thing: Any, depth: int = 8) -> list[Any]:
+    """The innermost streams, from which the others read."""
+    if depth and isinstance(thing, list | tuple) and len(thing) < 10_000:
+        return [source for part in thing for source in _sources(part, depth - 1)]
+    if not isinstance(thing, IterableDataset):
+        return []
+    return (_sources(list(vars(thing).values()), depth - 1) if depth else []) or [thing]
+
+
+def _resampled(loader: Loader) -> Sharding | None:
+    """The verdict on a stream whose workers each draw files with replacement, without end.
+
+    Its samples can't tell: until a worker has read whole files, they look like those of a stream
+    that shuffles its files anew in each worker, and two workers may meet in a file by chance. So
+    this reads the file names, and only from WebDataset's resampler and its namesakes, since other
+    lists of files may delete what they have handed out.
+    """
+    kinds = [type(source).__mro__ for source in _sources(loader.dataset)]
+    if not all(any(k.__name__.startswith("ResampledShards") for k in mro) for mro in kinds):
+        return None
+
+    def draws(id: int) -> list[tuple[bytes, ...]]:
+        twin = copied(loader, dataset=_twin(loader.dataset))
+        pose_as_worker(twin, id, 2, id + 1)
+        names = (map(digest, source) for source in _sources(twin.dataset))
+        return list(itertools.islice(zip(*names, strict=False), _DRAWS))
+
+    one, other = draws(0), draws(1)
+    if len(one) < _DRAWS:
+        return None
+    if one != other:
+        return Sharding(MOST_SHARDS)
+    return Sharding(1, exact=True) if len(set(one)) == 1 else None
+
+
+def find_cut(loader: Loader) -> str | None:
+    """A step that makes the stream's samples depend on its workers, even for a single one."""
+    reached = Reachable({"dataset": loader.dataset})
+    kinds = {type(each.thing) for each in reached.objects}
+    cuts = {_CUTS[kind.__name__] for kind in kinds if kind.__name__ in _CUTS}
+    if any(kind.__module__ == "datasets.iterable_dataset" for kind in kinds):
+        cuts |= reached.names & set(_CUTS.values())  # A wrapper may cut it only as it starts.
+    return min(cuts, default=None)
+
+
+def find_sharding(loader: Loader, seconds: float, sized: bool) -> Sharding:
+    """Runs in a child of its own, which stays posing as a worker."""
+    first = _share(loader, 0, 2, 1, 200, seconds / 20)
+    if resampled := _resampled(loader):
+        return resampled
+    count = max(4, len(first.digests))
+    second = _share(loader, 1, 2, 1, count, seconds)
+    if not second.digests and second.asked:
+        return Sharding(1, exact=True)
+    reseeded = _share(loader, 1, 2, 2, count, seconds)
+    same_data = _overlap(first, second) >= max(1, len(second.digests) / 4)
+    seeded = reseeded.digests != second.digests
+
+    if not first.asked or same_data:
+        # An endless random stream is the one kind that workers with their own seeds don't repeat.
+        random = seeded and not (sized or first.ended) and _overlap(first, reseeded) <= 0
+        same, unasked = "two workers gave the same samples", "it never asks for the worker count"
+        return Sharding(None, evidence=same if same_data else unasked, repeats=not random)
+    counted = _count_shards(loader, seconds / 2)
+    if not seeded:
+        return counted
+
+    # Shuffling by a worker's own seed before taking a share also repeats samples.
+    workers = counted.shards or 2
+    shares = [_share(loader, id, 2, id + 1, 20_000, seconds / 4) for id in (0, 1)]
+    if _overlap(*shares) > 2 or _two_begin_alike(loader, workers, True, seconds / 4):
+        # Drawing files with replacement, by design, serves any worker and repeats with one seed.
+        if not counted.exact and _two_begin_alike(loader, workers, False, seconds / 2):
+            return counted
+        evidence = "workers shuffle differently before they take a share"
+        return Sharding(None, evidence=evidence, repeats=True)
+    # This shows in a stream of any length, but augmenting before the split looks the same.
+    alone = _share(loader, 0, 1, 2, 8, math.inf)
+    if len(set(alone.digests[1::2])) == 4 and alone.digests[1::2] == reseeded.digests[:4]:
+        return Sharding(None, evidence="each worker draws from its own seed before taking a share")
+    return counted

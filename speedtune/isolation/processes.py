@@ -1,0 +1,128 @@
+"""Starts child processes that can be found, and that never outlive the caller."""
+
+import math
+import multiprocessing
+import os
+import shutil
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.context import BaseContext
+from pathlib import Path
+from typing import Any
+
+from speedtune._compat.fork_server import forget_server
+from speedtune.isolation import descriptors
+from speedtune.isolation.bootstrap import CHILD_NAME
+from speedtune.isolation.descriptors import Inherited
+from speedtune.isolation.signals import shielded
+from speedtune.loading.context import own_context
+from speedtune.records.measurements import TrialFailed
+
+Prepare = Callable[[], object] | None
+
+
+def start_method(context: BaseContext | None) -> str:
+    """The method that training will use. Asking multiprocessing outright would fix it for good."""
+    context = own_context(context)
+    method = context.get_start_method() if context else multiprocessing.get_start_method(True)
+    return method or multiprocessing.get_all_start_methods()[0]
+
+
+def _watch_caller(scratch: str) -> None:
+    caller, parent = multiprocessing.parent_process(), os.getppid()
+    while caller and caller.is_alive() and os.getppid() == parent:
+        time.sleep(0.5)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)
+
+
+def _child_main(
+    scratch: str, inherited: Inherited, prepare: Prepare, work: Callable[[], object]
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller decides what Ctrl-C ends.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # The sockets that pass tensors go here, so that a killed child leaves none behind.
+    multiprocessing.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
+    descriptors.detach(inherited)
+    forget_server()
+    threading.Thread(target=_watch_caller, args=(scratch,), daemon=True).start()
+    if prepare:
+        prepare()
+    work()
+
+
+class _Child:
+    """A process whose start can't be cut in half by a signal."""
+
+    def __init__(self, process: Any, deadline: float) -> None:
+        vars(self).update(process=process, deadline=deadline)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.process, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.process, name, value)
+
+    def start(self) -> None:
+        if time.perf_counter() > self.deadline:
+            raise TrialFailed("time", "starting its workers took too long")
+        with shielded():
+            self.process.start()
+
+
+class ChildProcesses(BaseContext):
+    """A multiprocessing context for one trial. Leaving it ends every process that it started."""
+
+    def __init__(
+        self, method: str, inherited: Inherited, prepare: Prepare = None, deadline: float = math.inf
+    ) -> None:
+        self._name, self._stock = method, multiprocessing.get_context(method)
+        self._setup = inherited if method == "fork" else {}, prepare
+        self._deadline = deadline
+        self.children: list[Any] = []
+
+    def __enter__(self) -> "ChildProcesses":
+        self._scratch = tempfile.mkdtemp(prefix="speedtune-")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with shielded():
+            self.kill()
+            prefixes = tuple(f"torch_{child.pid}_" for child in self.children)
+            for child in self.children:
+                with suppress(ValueError):  # Still stuck in the kernel, as on a dead mount.
+                    child.close()
+            with suppress(OSError):
+                for name in os.listdir("/dev/shm"):
+                    if name.startswith(prefixes):
+                        Path("/dev/shm", name).unlink(missing_ok=True)
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def get_context(self, method: str | None = None) -> Any:
+        return self._stock
+
+    def Process(self, target: Callable[..., object], args: tuple[Any, ...]) -> Any:
+        arguments = (self._scratch, *self._setup, partial(target, *args))
+        stock: Any = self._stock
+        self.children.append(stock.Process(target=_child_main, args=arguments, name=CHILD_NAME))
+        return _Child(self.children[-1], self._deadline)
+
+    def kill(self) -> None:
+        started = [child for child in self.children if child.pid]
+        for child in started:
+            child.kill()
+        for child in started:
+            child.join(2)
+
+    def death(self) -> str | None:
+        """How a child ended by itself, if one did."""
+        for child in self.children:
+            if child.pid and (code := child.exitcode):
+                killed = code < 0 and f"was killed by {signal.Signals(-code).name}"
+                return killed or f"exited with {code}"
+        return None

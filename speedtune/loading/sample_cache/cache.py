@@ -1,0 +1,211 @@
+"""`sample_cache`: keeps the part of each sample that is the same on every read."""
+
+import os
+import random
+import warnings
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from speedtune._compat.dataloader import running_epoch
+from speedtune.common.identity import hashed
+from speedtune.common.stand_in import StandIn
+from speedtune.errors import SpeedtuneWarning
+from speedtune.loading.buffers.pool import can_reuse_buffers
+from speedtune.loading.sample_cache.entries import values_of
+from speedtune.loading.sample_cache.recorder import Recorder
+from speedtune.loading.sample_cache.store import Store, open_store
+from speedtune.loading.sample_cache.watched_read import WRITES, Fact
+from speedtune.loading.seeding import unseeded
+from speedtune.notices import warning
+from speedtune.state.digests import digest, digests_of, numbers_of
+
+_OFF = "off"  # A fact, with the index of the sample that failed its check.
+_LEAST_CHECKED = 0.01
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What a worker gets from the process that starts it."""
+
+    store: Store | None
+    facts: frozenset[Fact]
+
+
+def _is_index(key: Any) -> bool:
+    return isinstance(key, int | np.integer) and bool(key >= 0)
+
+
+def _are_same(entry: memoryview, chunks: list[bytes]) -> bool:
+    """Equal values can have different pickles."""
+    fresh = memoryview(bytearray().join(chunks))
+    return fresh.obj == entry or digest(values_of(fresh)) == digest(values_of(entry))
+
+
+class SampleCache:
+    """The process that runs the epochs owns the store, and lends it to each epoch's workers.
+
+    A trial's cache is shared with no other rank, and leaves its warning to the tuning.
+    """
+
+    def __init__(self, dataset: Any, is_trial: bool = False) -> None:
+        self._dataset, self._is_trial = dataset, is_trial
+        self.facts: set[Fact] = set()
+        self._told: set[Fact] = set()
+        self._digests: dict[str, bytes] = {}
+        self._store: Store | None = None
+        self._pid, self._is_worker = os.getpid(), False
+        self._epochs, self._count = weakref.WeakSet[Any](), 0
+        self._numbers: dict[str, Any] | None = None  # From before a worker's `worker_init_fn`.
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self._recorder: Recorder | None = None
+        self._hits, self._is_paused, self._luck = 0, False, random.Random()
+
+    @property
+    def failed_at(self) -> int | None:
+        return min((fact[1] for fact in self.facts if fact[0] == _OFF), default=None)
+
+    def sizes(self, keys: list[Any]) -> list[int]:
+        """Of their entries. One that has none counts as 0."""
+        store = self._store
+        return [store.locate(int(key))[1] if store and _is_index(key) else 0 for key in keys]
+
+    def _differs(self, digests: dict[str, bytes]) -> bool:
+        """Apart from what reading itself writes."""
+        written = [fact[1] for fact in self.facts if fact[0] == WRITES]
+        both = digests.keys() | self._digests.keys()
+        changed = (path for path in both if digests.get(path) != self._digests.get(path))
+        return not all(
+            any(
+                path == own or own.startswith(f"{path}[") or _is_below(path, own) for own in written
+            )
+            for path in changed
+        )
+
+    def _begin(self, epoch: Any) -> None:
+        """`epoch` is any object that is new for each one."""
+        if epoch in self._epochs:
+            return
+        self._epochs.add(epoch)
+        self._pid = os.getpid()
+        self._start_anew()
+        if self.failed_at is not None or not can_reuse_buffers():
+            return
+        digests = digests_of(self._dataset)
+        if not self._store or self._differs(digests):
+            self._store = None  # So that its space is free for the next.
+            self.facts -= {fact for fact in self.facts if fact[0] != WRITES}
+            key = hashed(sorted((path, each.hex()) for path, each in digests.items()))
+            self._store = open_store(key, len(self._dataset), not self._is_trial)
+        self._digests, self._count = digests, len(self._dataset)
+
+    def ticket(self, epoch: Any) -> Ticket:
+        self._begin(epoch)
+        return Ticket(self._store, frozenset(self.facts))
+
+    def join(self, ticket: Ticket) -> None:
+        self._pid, self._is_worker, self._count = os.getpid(), True, len(self._dataset)
+        self._store, self.facts, self._told = ticket.store, set(ticket.facts), set(ticket.facts)
+        self._numbers = numbers_of(self._dataset)
+        self._start_anew()
+
+    def resume(self) -> None:
+        """Persistent workers begin another epoch. They see changes to what is shared with them."""
+        if self._store and self._differs(digests_of(self._dataset)):
+            self._store.destroy()
+            self._store = None
+
+    def news(self) -> list[Fact]:
+        """What this worker has found out since it was last asked."""
+        news = self.facts - self._told
+        self._told |= news
+        return list(news)
+
+    def learn(self, facts: list[Fact]) -> None:
+        was_on = self.failed_at is None
+        self.facts.update(facts)
+        if was_on and self.failed_at is not None:
+            self._store = None
+            if not (self._is_worker or self._is_trial):
+                text = warning("sample-cache-off", index=self.failed_at).text
+                warnings.warn(text, SpeedtuneWarning, stacklevel=1)
+
+    def _is_ready(self) -> bool:
+        if self._pid != os.getpid() and get_worker_info():  # It was started without a ticket.
+            return False
+        if not self._is_worker:
+            if (epoch := running_epoch()) is None:
+                return False
+            self._begin(epoch)
+        if self._numbers is not None:  # One that has changed since may be a seed.
+            self._is_paused, self._numbers = self._numbers != numbers_of(self._dataset), None
+        if self._store and not self._is_paused:
+            self._recorder = self._recorder or Recorder(self._dataset, self.facts)
+            self._is_paused = self._recorder.was_changed()
+        return bool(self._store) and not self._is_paused
+
+    def read(self, key: Any) -> Any:
+        if not (_is_index(key) and self._is_ready() and key < self._count):
+            return self._dataset[key]
+        store, recorder = self._store, self._recorder
+        assert store and recorder
+        fills, sample = recorder.fills, self._through(store, recorder, key)
+        if recorder.fills > fills and not self._is_worker:  # From now on, a change to that counts.
+            self._digests = digests_of(self._dataset)
+        return sample
+
+    def _through(self, store: Store, recorder: Recorder, key: Any) -> Any:
+        entry = store.get(int(key))
+        if entry is None and store.is_full:
+            return recorder.read_plainly(key)
+        if entry and self._luck.random() > max(_LEAST_CHECKED, 1 / (2 * self._hits + 1)):
+            self._hits += 1
+            return recorder.replay(key, entry)
+        fills, read = recorder.fills, recorder.record(key, entry)
+        if entry is None:
+            if read.entry:
+                store.put(int(key), read.entry, read.fixed_seconds)
+        elif read.entry and _are_same(entry, read.entry):
+            self._hits += 1
+        elif read.drew and (recorder.fills > fills or recorder.reads == 1):
+            pass  # It may have drawn to connect, or in a transform that it has only just made.
+        elif read.entry or read.differs or read.drew:
+            store.destroy()
+            self.learn([(_OFF, int(key))])
+        return read.sample
+
+
+def _is_below(path: str, other: str) -> bool:
+    return path.startswith((f"{other}.", f"{other}["))
+
+
+class Cached(StandIn):
+    """`Cached(dataset)` gives a loader its samples through a cache. Other readers bypass it."""
+
+    __getitems__ = None
+
+    def __init__(self, dataset: Any, is_trial: bool = False) -> None:
+        super().__init__(dataset, is_trial)
+        vars(self)["_sample_cache"] = SampleCache(dataset, is_trial)
+
+    def __getitem__(self, index: Any) -> Any:
+        return vars(self)["_sample_cache"].read(index)
+
+
+def cache_in(things: tuple[Any, ...]) -> SampleCache | None:
+    """The cache of the dataset among `things`. torch hands a worker its dataset in a list."""
+    for thing in things:
+        for each in thing[:1] if type(thing) is list else [thing]:
+            if type(each := unseeded(each)) is Cached:
+                cache: SampleCache = vars(each)["_sample_cache"]
+                return cache
+    return None
+
+
+def uncached(dataset: Any) -> Any:
+    return dataset.__wrapped__ if type(dataset) is Cached else dataset

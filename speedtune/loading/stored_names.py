@@ -1,0 +1,30 @@
+"""The names that pickles from earlier releases use for what has since moved."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+# By the module that a pickle names: where each of its names is now.
+_MOVED = {
+    "speedtune.loading.config": {"Config": "speedtune.config"},
+    "speedtune.loading.reuse": {},
+    "speedtune.loading.reuse.context": {"WorkerContext": "speedtune.loading.context"},
+    "speedtune.loading.reuse.sample_cache": {"Cached": "speedtune.loading.sample_cache.cache"},
+}
+
+
+class _FormerModule(ModuleType):
+    """Imports a name's new home only when a pickle asks for that name."""
+
+    def __getattr__(self, name: str) -> Any:
+        homes = _MOVED[self.__name__]
+        if name not in homes:
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(homes[name]), name)
+
+
+def register() -> None:
+    """Lets pickle import the former modules."""
+    for name in _MOVED:
+        sys.modules[name] = _FormerModule(name)

@@ -1,0 +1,146 @@
+import itertools
+import random
+import time
+
+import hazards
+import pytest
+from helpers import assert_whole_epoch, codes, tune
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import speedtune
+from speedtune.checks.sharding import find_sharding
+from speedtune.isolation.reader_process import Reader
+
+
+class Stream(IterableDataset):
+    """`indices(worker, workers)` gives what one worker reads."""
+
+    def __init__(self, indices):
+        self.indices = indices
+
+    def __iter__(self):
+        info = get_worker_info()
+        for index in self.indices(*((info.id, info.num_workers) if info else (0, 1))):
+            time.sleep(hazards.DELAY)
+            yield index, hazards.value_of(index)
+
+
+def shuffled(items, rng=random):
+    return rng.sample(list(items), len(items))
+
+
+def in_files(files):
+    return (10**6 * file + row for file in files for row in range(10**6))
+
+
+def by_seed_and_id(items):
+    info = get_worker_info()
+    return shuffled(items, random.Random(info.seed + info.id if info else 0))
+
+
+UNSHARDED = {
+    "plain": hazards.UnshardedStream(),
+    "shuffles itself": Stream(lambda *_: shuffled(range(2000))),
+    "endless": Stream(lambda *_: itertools.count()),
+    "shuffles before it shards": Stream(lambda id, n: shuffled(range(20_000))[id::n]),
+    "shuffles its files first": Stream(lambda id, n: in_files(shuffled(range(8))[id::n])),
+    "mixes its id into the seed": Stream(lambda id, n: in_files(by_seed_and_id(range(8))[id::n])),
+}
+
+
+@pytest.mark.timed
+@pytest.mark.parametrize("name", UNSHARDED)
+def test_an_unsharded_stream_gets_at_most_one_worker(name):
+    result = tune(UNSHARDED[name], 16, budget=4)
+    assert max(trial.num_workers for trial in result.trials) <= 1
+    assert codes(result) == {"unsharded-stream"}
+
+
+def with_shared_seed(items):
+    info = get_worker_info()
+    return shuffled(items, random.Random(info.seed - info.id))
+
+
+@pytest.mark.timed
+@pytest.mark.parametrize(
+    "indices",
+    [
+        lambda id, n: in_files(shuffled(range(8)[id::n])),
+        lambda id, n: in_files(with_shared_seed(range(8))[id::n]),
+        lambda id, n: shuffled(range(5000)[id::n]),
+        lambda id, n: with_shared_seed(range(5000))[id::n],
+        lambda id, n: itertools.chain([-1], shuffled(range(5000)[id::n])),  # The same header.
+        lambda id, n: in_files([(id // 2 + id + get_worker_info().seed) % 4]),  # With replacement.
+    ],
+)
+def test_sound_shuffles_are_not_taken_for_repeats(indices):
+    loader = DataLoader(Stream(indices), 16)
+    with Reader(loader, "fork", {}, lambda: time.perf_counter() + 60) as reader:
+        assert reader.call(find_sharding, 1.0, False).shards >= 8
+
+
+@pytest.mark.timed
+def test_workers_that_repeat_samples_are_taken_away_unless_fixed():
+    loader = tune(DataLoader(hazards.UnshardedStream(200), 16, num_workers=4), budget=3).loader()
+    assert_whole_epoch(loader, 200)
+    fixed = tune(hazards.UnshardedStream(200), 16, num_workers=2, budget=2)
+    assert fixed.config.num_workers == 2 and "fixed-workers-unsafe" in codes(fixed)
+
+
+@pytest.mark.timed
+def test_two_shards_get_two_workers():
+    result = tune(hazards.TwoShardStream(800), 16)
+    assert result.config.num_workers == 2 and codes(result) == {"few-shards"}
+    assert "2 shards" in result.warnings[0]
+    assert_whole_epoch(result.loader(), 800)
+
+
+@pytest.mark.timed
+def test_an_endless_stream_that_shards_and_shuffles_gets_workers():
+    def indices(id, n):
+        for start in itertools.count(50 * id, 50 * n):
+            yield from shuffled(range(start, start + 50), random.SystemRandom())
+
+    result = tune(Stream(indices), 16, num_workers=[0, 1, 4])
+    assert result.config.num_workers == 4 and result.epoch_samples is None
+
+
+@pytest.mark.timed
+def test_more_workers_may_not_drop_more_samples():
+    result = tune(hazards.TwoShardStream(), 16, drop_last=True, budget=3)
+    assert result.config.num_workers <= 1 and codes(result) == {"stream-drops-last"}
+
+
+def test_an_error_in_a_stream_is_shown():
+    with pytest.raises(speedtune.SpeedtuneError, match="ZeroDivisionError"):
+        tune(Stream(lambda *_: (1 // (20 - i) for i in range(99))), 4)
+
+
+def slowly(index):
+    time.sleep(hazards.DELAY)
+    return index, hazards.value_of(index)
+
+
+@pytest.mark.timed
+def test_webdataset(tmp_path):
+    import webdataset
+
+    for shard in range(4):
+        with webdataset.TarWriter(str(tmp_path / f"{shard}.tar")) as writer:
+            for index in range(shard, 1200, 4):
+                writer.write({"__key__": str(index), "cls": index})
+    dataset = webdataset.WebDataset([str(path) for path in tmp_path.glob("*.tar")], shardshuffle=4)
+    result = tune(dataset.shuffle(50).map(lambda sample: slowly(int(sample["cls"]))), 16, budget=8)
+    assert result.config.num_workers in (2, 4)
+    assert_whole_epoch(result.loader(), 1200)
+
+
+@pytest.mark.timed
+def test_hugging_face_stream():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"index": range(1200)}).to_iterable_dataset(num_shards=4)
+    stream = stream.map(lambda row: {"value": slowly(row["index"])[1]})
+    result = tune(stream, 16, budget=8)
+    assert result.config.num_workers in (2, 4)
+    assert_whole_epoch(((batch["index"], batch["value"]) for batch in result.loader()), 1200)

@@ -1,0 +1,98 @@
+import gc
+import json
+import os
+import re
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from hazards import value_of
+
+import speedtune
+from speedtune.machine.environment import ENVIRONMENT
+from speedtune.machine.limits import Limits
+from speedtune.machine.neighbours import Neighbours
+from speedtune.script.hooks import Hooks
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+LIMITS = Limits(cpus=2, memory_bytes=8 * 2**30)
+
+
+@contextmanager
+def using(**parts):
+    """Replaces these parts of speedtune's environment."""
+    token = ENVIRONMENT.set(replace(ENVIRONMENT.get(), **parts))
+    try:
+        yield
+    finally:
+        ENVIRONMENT.reset(token)
+
+
+class NoNeighbours(Neighbours):
+    """Other tests run beside this one."""
+
+    def _taken(self, before, pid):
+        return 0.0
+
+
+class FakeClock:
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+def unhurried(budget):
+    """A clock that stops after 36% of the budget, so that a slow host can't use the budget up."""
+    end = time.perf_counter() + 0.36 * budget
+    return lambda: min(time.perf_counter(), end)
+
+
+def tune(dataset, *batch_size, budget=5, clock=None, limits=lambda **_: LIMITS, **arguments):
+    """Real trials, with limits and a clock that are the same on every host.
+
+    The warning that the host stalled is left out. Simulated machines test that one.
+    """
+    with using(clock=clock or unhurried(budget), limits=limits):
+        result = speedtune.tune(
+            dataset, *batch_size, budget=budget, **{"verbose": False, **arguments}
+        )
+    return replace(result, warnings=[w for w in result.warnings if "[erratic-runs]" not in w])
+
+
+@contextmanager
+def under_run(**options):
+    """Does in this process what `speedtune run` does, with these fields of its Options."""
+    hooks = Hooks(**options)
+    hooks.install()
+    try:
+        yield hooks.registry
+        hooks.registry.report()
+    finally:
+        hooks.uninstall()
+        gc.collect()
+
+
+def codes(result):
+    return {re.search(r"\[([\w-]+)\]$", text)[1] for text in result.warnings}
+
+
+def assert_whole_epoch(loader, size):
+    """Every sample comes once, and intact."""
+    batches = [(batch[0].clone(), batch[1].clone()) for batch in loader]
+    indices, values = (torch.cat([batch[column] for batch in batches]) for column in (0, 1))
+    assert sorted(indices.tolist()) == list(range(size))
+    assert torch.equal(values, value_of(indices))
+
+
+def note(**facts):
+    """What a rank hands back to `run_ranks`."""
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK", 0)
+    Path(f"rank{rank}.json").write_text(json.dumps(facts))
