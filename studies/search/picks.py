@@ -1,13 +1,12 @@
 """Judges speedtune's picks, and those of other methods, against a grid of whole epochs.
 
-    python studies/picks.py [--rivals] [WORKLOAD ...]
+    python -m studies.search.picks [--rivals] [WORKLOAD ...]
 
 --rivals adds the other tuners.
-Each workload runs in its own process. A run resumes from results/picks.jsonl; delete that to start
-over. At the end it prints the tables of docs/benchmark.md and draws its plot.
+Each workload runs in its own process. A run resumes from studies/results/picks.jsonl; delete that
+to start over. At the end it prints its tables for docs/benchmarks.md and draws its plot.
 """
 
-import itertools
 import os
 import statistics
 import subprocess
@@ -20,40 +19,16 @@ from contextlib import nullcontext, suppress
 from typing import Any
 from unittest import mock
 
-import rivals
-from stopwatch import Record, epoch_rate
 from workloads import WORKLOADS, Flaky, Workload
 
 import speedtune
 from speedtune.search.sampler import candidates, cheapest_of_best
+from studies.search import picks_report, rivals
+from studies.search.picks_grid import GRID, name_of
+from studies.tools.stopwatch import Record, epoch_rate
 
 SEEDS, RANDOM_SEEDS, REPEATS, FROM_BEST = 5, 2, 3, 4
 NEAR = 0.8  # Picks above this share of the grid's best are timed again, interleaved.
-
-
-def _cross(workers: list[int], prefetch: tuple[int, ...] = (2,)) -> list[tuple[int, int]]:
-    return list(itertools.product(workers, prefetch))
-
-
-GRID = {
-    "photos": _cross([0, 1, 2, 3, 4, 8]) + _cross([2, 4], (8,)),
-    "remote": _cross([0, 1, 4, 16, 32, 48, 64, 96, 128]) + _cross([48, 64], (8,)),
-    "step_bound": _cross([0, 1, 2, 3, 4, 5, 6, 8, 16]),
-    "stragglers": _cross([0, 1, 4, 8, 16, 32, 64]) + _cross([4, 8, 12, 16, 32], (8, 32)),
-    "tensors": _cross([0, 1, 2, 4]) + _cross([2], (8,)),
-    "congested": _cross([0, 1, 4, 5, 6, 8, 12, 16, 32]),
-    "slow_open": _cross([0, 1, 4, 6, 8, 12, 16, 32]),
-    "mixed": _cross([0, 1, 4, 8, 12, 16, 24, 32]),
-    "photos_cnn": _cross([0, 1, 2, 3, 4]),
-    "text": _cross([0, 1, 2, 4]),
-    "uneven": _cross([0, 1, 4, 8, 12, 16, 24]),
-    "flaky": _cross([0, 1, 4, 8, 10, 12, 16]),
-    "crowded": _cross([0, 1, 2, 3, 4, 8]),
-}
-
-
-def name_of(pick: list[int]) -> str:
-    return f"{pick[0]},{pick[1] if pick[0] else 2}"
 
 
 def _timed(method: Callable[..., dict[str, Any]], workload: Workload, *arguments: Any) -> Any:
@@ -154,7 +129,5 @@ if __name__ == "__main__":
             measure(names[0], bool(flags))
     else:
         for each in names or WORKLOADS:
-            subprocess.run([sys.executable, __file__, *flags, each], check=True)
-        import picks_report
-
+            subprocess.run([sys.executable, "-m", __spec__.name, *flags, each], check=True)
         picks_report.main()

@@ -1,6 +1,6 @@
 """Takes the README's pictures of the summary and of the report. It needs Chromium on PATH.
 
-python studies/pictures.py
+python -m studies.tools.pictures
 """
 
 import io
@@ -18,7 +18,8 @@ from rich.terminal_theme import MONOKAI
 from rich.text import Text
 from workloads import photo_folder
 
-DOCS = Path(__file__).parents[1] / "docs"
+from studies import DOCS
+
 COLUMNS = 112
 WIDTHS = {"terminal": 1096, "report": 960}
 

@@ -1,6 +1,6 @@
 """Tuning time and the tuner's own memory as the dataset grows, each size in a fresh process.
 
-python studies/scale.py
+python -m studies.search.scale
 """
 
 import json
@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from stopwatch import Record
+from studies.tools.stopwatch import Record
 
 
 class Virtual:
@@ -35,7 +35,7 @@ def measure(count: int) -> dict[str, float]:
 
 
 def in_new_process(count: int) -> dict[str, float]:
-    return json.loads(subprocess.check_output([sys.executable, __file__, str(count)]))
+    return json.loads(subprocess.check_output([sys.executable, "-m", __spec__.name, str(count)]))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """What `speedtune run` gains on a slow script, and costs a well-tuned one.
 
-    python studies/scripts.py
+    python -m studies.run.scripts
 
-Each script has 5 ms samples, batch 25 and a 20 ms step. A run resumes from results/scripts.jsonl.
+Each script has 5 ms samples, batch 25 and a 20 ms step. A run resumes from
+studies/results/scripts.jsonl.
 """
 
 import json
@@ -13,7 +14,7 @@ import tempfile
 import time
 from statistics import mean, stdev
 
-from stopwatch import Record
+from studies.tools.stopwatch import Record
 
 REPEATS = 9  # Single runs differ by more than the 2% in question.
 
@@ -33,7 +34,8 @@ def train(workers: int, epochs: int) -> None:
 
 
 def launch(tuned: bool, workers: int, epochs: int) -> dict:
-    command = [sys.executable, *["-m", "speedtune", "run"] * tuned, __file__, workers, epochs]
+    tuner = ["-m", "speedtune", "run"] if tuned else []
+    command = [sys.executable, *tuner, "-m", __spec__.name, workers, epochs]
     start = time.perf_counter()
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
     return {"seconds": time.perf_counter() - start, "epochs": json.loads(done.stdout)}

@@ -2,11 +2,11 @@
 
     pip install -e . accelerate datasets diffusers "jsonargparse[signatures]" lightning monai \
         peft scikit-image scikit-learn tensorboard timm transformers
-    python studies/public_programs.py [NAME ...]
+    python -m studies.run.public_programs [NAME ...]
 
 Each script is fetched from GitHub at a pinned commit, and runs unmodified on the CPU, with its own
 default number of workers. Losses are compared to the last digit that the script logs. A run resumes
-from results/public_programs.jsonl.
+from studies/results/public_programs.jsonl.
 """
 
 import csv
@@ -21,10 +21,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from public_data import CACHE, fetched, parquet_photos, photos, small_unet, small_vit
-from stopwatch import RESULTS, Record
-
 from speedtune.notices import DRAWS_DIFFER
+from studies import RESULTS
+from studies.run.public_data import CACHE, fetched, parquet_photos, photos, small_unet, small_vit
+from studies.tools.stopwatch import Record
 
 LOCAL = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -160,7 +160,7 @@ def launch(program: Program, cache: str, *flags: object) -> dict:
 
 
 def measure(record: Record, name: str) -> None:
-    picks = RESULTS.resolve() / f"public_programs-{name}.yaml"  # It lasts as long as the record.
+    picks = RESULTS / f"public_programs-{name}.yaml"  # It lasts as long as the record.
     with tempfile.TemporaryDirectory() as cache:
 
         def run(label: str, *flags: object) -> None:

@@ -1,9 +1,9 @@
 """Training from S3 against training from a local disk, at 0, 10 and 50 ms of latency.
 
-    python studies/latency.py
+    python -m studies.landscape.latency
 
 The server is SeaweedFS where `weed` is on PATH, and otherwise moto, which is several times slower.
-The step stands for 500 samples/s. A run resumes from results/latency.jsonl.
+The step stands for 500 samples/s. A run resumes from studies/results/latency.jsonl.
 """
 
 import gc
@@ -19,13 +19,13 @@ from typing import Any
 
 import s3fs
 import servers
-from noise_images import AUGMENT, noise_folder
-from plots import paired_bars
-from stopwatch import Record, epoch_rate
 from torch.utils.data import DataLoader, Subset
 from workloads import device_step
 
 import speedtune
+from studies.landscape.noise_images import AUGMENT, noise_folder
+from studies.landscape.plots import paired_bars
+from studies.tools.stopwatch import Record, epoch_rate
 
 BATCH, STEP = 32, partial(device_step, 1 / 500)
 DEFAULT_SAMPLES = 640  # Without workers the rate is steady from the first batch on.

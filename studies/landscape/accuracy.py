@@ -1,9 +1,9 @@
 """What tuning costs beside training a small network to a fixed accuracy on Fashion-MNIST.
 
     apt-get install dataset-fashion-mnist
-    python studies/accuracy.py [FOLDER]
+    python -m studies.landscape.accuracy [FOLDER]
 
-The data and its labels are Zalando Research's. A run resumes from results/accuracy.jsonl.
+The data and its labels are Zalando Research's. A run resumes from studies/results/accuracy.jsonl.
 """
 
 import gzip
@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from plots import DOCS, GREEN, GREY, Figure
-from stopwatch import Record
 from torch import nn
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
 import speedtune
+from studies import DOCS
+from studies.landscape.plots import GREEN, GREY, Figure
+from studies.tools.stopwatch import Record
 
 TARGET, MOST_EPOCHS, BATCH, SEEDS = 0.88, 20, 128, 1
 AUGMENT = transforms.Compose(

@@ -1,11 +1,11 @@
 """What speedtune's own ways to load gain over the best stock loader, in whole epochs.
 
-    python studies/faster.py [text tensors remote hdf5 planning]
-    python studies/faster.py [photos validation volumes_numpy volumes_torch clips]
-    python studies/faster.py [detection graphs memory picks]
+    python -m studies.loading.faster [text tensors remote hdf5 planning]
+    python -m studies.loading.faster [photos validation volumes_numpy volumes_torch clips]
+    python -m studies.loading.faster [detection graphs memory picks]
 
-The last two groups need requirements-libraries.txt. Each study runs in its own process, and a run
-resumes from results/faster.jsonl.
+The last two groups need studies/requirements-libraries.txt. Each study runs in its own process, and
+a run resumes from studies/results/faster.jsonl.
 """
 
 import subprocess
@@ -19,13 +19,13 @@ from statistics import harmonic_mean
 from typing import Any
 
 import numpy as np
-import reuse
 import torch
 import workloads
-from stopwatch import Record, epoch_rate
 from torch.utils.data import DataLoader
 
 import speedtune
+from studies.loading import reuse
+from studies.tools.stopwatch import Record, epoch_rate
 
 RECORD = Record("faster")
 
@@ -152,4 +152,4 @@ if __name__ == "__main__":
         studies[names[0]]()
     else:
         for name in names:
-            subprocess.run([sys.executable, __file__, name], check=True)
+            subprocess.run([sys.executable, "-m", __spec__.name, name], check=True)

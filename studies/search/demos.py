@@ -1,8 +1,8 @@
 """Runs the demo ten times in a row, and checks each gain against real epochs.
 
-    python studies/demos.py
+    python -m studies.search.demos
 
-A run resumes from results/demos.jsonl.
+A run resumes from studies/results/demos.jsonl.
 """
 
 import json
@@ -13,11 +13,10 @@ from pathlib import Path
 from statistics import harmonic_mean
 from typing import Any
 
-from stopwatch import Record, epoch_rate
-
 from speedtune import Config
 from speedtune.sources.demo import write_demo_images
 from speedtune.sources.images import ImageFolder, augmentation
+from studies.tools.stopwatch import Record, epoch_rate
 
 DEMOS, REPEATS = 10, 2
 

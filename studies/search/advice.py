@@ -1,8 +1,8 @@
 """Checks the verdict on each workload, and follows each kind of advice once.
 
-    python studies/advice.py
+    python -m studies.search.advice
 
-Each case runs in its own process. A run resumes from results/advice.jsonl.
+Each case runs in its own process. A run resumes from studies/results/advice.jsonl.
 """
 
 import json
@@ -18,12 +18,12 @@ from typing import Any
 
 import torch
 import workloads
-from stopwatch import Record, epoch_rate
 from torch.utils.data import Subset
 from torchvision import transforms
 from workloads import WORKLOADS, Waits, Workload, device_step
 
 import speedtune
+from studies.tools.stopwatch import Record, epoch_rate
 
 EXPECTED = {
     "photos": "cpu",
@@ -161,7 +161,7 @@ OWN_SHM = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && "$@"'
 def in_new_process(name: str) -> dict[str, Any]:
     time.sleep(1)
     prefix = OWN_SHM if name == "shared_memory" else []
-    return json.loads(subprocess.check_output([*prefix, sys.executable, __file__, name]))
+    return json.loads(subprocess.check_output([*prefix, sys.executable, "-m", __spec__.name, name]))
 
 
 def main() -> None:

@@ -1,9 +1,9 @@
 """Judges speedtune's picks and rates on the emulated accelerator, against whole epochs.
 
-    python studies/emulated.py
+    python -m studies.search.emulated
 
-A run resumes from results/emulated.jsonl; delete that to start over. At the end it prints the table
-of docs/gpu.md.
+A run resumes from studies/results/emulated.jsonl; delete that to start over. At the end it prints
+its table for docs/benchmarks.md.
 """
 
 import functools
@@ -22,10 +22,10 @@ import torch
 import torch.distributed as dist
 from device_workloads import WORKLOADS
 from servers import free_port
-from stopwatch import Record
 from torch.utils.data import DataLoader
 
 import speedtune
+from studies.tools.stopwatch import Record
 
 TUNES = 3
 Pick = tuple[int, int, int | None, bool]  # Batch size, workers, prefetch factor and pinning.
@@ -74,7 +74,7 @@ def in_own_processes(name: str) -> Any:
     group |= {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": str(count)}
     ranks = [
         subprocess.Popen(
-            [sys.executable, __file__, name],
+            [sys.executable, "-m", __spec__.name, name],
             env={**os.environ, **group, "RANK": str(rank)},
             stdout=subprocess.PIPE,
         )

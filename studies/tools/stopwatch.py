@@ -3,10 +3,9 @@
 import json
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
-RESULTS = Path(__file__).parent / "results"
+from studies import RESULTS
 
 
 def epoch_rate(loader: Iterable[Any], step: Callable[[Any], None] | None = None) -> float:

@@ -1,10 +1,9 @@
 """The one kind of plot that the landscape studies share: default against tuned, in panels."""
 
-from pathlib import Path
-
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).parents[1] / "docs"
+from studies import DOCS
+
 GREY, GREEN = "#9aa5b1", "#1d7a5a"
 
 

@@ -1,9 +1,9 @@
 """Does sampling by length change what is learnt? Sorts Debian's fortunes into their categories.
 
     apt-get install fortunes
-    python studies/learning.py [FORTUNES_FOLDER]
+    python -m studies.loading.learning [FORTUNES_FOLDER]
 
-A run resumes from results/learning.jsonl.
+A run resumes from studies/results/learning.jsonl.
 """
 
 import random
@@ -15,10 +15,10 @@ from pathlib import Path
 from statistics import mean
 
 import torch
-from stopwatch import Record
 from torch import nn
 
 import speedtune
+from studies.tools.stopwatch import Record
 
 CATEGORIES = ("computers", "definitions", "people", "politics", "science", "songs-poems")
 EPOCHS, TARGET, WORDS = 6, 0.65, 4000

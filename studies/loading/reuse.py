@@ -15,14 +15,14 @@ from statistics import harmonic_mean
 from typing import Any
 
 import numpy as np
-import reuse_workloads
 import torch
-from reuse_workloads import ROWS
-from stopwatch import Record, epoch_rate
 from torch.utils.data import Subset
 from workloads import WORKLOADS, Workload, device_step
 
 import speedtune
+from studies.loading import reuse_workloads
+from studies.loading.reuse_workloads import ROWS
+from studies.tools.stopwatch import Record, epoch_rate
 
 RECORD = Record("faster")
 REPEATS = 4

@@ -1,18 +1,18 @@
 """What `reproducible` costs on the photos, measured in turns with and without it.
 
-    python studies/seeding.py
+    python -m studies.loading.seeding
 
 Without workers the two loaders take turns at each batch, and with workers at each epoch. A run
-resumes from results/seeding.jsonl.
+resumes from studies/results/seeding.jsonl.
 """
 
 import time
 from statistics import mean, stdev
 
-from stopwatch import Record, epoch_rate
 from workloads import photos
 
 import speedtune
+from studies.tools.stopwatch import Record, epoch_rate
 
 PAIRS = 30  # Single epochs differ by far more than the 2% in question.
 

@@ -1,11 +1,11 @@
 """The tables and the plot for picks.py, from its saved measurements."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import harmonic_mean, mean, median
 
-from picks import GRID, name_of
-from stopwatch import Record
+from studies import DOCS
+from studies.search.picks_grid import GRID, name_of
+from studies.tools.stopwatch import Record
 
 RULES = {"torch's default": "0,2", "CPUs - 1": "1,2", "always 4 workers": "4,2"}
 TUNERS = ("loadtune", "plain TPE", "random search", "model alone", "speedtune")
@@ -135,7 +135,7 @@ def plot(workloads: list[Judged]) -> None:
     claims.axline((100, 100), (1000, 1000), color="#aaa", linewidth=1, zorder=0)
     claims.set(xlabel="real samples/s", ylabel="claimed samples/s", title="The reported rate")
     claims.legend(loc="lower right")
-    figure.savefig(Path(__file__).parents[1] / "docs" / "benchmark.png", dpi=110)
+    figure.savefig(DOCS / "benchmark.png", dpi=110)
 
 
 def main() -> None:

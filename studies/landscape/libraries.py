@@ -1,10 +1,10 @@
 """Loader libraries at their defaults and tuned, on the same JPEGs.
 
     pip install -r studies/requirements-libraries.txt
-    python studies/libraries.py [IMAGE_FOLDER]
+    python -m studies.landscape.libraries [IMAGE_FOLDER]
 
 A folder of your own is first resized to 250x250. Each measurement runs in a process of its own,
-without a network where `unshare` allows. A run resumes from results/libraries*.jsonl.
+without a network where `unshare` allows. A run resumes from studies/results/libraries*.jsonl.
 """
 
 import json
@@ -20,13 +20,13 @@ from statistics import harmonic_mean
 from typing import Any
 
 import torch
-from library_loaders import BATCH, LIBRARIES, Library, PyTorch
-from noise_images import SIDE, noise_folder
-from plots import paired_bars
-from stopwatch import Record, epoch_rate
 from workloads import device_step
 
 import speedtune
+from studies.landscape.library_loaders import BATCH, LIBRARIES, Library, PyTorch
+from studies.landscape.noise_images import SIDE, noise_folder
+from studies.landscape.plots import paired_bars
+from studies.tools.stopwatch import Record, epoch_rate
 
 STEP_SECONDS = 0.001  # For each sample.
 CASES = {"no step": {}, "step of 1,000/s": {}, "two classes": {"classes": (0, 1)}}
@@ -98,7 +98,15 @@ def in_new_process(*arguments: Any) -> Any:
     if not shutil.which("unshare") or subprocess.run([*offline, "true"]).returncode:
         offline = []
     with tempfile.NamedTemporaryFile("r") as answer:
-        command = [*offline, sys.executable, __file__, "--child", *map(str, arguments), answer.name]
+        command = [
+            *offline,
+            sys.executable,
+            "-m",
+            __spec__.name,
+            "--child",
+            *map(str, arguments),
+            answer.name,
+        ]
         try:
             done = subprocess.run(command, capture_output=True, text=True, timeout=400)
         except subprocess.TimeoutExpired:

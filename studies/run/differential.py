@@ -1,10 +1,10 @@
 """Runs generated training programs plain and tuned, and checks that the training is the same.
 
-    python studies/differential.py [PROGRAMS]
+    python -m studies.run.differential [PROGRAMS]
 
 Tuning is real, down to its checks and its probe, but most programs' trials are timed on a simulated
 machine. That takes a fraction of a second, and gives a wide range of picks. Every 25th program has
-real trials. A run resumes from results/differential.jsonl.
+real trials. A run resumes from studies/results/differential.jsonl.
 """
 
 import collections
@@ -13,7 +13,8 @@ import warnings
 
 import programs
 from comparison import compare
-from stopwatch import Record
+
+from studies.tools.stopwatch import Record
 
 
 def main(count):

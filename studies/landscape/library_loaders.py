@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from noise_images import AUGMENT, SIDE
 from PIL import Image
 from torch.utils.data import DataLoader, default_collate
 from torchvision import transforms
+
+from studies.landscape.noise_images import AUGMENT, SIDE
 
 BATCH, SHARDS = 32, 12
 PLAIN = transforms.Compose(AUGMENT.transforms[1:3])

@@ -1,11 +1,11 @@
 """What it costs to check each batch, as a share of a batch that takes 10 ms.
 
-    python studies/guards.py
+    python -m studies.run.guards
 
 A plain DataLoader and a guarded one, each with two workers, take turns for an epoch each. What
 counts is the training process's time in next(), without torch's exchange with the workers. That is
 the same work for both, and varies by more than the checks cost. The step either computes or sleeps.
-A run resumes from results/guards.jsonl.
+A run resumes from studies/results/guards.jsonl.
 """
 
 import itertools
@@ -19,12 +19,12 @@ from unittest import mock
 
 import numpy as np
 import torch
-from stopwatch import Record
 from torch.utils.data import DataLoader, dataloader
 from torchvision import transforms
 
 from speedtune.loading.added_workers import guard_added_workers
 from speedtune.script.hooks import Hooks
+from studies.tools.stopwatch import Record
 
 BATCH_SECONDS, BATCHES, BATCH, REPEATS = 0.01, 400, 16, 7
 Step = Callable[[], None]

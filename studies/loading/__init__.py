@@ -1,0 +1,1 @@
+"""What speedtune's own samplers, buffers, cache and seeding gain and cost."""

@@ -1,0 +1,1 @@
+"""How good the picks, the reported rates and the advice of a search are."""
