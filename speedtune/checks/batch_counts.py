@@ -1,12 +1,10 @@
 """Each worker of a stream forms its own batches, so their number depends on the workers."""
 
-import os
 from collections.abc import Sized
 from dataclasses import dataclass
 
-import torch.distributed as dist
-
 from speedtune._compat.dataloader import Loader
+from speedtune.common.ranks import expects_peers
 
 
 @dataclass(frozen=True)
@@ -25,12 +23,6 @@ def _has_length(dataset: object) -> bool:
         return False
 
 
-def _has_ranks() -> bool:
-    """A trainer may join the process group only after it has made its loader."""
-    joined = dist.is_available() and dist.is_initialized()
-    return dist.get_world_size() > 1 if joined else os.environ.get("WORLD_SIZE", "1") != "1"
-
-
 def why_count_matters(loader: Loader, ends_are_merged: bool = False) -> CountMatters | None:
     """`ends_are_merged` is whether the workers' last samples will be batched together."""
     code, fix = "stream-batch-count", "Set num_workers yourself if"
@@ -45,7 +37,7 @@ def why_count_matters(loader: Loader, ends_are_merged: bool = False) -> CountMat
     short = "each of them would end on a short batch, and"
     if _has_length(loader.dataset):
         return CountMatters(code, f"{short} len(loader) would be wrong", f"{fix} nothing uses len")
-    if _has_ranks():
+    if expects_peers():
         cause = f"{short} ranks could get unequal numbers"
         return CountMatters(code, cause, f"{fix} all ranks stop at the same step")
     return None

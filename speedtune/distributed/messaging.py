@@ -12,6 +12,8 @@ from typing import Any
 import torch.distributed as dist
 
 from speedtune._compat.torch_state import process_group_store
+from speedtune.common.ranks import has_peers as has_peers
+from speedtune.common.ranks import own_rank as own_rank
 from speedtune.errors import Unmeasurable
 
 _OUTCOME = "outcome"
@@ -19,14 +21,6 @@ _OUTCOME = "outcome"
 
 class TuningEnded(BaseException):
     """Some rank has ended the work, and `RankChannel.settle` tells how."""
-
-
-def own_rank() -> int:
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-
-
-def has_peers() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 class RankChannel:

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +14,8 @@ from speedtune.common.nested import leaves
 from speedtune.errors import UsageError, WorkloadError, user_traceback
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
+from speedtune.state.random_state import RandomState
+from speedtune.state.random_state import seed_globals as seed_globals
 
 
 def read_one(loader: Loader, key: Any) -> Any:
@@ -58,20 +59,8 @@ def raise_if_batch_fails(loader: Loader, batches: Sequence[Any]) -> None:
             ) from None
 
 
-def seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-
-
-def global_random_states() -> dict[str, Any]:
-    """Each global generator's state, in a form that compares with `==`."""
-    numpy: Any = np.random.get_state()
-    return {
-        "Python's generator": random.getstate(),
-        "NumPy's generator": (numpy[1].tobytes(), *numpy[2:]),
-        "torch's generator": torch.get_rng_state().numpy().tobytes(),
-    }
+def global_random_states() -> dict[str, object]:
+    return RandomState().by_name()
 
 
 def pose_as_worker(loader: Loader, id: int, count: int, seed: int) -> WatchedWorkerInfo:

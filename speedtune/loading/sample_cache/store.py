@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
+from speedtune.common.ranks import is_rank
 from speedtune.loading.buffers.pool import aligned_bytes, memory_file
 from speedtune.machine.limits import read_limits
 
@@ -165,8 +165,7 @@ class Store:
 
 def _job() -> str | None:
     """The same for the ranks of one job on one node."""
-    is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if is_rank or "LOCAL_RANK" in os.environ:
+    if is_rank():
         return os.environ.get("MASTER_PORT") or f"child-of-{os.getppid()}"
     return None
 

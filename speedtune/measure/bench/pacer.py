@@ -4,8 +4,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-import torch.distributed as dist
-
+from speedtune.common.ranks import has_peers
 from speedtune.loading.build import is_stream
 from speedtune.measure.bench.slow_batches import SampleStride, WholeBatch, read_whole, stride_for
 from speedtune.measure.survey.survey import Survey
@@ -23,8 +22,7 @@ class Pacer:
         self._survey, self._has_step = survey, has_step
         self._wholes: dict[Settings, WholeBatch] = {}
         # Ranks deadlock unless all of them step, so none may decide to leave the step out.
-        in_group = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        self._must_step = has_step and in_group
+        self._must_step = has_step and has_peers()
 
     def pace(self, settings: Settings) -> SampleStride:
         survey, size = self._survey, settings.batch_size or 1

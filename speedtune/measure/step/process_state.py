@@ -1,16 +1,13 @@
 """What tuning would change in the process as a whole."""
 
 import multiprocessing
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import numpy as np
-import torch
-
 from speedtune.isolation.signals import shielded
 from speedtune.machine.device import Device
+from speedtune.state.random_state import RandomState
 
 
 @contextmanager
@@ -18,9 +15,7 @@ def process_state_kept(device: Device) -> Iterator[None]:
     """Keeps the global random generators, leaves the start method unset if it was, and hands back
     the memory that trials left in torch's caches."""
     undos: list[Callable[[], object]] = [
-        partial(random.setstate, random.getstate()),
-        partial(np.random.set_state, np.random.get_state()),
-        partial(torch.set_rng_state, torch.get_rng_state()),
+        RandomState().restore,
         device.save_random_state(),
         device.release_memory,
     ]

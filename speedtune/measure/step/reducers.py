@@ -5,11 +5,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from speedtune._compat.ddp import gradient_stamps, has_begun_static_graph, reduce_zeros
 from speedtune.common.nested import instances_of
+from speedtune.common.ranks import in_process_group
 from speedtune.errors import WorkloadError
 
 
@@ -17,9 +17,8 @@ class Reducers:
     """Those of all of the process's models, since `restore` may list only the module inside one."""
 
     def __init__(self, restored: list[torch.nn.Module]) -> None:
-        in_group = dist.is_available() and dist.is_initialized()
         inside = dict.fromkeys(each for module in restored for each in module.modules())
-        found = [*inside, *instances_of(DistributedDataParallel)] if in_group else []
+        found = [*inside, *instances_of(DistributedDataParallel)] if in_process_group() else []
         self.models: list[Any] = [
             each for each in dict.fromkeys(found) if isinstance(each, DistributedDataParallel)
         ]
