@@ -10,22 +10,21 @@ from speedtune._compat.dataloader import Loader, copied
 from speedtune.errors import WorkloadError
 from speedtune.isolation.read_samples import (
     digest,
-    global_random_states,
     pose_as_worker,
     samples,
-    seed_globals,
     seeded_digests,
 )
 from speedtune.loading.build import is_stream, order_name
 from speedtune.state.bytecode import mentions
+from speedtune.state.random_state import NUMPY, PYTHON, TORCH, RandomState, seed_globals
 from speedtune.state.reachable import Reachable
-from speedtune.state.shared_state import generator_states
+from speedtune.state.shared_state import find_shared_state
 from speedtune.state.state_watch import data_of
 
 
-def random_states(loader: Loader) -> dict[str, Any]:
-    """Of the global generators, and of those that the data holds."""
-    return global_random_states() | generator_states(loader)
+def random_states(loader: Loader) -> dict[str, object]:
+    """Of the global generators, and of those that the data holds now, by name."""
+    return RandomState(find_shared_state(loader).generators).by_name()
 
 
 def differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
@@ -43,10 +42,9 @@ def first_digests(loader: Loader, keys: Sequence[Any]) -> list[bytes]:
 def named_generators(loader: Loader) -> set[str]:
     """The global generators that the user's code seems to draw from, if only for rare samples."""
     names = Reachable(data_of(loader)).names
-    python, numpy, torch = global_random_states()
-    found = {python, numpy} if "random" in names else set()
+    found = {PYTHON, NUMPY} if "random" in names else set()
     draws = any(re.fullmatch(r"rand(n|int|perm)?(_like)?", name) for name in names)
-    return found | {torch} if draws and "torch" in names else found
+    return found | {TORCH} if draws and "torch" in names else found
 
 
 def counters_of(loader: Loader) -> list[str]:

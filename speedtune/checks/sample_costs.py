@@ -17,7 +17,8 @@ from speedtune._compat.dataloader import Loader
 from speedtune.checks.epoch_effects import differing, random_states
 from speedtune.common.nested import leaves, sample_length
 from speedtune.isolation import descriptors
-from speedtune.isolation.read_samples import global_random_states, samples
+from speedtune.isolation.read_samples import samples
+from speedtune.state.random_state import GLOBAL_NAMES
 from speedtune.state.shared_state import find_shared_state
 from speedtune.state.state_watch import BRIEF, StateWatch, data_of
 
@@ -125,7 +126,7 @@ def time_samples(
     seen.moved |= watch.used()
     after = random_states(loader)
     seen.drawn = differing(after, states) | (after.keys() - states.keys())
-    seen.drew = bool(seen.drawn - global_random_states().keys())
+    seen.drew = bool(seen.drawn - GLOBAL_NAMES)
     written = (each.path for each in state.writes(everything=True) if each.users)
     seen.wrote = state.reached.iterator() or next(written, None)
     return seen

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.isolation.read_samples import digest, pose_as_worker, samples
+from speedtune.state.held import datasets_in, wrapped_datasets
 from speedtune.state.reachable import Reachable
 
 MOST_SHARDS = 256
@@ -101,13 +103,15 @@ def _two_begin_alike(loader: Loader, workers: int, own_seeds: bool, seconds: flo
     return False
 
 
-def _sources(thing: Any, depth: int = 8) -> list[Any]:
+def _sources(dataset: object) -> list[Iterable[Any]]:
     """The innermost streams, from which the others read."""
-    if depth and isinstance(thing, list | tuple) and len(thing) < 10_000:
-        return [source for part in thing for source in _sources(part, depth - 1)]
-    if not isinstance(thing, IterableDataset):
-        return []
-    return (_sources(list(vars(thing).values()), depth - 1) if depth else []) or [thing]
+    streams = [each for each in datasets_in(dataset).values() if isinstance(each, IterableDataset)]
+    innermost = [
+        stream
+        for stream in streams
+        if not any(isinstance(inner, IterableDataset) for _, inner in wrapped_datasets(stream))
+    ]
+    return [*(innermost or streams)]  # Streams that hold each other have no innermost one.
 
 
 def _resampled(loader: Loader) -> Sharding | None:

@@ -1,23 +1,22 @@
 """Decides which worker counts leave the data as it is, before any worker starts."""
 
 import math
-import pickle
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from speedtune._compat.dataloader import Loader
 from speedtune.checks.batch_counts import CountMatters
 from speedtune.checks.epoch_effects import (
     counters_of,
     depends_on_counter,
+    differing,
     first_digests,
     named_generators,
     openings,
+    random_states,
     try_worker_init,
 )
 from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS, SampleCosts, read_seconds
@@ -31,7 +30,8 @@ from speedtune.notices import Notice, warning
 from speedtune.settings import Settings
 from speedtune.state.generators import TransformGenerators, is_librarys
 from speedtune.state.module_state import ModuleState, changed, module_state
-from speedtune.state.shared_state import SharedState, generator_states, reseeding_line
+from speedtune.state.random_state import RandomState
+from speedtune.state.shared_state import SharedState, find_shared_state, reseeding_line
 from speedtune.state.state_watch import data_of
 
 
@@ -85,16 +85,29 @@ def _lower_quartile(values: Sequence[float]) -> float:
     return sorted(values)[len(values) // 4]
 
 
+class _Advanced(NamedTuple):
+    """A generator of the dataset's own that reading has advanced."""
+
+    state: object
+    reseeding_line: str
+
+
 def _draws_as_worker(
     loader: Loader, id: int, keys: Sequence[Any], reseeds: bool
-) -> dict[str, bytes]:
-    """The final state of each generator that reading advances."""
+) -> dict[str, _Advanced]:
     if reseeds:
         TransformGenerators(data_of(loader)).seed(id)
     pose_as_worker(loader, id, 2, id + 1)
-    before = generator_states(loader)
+    before = random_states(loader)
     read_seconds(loader, keys, math.inf)
-    return {path: s for path, s in generator_states(loader).items() if s != before.get(path, s)}
+    generators = find_shared_state(loader).generators
+    after = RandomState(generators).by_name()
+    advanced = differing(before, after)
+    return {
+        path: _Advanced(after[path], reseeding_line(path, generator))
+        for path, generator in generators.items()
+        if path in advanced
+    }
 
 
 def _digests_as_worker(loader: Loader, id: int, keys: Sequence[Any]) -> list[bytes]:
@@ -226,20 +239,22 @@ class WorkerChecks:
             return
         if reseeds and not self.loader.worker_init_fn:
             self.findings.reseeded = bool(TransformGenerators(data_of(self.loader)))
-        keys, states = self.keys[:8], []
-        # A generator that is seeded for each index ends up there after the last index alone too.
-        for id, read in ((0, keys), (1, keys), (1, keys[-1:])):
+
+        def draws(id: int, keys: Sequence[Any]) -> dict[str, _Advanced]:
             with self.new_reader() as reader:
-                states.append(reader.call(_draws_as_worker, id, read, reseeds))
-        first, second, alone = states
-        varying = (path for path, state in first.items() if second.get(path) != state)
+                return reader.call(_draws_as_worker, id, keys, reseeds)
+
+        keys = self.keys[:8]
+        first = draws(0, keys)
+        second = draws(1, keys)
+        # A generator that is seeded for each index ends up there after the last index alone too.
+        last_alone = draws(1, keys[-1:])
+        varying = (path for path, advanced in first.items() if second.get(path) != advanced)
         self.findings.unseeded = next((path for path in varying if not is_librarys(path)), None)
-        for path, state in first.items():
-            if second.get(path) == state and (is_stream(self.loader) or alone.get(path) != state):
-                generator = self.shared.generators.get(path) or pickle.loads(state)
-                line = reseeding_line(
-                    path, torch.Generator() if type(generator) is list else generator
-                )
+        for path, advanced in first.items():
+            is_seeded_by_index = not is_stream(self.loader) and last_alone.get(path) == advanced
+            if second.get(path) == advanced and not is_seeded_by_index:
+                line = advanced.reseeding_line
                 self.findings.limit(self.own.num_workers, "own-generator", path=path, line=line)
                 return
 

@@ -14,14 +14,14 @@ from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from PIL import Image, ImageFile
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import default_collate
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.nested import leaves
+from speedtune.common.patching import replaced
 from speedtune.isolation.read_samples import samples
 from speedtune.loading.buffers import packing
 from speedtune.loading.buffers.pool import Borrower, Pool, can_reuse_buffers
@@ -30,6 +30,7 @@ from speedtune.loading.fetching import fetches_singly
 from speedtune.measure.bench.held_samples import copying_seconds
 from speedtune.measure.bench.slow_batches import filler
 from speedtune.settings import Settings
+from speedtune.state.held import held_by
 
 READING, DECODING, COLLATING = "reading", "decoding", "collating"
 _TO_FLOAT = ("Normalize", "ToDtype", "ConvertImageDtype")
@@ -75,17 +76,9 @@ class _Timers:
         return call
 
 
-def _composes(thing: Any, depth: int = 5) -> Iterator[Any]:
+def _is_compose(thing: object) -> bool:
     kind = type(thing)
-    if kind.__name__ == "Compose" and kind.__module__.startswith("torchvision"):
-        yield thing
-        parts = list(thing.transforms)
-    elif isinstance(thing, list | tuple) and not isinstance(thing, Dataset):
-        parts = list(thing[:8])
-    else:
-        parts = list(getattr(thing, "__dict__", {}).values())[:64]
-    for part in parts if depth else ():
-        yield from _composes(part, depth - 1)
+    return kind.__name__ == "Compose" and kind.__module__.startswith("torchvision")
 
 
 def _instrument(loader: Loader, timers: _Timers, stack: ExitStack) -> bool:
@@ -103,14 +96,15 @@ def _instrument(loader: Loader, timers: _Timers, stack: ExitStack) -> bool:
 
         return to_tensor if name == "ToTensor" else call
 
-    found = {id(each): each for each in _composes(loader.dataset)}
-    for compose in found.values():
+    held = held_by({"dataset": loader.dataset})
+    composes = [each.thing for each in held if _is_compose(each.thing)]
+    for compose in composes:
         steps = [timed(each) for each in compose.transforms]
-        stack.enter_context(mock.patch.object(compose, "transforms", steps))
+        stack.enter_context(replaced(compose, "transforms", steps))
     # CPU time, since a decoder also waits for its file, and that is reading.
     load = timers.timed(DECODING, ImageFile.ImageFile.load, time.thread_time)
-    stack.enter_context(mock.patch.object(ImageFile.ImageFile, "load", load))
-    return bool(found)
+    stack.enter_context(replaced(ImageFile.ImageFile, "load", load))
+    return bool(composes)
 
 
 def _is_float_image(sample: Any) -> bool:

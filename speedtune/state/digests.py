@@ -17,7 +17,7 @@ import torch
 
 from speedtune._compat.torch_state import write_counter
 from speedtune.common.identity import LIBRARIES
-from speedtune.state.draws import GENERATORS
+from speedtune.state.random_state import GENERATORS
 from speedtune.state.reachable import CONTAINERS, Reachable
 
 _MOST_BYTES = 2**30  # Of all arrays together. Beyond that, each is known by a sample of it.
@@ -160,7 +160,7 @@ def digest(value: Any) -> bytes:
 
 def digests_of(dataset: Any) -> dict[str, bytes]:
     """By the path of each attribute, global or closure that its code can read."""
-    reached = Reachable({"dataset": dataset}, seconds=0)
+    reached = Reachable({"dataset": dataset}, extra_objects=0)
     tables = {id(each.owner) for each in reached.variables}
     things = (each.thing for each in reached.objects)
     digests = _Digests({id(each) for each in things if id(getattr(each, "__dict__", 0)) in tables})
@@ -176,7 +176,7 @@ def digests_of(dataset: Any) -> dict[str, bytes]:
 
 def numbers_of(dataset: Any) -> dict[str, Any]:
     """The attributes and globals that its code can read and that are numbers, by their paths."""
-    reached = Reachable({"dataset": dataset}, seconds=0)
+    reached = Reachable({"dataset": dataset}, extra_objects=0)
     tables = (each for each in reached.variables if isinstance(each.owner, dict))
     values = {path: t.owner.get(name) for t in tables for name, path in t.paths.items()}
     return {path: repr(v) for path, v in values.items() if isinstance(v, int | float | np.number)}

@@ -7,13 +7,13 @@ import random
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from speedtune.state.held import datasets_in
 from speedtune.state.reachable import Reachable
 
 
@@ -53,6 +53,22 @@ def _library_of(thing: Any) -> _Library | None:
     return None
 
 
+def _as_found(transform: object, library: _Library) -> tuple[int, object]:
+    """A hash of the state that its generator had when it was first seen, and that generator."""
+    generator = getattr(transform, library.generator)
+    present = hash(library.state(generator)), generator
+    try:
+        return _AS_FOUND.setdefault(transform, present)
+    except TypeError:  # The transform can't be hashed.
+        return present
+
+
+class _Transform(NamedTuple):
+    thing: object
+    library: _Library
+    number: int  # Transforms with the same number get the same seeds.
+
+
 def is_librarys(path: str) -> bool:
     """Whether a generator's path ends as those in the libraries' transforms do."""
     return path.endswith((".R", ".py_random", ".random_generator"))
@@ -63,26 +79,31 @@ class TransformGenerators:
     how an image and its mask get the same draws."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        self._found: list[tuple[Any, _Library, int]] = []
-        pipelines: list[str] = []
-        first: dict[object, tuple[int, Any]] = {}
-        for each in Reachable(roots).objects if _LIBRARIES.keys() & sys.modules.keys() else ():
-            library = _library_of(each.thing)
-            if not library or each.path.startswith(tuple(pipelines)):
+        self._found: list[_Transform] = []
+        if not _LIBRARIES.keys() & sys.modules.keys():
+            return
+        # The walk would follow only some of a ConcatDataset's many parts.
+        datasets: dict[str, object] = {}
+        for path, root in roots.items():
+            datasets |= datasets_in(root, path)
+        inside_pipelines: tuple[str, ...] = ()
+        first_with_state: dict[int, tuple[int, object]] = {}
+        for found in Reachable(datasets).objects:
+            library = _library_of(found.thing)
+            if not library or found.path.startswith(inside_pipelines):
                 continue
-            pipelines.append(f"{each.path}.transforms[")  # A Compose passes its seed on.
-            generator, own = getattr(each.thing, library.generator), len(self._found)
-            state = hash(library.state(generator))
-            with suppress(TypeError):  # It can't be hashed.
-                state, generator = _AS_FOUND.setdefault(each.thing, (state, generator))
-            number, twin = first.setdefault(state, (own, generator))
-            self._found.append((each.thing, library, own if twin is generator else number))
+            inside_pipelines += (f"{found.path}.transforms[",)  # A Compose passes its seed on.
+            state, generator = _as_found(found.thing, library)
+            number = len(self._found)
+            twins_number, twins_generator = first_with_state.setdefault(state, (number, generator))
+            if twins_generator is not generator:  # It was seeded like an earlier one.
+                number = twins_number
+            self._found.append(_Transform(found.thing, library, number))
 
     def __bool__(self) -> bool:
         return bool(self._found)
 
     def seed(self, seed: int) -> None:
-        for transform, library, number in self._found:
-            library.seed(
-                transform, int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
-            )
+        for transform in self._found:
+            own_seed = np.random.SeedSequence([seed, transform.number]).generate_state(1)[0]
+            transform.library.seed(transform.thing, int(own_seed))

@@ -21,8 +21,9 @@ import numpy as np
 import torch
 
 from speedtune._compat.dataloader import Loader
-from speedtune.state.reachable import SCALARS, Reachable
+from speedtune.state.reachable import Reachable
 from speedtune.state.state_watch import data_of
+from speedtune.state.walk import SCALARS
 
 ModuleState = dict[str, int]  # A checksum for each path.
 _PICKLED = "<pickled>"

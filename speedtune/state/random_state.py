@@ -1,5 +1,6 @@
 """Saves, compares, restores and seeds random number generators."""
 
+import copy
 import ctypes
 import random
 from collections.abc import Iterable, Mapping
@@ -69,6 +70,12 @@ class RandomState:
         """The names of the generators that are now in another state."""
         return {name for name, saved in self._saved.items() if saved.has_changed()}
 
+    def now(self) -> "RandomState":
+        """The present state of the same generators. It is quicker than making a new one."""
+        state = copy.copy(self)
+        state._saved = {name: saved.now() for name, saved in self._saved.items()}
+        return state
+
     def by_name(self) -> dict[str, object]:
         """The saved states, in a form that can be pickled and compared with `==`."""
         return {name: saved.comparable for name, saved in self._saved.items()}
@@ -79,6 +86,9 @@ class _Saved:
         self._generator = generator
         self._state = _get_state(generator)
         self.comparable = _comparable(self._state)
+
+    def now(self) -> "_Saved":
+        return _Saved(self._generator)
 
     def restore(self) -> None:
         _set_state(self._generator, self._state)
@@ -95,6 +105,9 @@ class _SavedNumpyGlobal:
         self._state: Any = np.random.get_state(legacy=False)
         self._memory = _twister_memory(self._bits)
         self.comparable = _comparable(self._state)
+
+    def now(self) -> "_SavedNumpyGlobal":
+        return _SavedNumpyGlobal() if self.has_changed() else self
 
     def restore(self) -> None:
         _set_bit_generator(self._bits)

@@ -5,21 +5,15 @@ collate method would seem to read the whole model that it belongs to.
 """
 
 import argparse
-import array
 import collections
-import ctypes
 import functools
 import gc
 import io
-import itertools
 import logging
 import math
-import pathlib
 import sys
-import time
 import types
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,18 +21,26 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from speedtune._compat.torch_state import attribute_tables
 from speedtune.common.identity import LIBRARIES
 from speedtune.state.bytecode import mentions
-
-SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, range)
-CONTAINERS = (dict, list, set, collections.deque)
-BUFFERS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__mro__[1])
-_OPAQUE = (
-    *(*SCALARS, pathlib.PurePath, logging.Logger, logging.Handler, io.IOBase),
-    *(types.CodeType, types.FrameType),
+from speedtune.state.walk import (
+    ARRAYS,
+    EXTRA_OBJECTS,
+    IGNORED,
+    SCALARS,
+    Visit,
+    Walk,
+    filled_cells,
+    function_in,
+    is_users_code,
+    tables_of,
 )
-_CODELESS = (argparse.Namespace, types.SimpleNamespace)
+from speedtune.state.walk import CONTAINERS as CONTAINERS
+from speedtune.state.walk import Found as Found
+
+logger = logging.getLogger(__name__)
+
+_CODELESS = (argparse.Namespace, types.SimpleNamespace)  # Only the user's code reads these.
 _PROTOCOLS = frozenset(
     f"__{name}__"
     for name in ("call", "getitem", "getitems", "iter", "next", "len", "contains", "enter", "exit")
@@ -46,47 +48,8 @@ _PROTOCOLS = frozenset(
 # By a class's module: an attribute that it holds, but whose contents it never reads.
 _UNREAD = {"transformers.data.data_collator": "model"}
 _MOST_OBJECTS = 4096
-_SHORT = 64  # A longer container's items are followed a few at a time, while time allows.
-_FEW = 8
-
-
-def _is_users(module_name: Any) -> bool:
-    if module_name == "__main__" or module_name not in sys.modules:
-        return True
-    home = getattr(sys.modules[module_name], "__dict__", {}).get("__file__")
-    return bool(home) and not str(home).startswith(LIBRARIES)
-
-
-def _is_users_code(function: types.FunctionType) -> bool:
-    return not function.__code__.co_filename.startswith(LIBRARIES)
-
-
-def _function_in(member: Any) -> types.FunctionType | None:
-    """The function behind a method, a property and the like."""
-    for name in ("fget", "__func__", "func"):
-        if type(member) in (property, staticmethod, classmethod, functools.cached_property):
-            member = getattr(member, name, member)
-    return member if type(member) is types.FunctionType else None
-
-
-def _is_large(value: Any) -> bool:
-    if issubclass(type(value), np.ndarray | torch.Tensor):
-        return bool(np.prod(value.shape) > 1024)
-    return issubclass(type(value), CONTAINERS) and len(value) > 1024
-
-
-def _is_unread(thing: Any, name: str) -> bool:
-    return any(_UNREAD.get(each.__module__) == name for each in type(thing).__mro__)
-
-
-def _pairs(container: Any, base: Any, count: int) -> Iterator[tuple[Any, Any]]:
-    """Keys and items. A long sequence's come in an order that covers it evenly from the start."""
-    if count > _SHORT and base in (list, tuple):
-        step = next(n for n in itertools.count(int(0.618 * count)) if math.gcd(n, count) == 1)
-        places = (at * step % count for at in range(min(count, _MOST_OBJECTS)))
-        return ((at, base.__getitem__(container, at)) for at in places)
-    pairs = dict.items(container) if base is dict else enumerate(base.__iter__(container))
-    return iter(list(itertools.islice(pairs, _MOST_OBJECTS)))  # A thread may be adding to it.
+_OBJECTS_PER_ROOT = 256  # Many roots raise that limit.
+_LARGE = 1024  # Elements or items.
 
 
 @dataclass
@@ -98,239 +61,264 @@ class Variables:
     users: bool
     preset: set[str] = field(default_factory=set)  # Names that its class has a number for.
 
-
-@dataclass(frozen=True)
-class Found:
-    """`users` tells the user's own state from what a library keeps inside its objects."""
-
-    path: str
-    thing: Any
-    users: bool
+    def value(self, name: str) -> Any:
+        """None if the variable has no value."""
+        if isinstance(self.owner, dict):
+            return self.owner.get(name)
+        try:
+            return getattr(self.owner, name, None)
+        except ValueError:  # A closure's variable has been deleted.
+            return None
 
 
 @dataclass
-class _Object:
-    """One of the user's, whose attributes are followed as their names turn up."""
+class _UsersObject:
+    """An object, class or module of the user's. Its attributes are followed as names turn up."""
 
     path: str
     thing: Any
-    whole: bool = False
-    names: set[str] = field(default_factory=set)  # Those that only its inherited code uses.
-    done: set[str] = field(default_factory=set)
+    whole: bool = False  # Whether a library holds it, and so may use any of its attributes.
+    own_names: set[str] = field(default_factory=set)  # Those that only its inherited code uses.
+    followed: set[str] = field(default_factory=set)
+
+    @property
+    def is_instance(self) -> bool:
+        return not issubclass(type(self.thing), types.ModuleType | type)
+
+    @property
+    def classes(self) -> tuple[type, ...]:
+        """Those in which its attributes are looked up, without `object`."""
+        kind = self.thing if issubclass(type(self.thing), type) else type(self.thing)
+        return tuple(kind.__mro__[:-1])
 
 
-class Reachable:
+class Reachable(Walk):
     """`objects` and `variables` are what can be reached from `roots`, nearest first.
 
-    `names` are those that the user's code among them mentions. `seconds` limits only how many of a
-    long container's items are followed.
+    `names` are those that the user's code among them mentions. `extra_objects` limits how far the
+    items of long containers are followed.
     """
 
+    ignored = (*IGNORED, io.IOBase)
+
     def __init__(
-        self, roots: Mapping[str, Any], skip: Iterable[Any] = (), seconds: float = 0.01
+        self,
+        roots: Mapping[str, object],
+        skip: Iterable[object] = (),
+        *,
+        extra_objects: int = EXTRA_OBJECTS,
     ) -> None:
-        self._deadline = time.perf_counter() + seconds
-        self.objects: list[Found] = []
+        super().__init__(skip)
+        self.names: set[str] = set()
         self._variables: dict[tuple[int, bool], Variables] = {}
-        self._seen = {id(each): each for each in skip}
-        self._users: dict[int, _Object] = {}
-        self._names: set[str] = set()
-        self._computes_names, self._own_names, self._opened_at = False, 0, (0, 0, False)
-        self._queue = collections.deque((path, each, True, False) for path, each in roots.items())
-        self._later = collections.deque[Iterator[tuple[str, Any, bool, bool]]]()
-        while len(self._seen) < _MOST_OBJECTS and (self._queue or self._refill()):
-            with suppress(Exception):  # What can't be looked at is left out.
-                self._visit(*self._queue.popleft())
+        self._users_objects: dict[int, _UsersObject] = {}
+        self._computes_names = False  # Whether the user's code reads attributes it does not name.
+        self._has_new_names = False  # Since the user's objects were last opened.
+        most_objects = max(_MOST_OBJECTS, _OBJECTS_PER_ROOT * len(roots))
+        self._run(roots, most_objects=most_objects, extra_objects=extra_objects)
 
     @property
     def variables(self) -> list[Variables]:
         return list(self._variables.values())
 
-    @property
-    def names(self) -> set[str]:
-        return self._names
-
     def iterator(self) -> str | None:
         """The path of a running iterator, whose position can't be seen from outside."""
-        running = (each for each in self.objects if hasattr(type(each.thing), "__next__"))
-        hidden = (each for each in running if id(each.thing) not in self._users)
-        return next((each.path for each in hidden if each.users), None)
-
-    def _refill(self) -> bool:
-        while not self._queue and self._opened_at != (known := self._known_names()):
-            self._opened_at = known
-            for each in list(self._users.values()):
-                with suppress(Exception):
-                    self._open(each)
-        while not self._queue and self._later and time.perf_counter() < self._deadline:
-            items = self._later.popleft()
-            with suppress(Exception):
-                self._queue.extend(itertools.islice(items, _FEW))
-                self._later.extend([items] if self._queue else [])
-        return bool(self._queue)
-
-    def _known_names(self) -> tuple[int, int, bool]:
-        return len(self._names), self._own_names, self._computes_names
-
-    def _follow(self, path: str, owner: Any, name: str, users: bool, whole: bool = False) -> None:
-        group = self._variables.setdefault((id(owner), users), Variables({}, owner, users))
-        group.paths.setdefault(name, path)
-        value = owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
-        if not issubclass(type(value), _OPAQUE):
-            self._queue.append((path, value, users, whole))
-
-    def _visit(self, path: str, thing: Any, users: bool, whole: bool) -> None:
-        kind = type(thing)
-        if id(thing) in self._seen or issubclass(kind, _OPAQUE):
-            return
-        self._seen[id(thing)] = thing
-        if kind is types.FunctionType:
-            return self._function(path, thing)
-        if kind is types.MethodType:
-            return self._method(path, thing, users)
-        if issubclass(kind, types.ModuleType | type):
-            if _is_users(thing.__module__ if issubclass(kind, type) else thing.__name__):
-                self._users[id(thing)] = _Object(path, thing, names={"__init__", "__new__"})
-                self._own_names += 1
-            return None
-        self.objects.append(Found(path, thing, users))
-        if issubclass(kind, (torch.Tensor, np.ndarray, *BUFFERS)):
-            return None
-        if issubclass(kind, (*CONTAINERS, tuple)):
-            self._items(path, thing, users, whole)
-        if kind in _CODELESS or _is_users(kind.__module__):
-            found = self._users.setdefault(id(thing), _Object(path, thing))
-            found.whole |= whole
-            found.names |= _PROTOCOLS
-            self._open(found)
-        elif kind not in (*CONTAINERS, tuple, collections.OrderedDict):
-            self._library_object(path, thing)
+        for found in self.objects:
+            is_running = hasattr(type(found.thing), "__next__")
+            if is_running and found.users and id(found.thing) not in self._users_objects:
+                return found.path
         return None
 
-    def _items(self, path: str, container: Any, users: bool, whole: bool) -> None:
-        base: Any = next(k for k in (*CONTAINERS, tuple) if issubclass(type(container), k))
-        length = base.__len__(container)
-        rest = _pairs(container, base, length)
+    def _queue_more(self) -> None:
+        """A name that turned up late may be an attribute of an object that was visited early."""
+        while self._has_new_names and not self._queue:
+            self._has_new_names = False
+            for each in list(self._users_objects.values()):
+                try:
+                    self._open(each)
+                except Exception as error:
+                    logger.debug("%s can't be looked into: %r", each.path, error)
 
-        def take(count: int) -> Iterator[tuple[str, Any, bool, bool]]:
-            for key, item in itertools.islice(rest, count):
-                is_flat = type(item) is tuple and all(type(v) in SCALARS for v in item[:_SHORT])
-                if not is_flat and not issubclass(type(item), _OPAQUE):
-                    yield f"{path}[{key!r:.30}]", item, users, whole
+    def _add_names(self, known: set[str], names: frozenset[str]) -> None:
+        if not names <= known:
+            known |= names
+            self._has_new_names = True
 
-        if first := list(take(_SHORT)):
-            self._queue.extend(first if length <= _SHORT else first[:_FEW])
-            if length > _SHORT:
-                self._later.append(itertools.chain(first[_FEW:], take(_MOST_OBJECTS)))
+    def _visit(self, visit: Visit) -> None:
+        path, thing = visit.path, visit.thing
+        kind = type(thing)
+        if kind is types.FunctionType:
+            self._visit_function(path, thing)
+        elif kind is types.MethodType:
+            self._visit_method(visit)
+        elif issubclass(kind, types.ModuleType | type):
+            if _is_users(thing.__module__ if issubclass(kind, type) else thing.__name__):
+                constructors = {"__init__", "__new__"}
+                self._users_objects[id(thing)] = _UsersObject(path, thing, own_names=constructors)
+                self._has_new_names = True
+        else:
+            self.objects.append(Found(path, thing, visit.users))
+            if not issubclass(kind, ARRAYS):
+                self._visit_instance(visit)
 
-    def _function(self, path: str, function: types.FunctionType) -> None:
-        code, users = function.__code__, _is_users_code(function)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # It is empty.
-                self._follow(name if users else path, cell, "cell_contents", users)
-        if users:
-            read = mentions(code)
-            self._names |= read.names
-            self._computes_names |= read.computes_names
-            for name in read.globals:
-                self._follow(name, function.__globals__, name, True)
-            self._queue.extend((name, sys.modules.get(name), True, False) for name in read.imports)
-            defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-            self._queue.extend((f"a default of {path}", each, True, False) for each in defaults)
+    def _visit_instance(self, visit: Visit) -> None:
+        path, thing = visit.path, visit.thing
+        kind = type(thing)
+        if issubclass(kind, (*CONTAINERS, tuple)):
+            self._queue_items(visit)
+        if kind in (*CONTAINERS, tuple, collections.OrderedDict):
+            return
+        if kind in _CODELESS or _is_users(kind.__module__):
+            users_object = self._users_objects.setdefault(id(thing), _UsersObject(path, thing))
+            users_object.whole |= visit.whole
+            users_object.own_names |= _PROTOCOLS
+            self._open(users_object)
+        else:
+            self._open_library_object(path, thing)
 
-    def _method(self, path: str, method: types.MethodType, users: bool) -> None:
-        owner, function = method.__self__, _function_in(method.__func__)
+    def _visit_function(self, path: str, function: types.FunctionType) -> None:
+        users = is_users_code(function)
+        for name, cell in filled_cells(function):
+            self._follow(name if users else path, cell, "cell_contents", users=users)
+        if not users:
+            return
+        mentioned = mentions(function.__code__)
+        self._add_names(self.names, mentioned.names)
+        if mentioned.computes_names and not self._computes_names:
+            self._computes_names = self._has_new_names = True
+        for name in mentioned.globals:
+            self._follow(name, function.__globals__, name, users=True)
+        self._queue.extend(Visit(name, sys.modules.get(name)) for name in mentioned.imports)
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        self._queue.extend(Visit(f"a default of {path}", each) for each in defaults)
+
+    def _visit_method(self, visit: Visit) -> None:
+        owner = visit.thing.__self__
+        function = function_in(visit.thing.__func__)
         if function and _is_users(type(owner).__module__):
-            found = self._users.setdefault(id(owner), _Object(f"{path}.__self__", owner))
-            self._enter(found, function)
-            self._own_names += 1
+            new = _UsersObject(f"{visit.path}.__self__", owner)
+            self._enter(self._users_objects.setdefault(id(owner), new), function)
+            self._has_new_names = True
         else:
-            self._queue.extend((path, each, users, False) for each in (owner, method.__func__))
+            self._queue.append(Visit(visit.path, owner, visit.users))
+            self._queue.append(Visit(visit.path, visit.thing.__func__, visit.users))
 
-    def _enter(self, found: _Object, method: types.FunctionType) -> None:
-        read, before = mentions(method.__code__), len(found.names)
-        if not _is_users_code(method):
-            found.names |= read.names
-        elif read.passes_self:
-            found.names |= _PROTOCOLS
-        self._own_names += len(found.names) - before
-        self._queue.append((f"{found.path}.{method.__name__}", method, True, False))
+    def _enter(self, users_object: _UsersObject, method: types.FunctionType) -> None:
+        """Notes that `method` may be called on the object."""
+        mentioned = mentions(method.__code__)
+        if not is_users_code(method):
+            self._add_names(users_object.own_names, mentioned.names)
+        elif mentioned.passes_self:
+            self._add_names(users_object.own_names, _PROTOCOLS)
+        self._queue.append(Visit(f"{users_object.path}.{method.__name__}", method))
 
-    def _open(self, found: _Object) -> None:
-        thing = found.thing
-        classes = (thing if isinstance(thing, type) else type(thing)).__mro__[:-1]
-        tables = _tables(thing)
-        slots = _slots(thing)
-        held = {*slots, *(name for table in tables for name in table)}
-        wanted = self._names | found.names
-        if any("__getattr__" in vars(each) and _is_users(each.__module__) for each in classes):
-            wanted.add("__getattr__")
-        is_object = not issubclass(type(thing), types.ModuleType | type)
-        if is_object and (found.whole or self._computes_names):
-            members = (
-                name for each in classes if _is_users(each.__module__) for name in vars(each)
-            )
-            wanted |= {name for name in (*held, *members) if not name.startswith("__")}
-        if is_object and any(_is_large(t[name]) for t in tables for name in wanted & t.keys()):
+    def _follow(
+        self, path: str, owner: object, name: str, *, users: bool, whole: bool = False
+    ) -> Variables:
+        """Lists one variable of `owner`, and queues its value. Returns the variable's group."""
+        group = self._variables.setdefault((id(owner), users), Variables({}, owner, users))
+        group.paths.setdefault(name, path)
+        if not self._is_ignored(value := group.value(name)):
+            self._queue.append(Visit(path, value, users, whole))
+        return group
+
+    def _wanted_names(self, users_object: _UsersObject, held: set[str]) -> set[str]:
+        """The attributes that code may read. `held` are those that the object itself has."""
+        users_classes = [each for each in users_object.classes if _is_users(each.__module__)]
+        members = {name for each in users_classes for name in vars(each)}
+        wanted = self.names | users_object.own_names | (members & {"__getattr__"})
+        if not users_object.is_instance:
+            return wanted
+        if users_object.whole or self._computes_names:
+            wanted |= {name for name in held | members if not name.startswith("__")}
+        attributes = [each for table in tables_of(users_object.thing) for each in table.items()]
+        if any(name in wanted and _is_large(value) for name, value in attributes):
             # A write to one row is hard to see, but it tends to move a position kept nearby.
-            wanted |= {name for t in tables for name, v in t.items() if type(v) in (int, float)}
-        fresh = wanted - found.done
-        found.done |= fresh
-        for name in sorted(fresh & held.union(*map(vars, classes))):
-            path, users = f"{found.path}.{name}", name in self._names or name not in found.names
-            if not users and _is_unread(thing, name):
+            wanted |= {name for name, value in attributes if type(value) in (int, float)}
+        return wanted
+
+    def _open(self, users_object: _UsersObject) -> None:
+        """Follows the wanted attributes that it has not followed yet."""
+        tables = tables_of(users_object.thing)
+        held = set(_slots(users_object.thing)).union(*tables)
+        wanted = self._wanted_names(users_object, held)
+        fresh = wanted - users_object.followed
+        users_object.followed |= fresh
+        for name in sorted(fresh & held.union(*map(vars, users_object.classes))):
+            self._follow_attribute(users_object, name)
+        if tables and users_object.is_instance and self.names & {"getattr", "hasattr"}:
+            # The code may ask for an attribute that is only set later.
+            for name in filter(str.isidentifier, sorted(self.names - held)):
+                self._follow(f"{users_object.path}.{name}", tables[0], name, users=True)
+
+    def _follow_attribute(self, users_object: _UsersObject, name: str) -> None:
+        thing = users_object.thing
+        path = f"{users_object.path}.{name}"
+        users = name in self.names or name not in users_object.own_names
+        if not users and _is_unread(thing, name):
+            return
+        is_slot = name in _slots(thing)
+        members = [(each, vars(each)[name]) for each in users_object.classes if name in vars(each)]
+        for kind, member in members:
+            if method := function_in(member):
+                self._enter(users_object, method)
+            elif is_slot or not _is_users(kind.__module__):
                 continue
-            for each in (each for each in classes if name in vars(each)):
-                if method := _function_in(vars(each)[name]):
-                    self._enter(found, method)
-                elif _is_users(each.__module__) and name not in slots:
-                    self._class_attribute(path, each, name)
-            owners = [table for table in tables if name in table] or tables[:1]
-            for owner in [thing] if name in slots else owners:
-                self._follow(path, owner, name, users)
-                if any(type(vars(each).get(name)) in (int, float) for each in classes):
-                    self._variables[id(owner), users].preset.add(name)
-        if tables and is_object and self._names & {"getattr", "hasattr"}:  # It may be set later.
-            for name in filter(str.isidentifier, sorted((wanted & self._names) - held)):
-                self._follow(f"{found.path}.{name}", tables[0], name, True)
+            elif hasattr(type(member), "__get__"):  # Reading it would run it.
+                self._queue.append(Visit(path, member, users=False))
+            else:
+                self._follow(path, kind, name, users=True)
+        tables = tables_of(thing)
+        owners = [thing] if is_slot else [each for each in tables if name in each] or tables[:1]
+        for owner in owners:
+            group = self._follow(path, owner, name, users=users)
+            if any(type(member) in (int, float) for _, member in members):
+                group.preset.add(name)
 
-    def _class_attribute(self, path: str, kind: type, name: str) -> None:
-        if hasattr(type(member := vars(kind)[name]), "__get__"):  # Reading it would run it.
-            self._queue.append((path, member, False, False))
-        else:
-            self._follow(path, kind, name, True)
-
-    def _library_object(self, path: str, thing: Any) -> None:
+    def _open_library_object(self, path: str, thing: object) -> None:
+        kind = type(thing)
         # torch's containers only call what they hold. Other libraries may use any part of it.
-        whole = not type(thing).__module__.startswith(("torch", "functools", "builtins"))
-        tables, slots = _tables(thing)[:1], _slots(thing)
+        whole = not kind.__module__.startswith(("torch", "functools", "builtins"))
+        tables = tables_of(thing)[:1]
         for table in tables:
             for name, value in list(table.items()):
-                is_setting = isinstance(thing, Dataset) and type(value) in SCALARS
+                is_setting = issubclass(kind, Dataset) and type(value) in SCALARS
                 # A module has a dozen dicts of hooks, all empty.
                 if "_hooks" not in name and not _is_unread(thing, name):
-                    self._follow(f"{path}.{name}", table, name, is_setting, whole)
+                    self._follow(f"{path}.{name}", table, name, users=is_setting, whole=whole)
+        slots = _slots(thing)
         for name in slots:
-            self._follow(f"{path}.{name}", thing, name, type(thing) is functools.partial, whole)
-        if not (tables or slots or hasattr(type(thing), "__next__")):  # It is written in C.
-            self._queue.extend((path, each, False, whole) for each in gc.get_referents(thing)[:16])
+            users = kind is functools.partial
+            self._follow(f"{path}.{name}", thing, name, users=users, whole=whole)
+        if not (tables or slots or hasattr(kind, "__next__")):  # It is written in C.
+            parts = gc.get_referents(thing)[:16]
+            self._queue.extend(Visit(path, each, users=False, whole=whole) for each in parts)
 
 
-def _tables(thing: Any) -> list[dict[str, Any]]:
-    """The dicts that hold an object's attributes. Not by getattr, which may run the user's code."""
-    with suppress(AttributeError):
-        if isinstance(own := object.__getattribute__(thing, "__dict__"), dict):
-            return [own, *attribute_tables(thing)]
-    return []
+def _is_users(module_name: str) -> bool:
+    if module_name == "__main__" or module_name not in sys.modules:
+        return True
+    home = getattr(sys.modules[module_name], "__dict__", {}).get("__file__")
+    return bool(home) and not str(home).startswith(LIBRARIES)
 
 
-def _slots(thing: Any) -> list[str]:
+def _is_large(value: Any) -> bool:
+    if issubclass(type(value), np.ndarray | torch.Tensor):
+        return bool(math.prod(value.shape) > _LARGE)
+    return issubclass(type(value), CONTAINERS) and len(value) > _LARGE
+
+
+def _is_unread(thing: object, name: str) -> bool:
+    return any(_UNREAD.get(each.__module__) == name for each in type(thing).__mro__)
+
+
+def _slots(thing: object) -> list[str]:
     kind: Any = type(thing)
     return [] if issubclass(kind, type | types.ModuleType) else _slots_of(kind)
 
 
 @functools.lru_cache(1024)
-def _slots_of(kind: Any) -> list[str]:
+def _slots_of(kind: type) -> list[str]:
     members = (each for base in kind.__mro__ for each in vars(base).items())
     slots = (name for name, member in members if type(member) is types.MemberDescriptorType)
     return [name for name in slots if not name.startswith("__")]

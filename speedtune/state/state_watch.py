@@ -19,10 +19,14 @@ import torch
 from speedtune._compat.dataloader import Loader
 from speedtune._compat.torch_state import write_counter
 from speedtune.common.stand_in import innermost
-from speedtune.state.reachable import BUFFERS, CONTAINERS, SCALARS, Found, Reachable, Variables
+from speedtune.state.reachable import Reachable, Variables
+from speedtune.state.walk import BUFFERS, CONTAINERS, SCALARS, Found
 
 # Estimated seconds: of the parts that every check compares, and of all parts together.
-_EACH_TIME, BRIEF, THOROUGH = 25e-6, 1e-3, 30e-3
+_EACH_TIME = 25e-6
+BRIEF = 1e-3
+THOROUGH = 30e-3
+_SECONDS_PER_OBJECT = 1e-5  # What finding one takes, roughly.
 _SWEEP_SHARE = 0.002  # Of the time, for comparing the other parts in turns.
 _LEAST_SWEEP = 2e-4
 _LARGEST_COPY = 2**20  # A larger array is known by its checksum.
@@ -249,7 +253,7 @@ class StateWatch:
     """
 
     def __init__(self, roots: Mapping[str, Any], seconds: float, copies: bool = False) -> None:
-        self.reached = Reachable(roots, seconds=seconds)
+        self.reached = Reachable(roots, extra_objects=round(seconds / _SECONDS_PER_OBJECT))
         self._each_time: list[_Part] = []
         self._in_turn = collections.deque[_Part]()
         spent = quick = 0.0

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from speedtune.loading.buffers.packing import ALIGNMENT, is_plain, span, tensor_over
 from speedtune.loading.sample_cache.holes import Hole, Place, place_of
 from speedtune.state.digests import is_image
-from speedtune.state.draws import GENERATORS
+from speedtune.state.random_state import GENERATORS
 
 _IMMUTABLE = (str, bytes, int, float, complex, type(None), tuple, frozenset, type, np.generic)
 _CONSTANT = (*_IMMUTABLE, np.dtype, torch.dtype, type(len), type(lambda: None))

@@ -15,7 +15,6 @@ from speedtune.loading.sample_cache.entries import values_of
 from speedtune.loading.sample_cache.holes import Place, Touched, outline
 from speedtune.loading.sample_cache.transform_sites import (
     compares_identities,
-    datasets_in,
     transforms_of,
 )
 from speedtune.loading.sample_cache.watched_read import (
@@ -30,7 +29,9 @@ from speedtune.loading.sample_cache.watched_read import (
     run_call,
 )
 from speedtune.state.digests import digest
-from speedtune.state.draws import GENERATORS, Draws
+from speedtune.state.draws import Draws
+from speedtune.state.held import datasets_in
+from speedtune.state.random_state import RandomState
 from speedtune.state.state_watch import BRIEF, StateWatch, Write
 
 _Split = tuple[str, int]
@@ -48,14 +49,14 @@ class Recorder:
         self._look()
 
     def _look(self) -> None:
-        datasets = dict(datasets_in(self.dataset, "dataset", set()))
+        datasets = datasets_in(self.dataset)
         self.transforms = transforms_of(datasets)
         if any(map(compares_identities, map(type, datasets.values()))):
             self.facts.add((WHOLE,))
         self.watch = StateWatch({"dataset": self.dataset}, BRIEF)
         objects = self.watch.reached.objects
         self.draws = Draws(each.thing for each in objects)
-        self._generators = {id(o.thing) for o in objects if issubclass(type(o.thing), GENERATORS)}
+        self._generators = {id(each) for each in self.draws.generators}
         tensors = (each for each in objects if type(each.thing) is torch.Tensor)
         self._shared = {each.path for each in tensors if each.thing.is_shared()}
         self._hides_state = bool(self.watch.reached.iterator())
@@ -123,7 +124,7 @@ class Recorder:
         return (EDIT_IS_UNUSED, path) in self.facts and (EDIT_IS_USED, path) not in self.facts
 
     def _with_edits_judged(
-        self, key: Any, read: WatchedRead, found: Recorded, first: list[Any], is_check: bool
+        self, key: Any, read: WatchedRead, found: Recorded, first: RandomState, is_check: bool
     ) -> Recorded:
         """`found`, without its entry if the dataset uses what a transform has edited in place."""
         trusted = set(filter(self._edits_harmlessly, read.editors))
@@ -135,7 +136,9 @@ class Recorder:
         self.facts.update((kind, path) for path in read.editors)
         return found if is_unused else Recorded(found.sample, differs=bool(trusted))
 
-    def _is_same_unedited(self, key: Any, splits: Any, first: Any, entry: list[bytes]) -> bool:
+    def _is_same_unedited(
+        self, key: Any, splits: Any, first: RandomState, entry: list[bytes]
+    ) -> bool:
         """Whether the entry is the same when the transforms' edits can't reach the dataset."""
         if not self._may_read_again:
             return False

@@ -4,34 +4,13 @@ import copy
 import dis
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import wrapt
-from torch.utils.data import Dataset
 
 from speedtune.state.digests import own_code
-
-
-def _is_dataset(thing: Any) -> bool:
-    kind = type(thing)
-    reads = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not callable(thing)
-    is_own = reads and hasattr(thing, "__dict__") and not hasattr(kind, "shape")
-    return issubclass(kind, Dataset) or (is_own and not issubclass(kind, Mapping))
-
-
-def datasets_in(dataset: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """Itself, and those that it wraps."""
-    if id(dataset) in seen:
-        return
-    seen.add(id(dataset))
-    yield path, dataset
-    for name, value in list(getattr(dataset, "__dict__", {}).items()):
-        if _is_dataset(value):
-            yield from datasets_in(value, f"{path}.{name}", seen)
-        elif type(value) in (list, tuple) and value and issubclass(type(value[0]), Dataset):
-            for at, each in enumerate(value):
-                yield from datasets_in(each, f"{path}.{name}[{at}]", seen)
+from speedtune.state.held import is_dataset
 
 
 def transforms_of(datasets: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
@@ -41,7 +20,7 @@ def transforms_of(datasets: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
         f"{path}.{name}": (table, name)
         for path, table in tables.items()
         for name, value in table.items()
-        if callable(value) and not isinstance(value, type) and not _is_dataset(value)
+        if callable(value) and not isinstance(value, type) and not is_dataset(value)
     }
 
 

@@ -1,0 +1,138 @@
+"""Lists what a dataset holds, whether or not its code names it. It runs none of that code."""
+
+import collections
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from speedtune.state.bytecode import mentions
+from speedtune.state.walk import (
+    ARRAYS,
+    CONTAINERS,
+    EXTRA_OBJECTS,
+    IGNORED,
+    Found,
+    Visit,
+    Walk,
+    filled_cells,
+    function_in,
+    is_users_code,
+    tables_of,
+)
+
+_MOST_OBJECTS = 20_000
+_LEADING_ITEMS = 32  # Of a long container. Handles that are opened on first use begin there.
+_STOCK_PACKAGES = ("builtins", "torch")  # Their classes hold nothing of the user's.
+_SAMPLED_ITEMS = 64  # A list with no dataset among this many is taken to hold none.
+
+
+def held_by(
+    roots: Mapping[str, object], stop_at: Callable[[Any], bool] = lambda thing: False
+) -> list[Found]:
+    """The objects in any attribute, item, closure or global variable that `roots` lead to.
+
+    Those for which `stop_at` is true are listed, but not looked into.
+    """
+    return _Held(roots, stop_at).objects
+
+
+class _Held(Walk):
+    ignored = (*IGNORED, type, types.ModuleType)
+
+    def __init__(self, roots: Mapping[str, object], stop_at: Callable[[Any], bool]) -> None:
+        super().__init__()
+        self._stop_at = stop_at
+        self._run(roots, most_objects=_MOST_OBJECTS, extra_objects=EXTRA_OBJECTS)
+
+    def _visit(self, visit: Visit) -> None:
+        path, thing = visit.path, visit.thing
+        kind = type(thing)
+        self.objects.append(Found(path, thing, visit.users))
+        if issubclass(kind, ARRAYS) or self._stop_at(thing):
+            return
+        if issubclass(kind, (*CONTAINERS, tuple)):
+            self._queue_items(visit, leading=_LEADING_ITEMS)
+        elif kind is types.MethodType:
+            self._queue.append(Visit(f"{path}.__self__", thing.__self__))
+            self._queue.append(Visit(path, thing.__func__))
+        elif kind is types.FunctionType:
+            self._queue_variables(thing)
+        self._queue_attributes(path, thing)
+
+    def _queue_variables(self, function: types.FunctionType) -> None:
+        for name, cell in filled_cells(function):
+            self._queue.append(Visit(name, cell.cell_contents))
+        if is_users_code(function):
+            for name in mentions(function.__code__).globals:
+                self._queue.append(Visit(name, function.__globals__.get(name)))
+
+    def _queue_attributes(self, path: str, thing: object) -> None:
+        """Its own, then its slots and those of its classes, methods included."""
+        for table in tables_of(thing)[:1]:
+            self._queue.extend(Visit(f"{path}.{name}", each) for name, each in list(table.items()))
+        for kind in type(thing).__mro__:
+            if str(kind.__module__).partition(".")[0] in _STOCK_PACKAGES:
+                continue
+            for name, member in list(vars(kind).items()):
+                if type(member) is types.MemberDescriptorType:
+                    with suppress(AttributeError):  # The slot is empty.
+                        self._queue.append(Visit(f"{path}.{name}", member.__get__(thing)))
+                elif id(value := function_in(member) or member) not in self._seen:
+                    self._queue.append(Visit(f"{path}.{name}", value))
+
+
+def is_dataset(thing: object) -> bool:
+    """Whether it is one of torch's, or an ordinary object that has items and a length."""
+    kind = type(thing)
+    if issubclass(kind, Dataset):
+        return True
+    has_items = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
+    is_other = callable(thing) or hasattr(kind, "shape") or issubclass(kind, Mapping)
+    return has_items and not is_other and bool(tables_of(thing))
+
+
+def datasets_in(dataset: object, path: str = "dataset") -> dict[str, Any]:
+    """`dataset` and every dataset inside it, by path, nearest first. Each is listed once."""
+    found = {path: dataset}
+    seen = {id(dataset)}
+    queue = collections.deque([path])
+    while queue:
+        outer = queue.popleft()
+        for inner_path, inner in wrapped_datasets(found[outer], outer):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                found[inner_path] = inner
+                queue.append(inner_path)
+    return found
+
+
+def wrapped_datasets(dataset: object, path: str = "dataset") -> Iterator[tuple[str, Any]]:
+    """The datasets in the attributes of `dataset`, and in its lists, with their paths."""
+    for table in tables_of(dataset)[:1]:
+        for name, value in list(table.items()):
+            if is_dataset(value):
+                yield f"{path}.{name}", value
+            else:
+                yield from _listed_datasets(value, f"{path}.{name}", depth=2)
+
+
+def _listed_datasets(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if _lists_datasets(value, depth):
+        for index, item in enumerate(value):
+            if issubclass(type(item), Dataset):
+                yield f"{path}[{index}]", item
+            else:
+                yield from _listed_datasets(item, f"{path}[{index}]", depth - 1)
+
+
+def _lists_datasets(value: Any, depth: int) -> bool:
+    if not depth or not issubclass(type(value), list | tuple):
+        return False
+    base: Any = list if issubclass(type(value), list) else tuple
+    first = base.__getitem__(value, slice(_SAMPLED_ITEMS))
+    if any(issubclass(kind, Dataset) for kind in set(map(type, first))):
+        return True
+    return any(_lists_datasets(item, depth - 1) for item in first)
