@@ -3,6 +3,12 @@ BIN := .venv/bin
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 MATRIX ?= .matrix
+# More than there are cores, since tests spend much of their time waiting.
+TEST_PROCESSES ?= 4
+PYTEST := pytest -n $(TEST_PROCESSES) --dist worksteal
+
+# The tests start Python many times, and each start would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test test-matrix test-oldest test-newest gpu-check studies-env
 
@@ -14,11 +20,10 @@ check: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -m "not timed" -n 2
+	$(BIN)/$(PYTEST) -m "not (slow or timed or matrix)"
 
-# One at a time, since these tests would disturb each other's timing.
 test: check
-	$(BIN)/pytest -m timed
+	$(BIN)/$(PYTEST) -m "(slow or timed) and not matrix"
 
 # Not prerequisites, which `make -j` would run side by side. A failure doesn't stop the other run.
 test-matrix:

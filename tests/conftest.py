@@ -6,12 +6,15 @@ import textwrap
 import time
 from pathlib import Path
 
+# OpenMP reads this when torch is imported. Threads that spin would take other tests' cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import launcher
 import psutil
 import pytest
 import start_methods
 import torch
-from helpers import LIMITS, FakeClock, NoNeighbours, using
+from helpers import LIMITS, FakeClock, NoNeighbours, using, virtual_time
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
 TESTS = Path(__file__).parent
@@ -57,6 +60,12 @@ def no_child_is_left():
     left = set(psutil.Process().children(recursive=True)) - before
     helpers = ("resource_tracker", "forkserver")  # multiprocessing keeps one of each for good.
     assert not [p for p in left if not any(name in " ".join(p.cmdline()) for name in helpers)]
+
+
+@pytest.fixture(name="virtual_time")
+def virtual_time_for_the_whole_test():
+    with virtual_time():
+        yield
 
 
 @pytest.fixture

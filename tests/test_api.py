@@ -9,7 +9,8 @@ import optuna
 import pytest
 import torch
 from hazards import Healthy, PaddingLoader, Ragged, UnshardedStream
-from helpers import assert_whole_epoch, codes, tune, unhurried, using
+from helpers import assert_whole_epoch, codes, tune
+from simulation import IN_MEMORY, STEP_BOUND, rehearse, simulated_times
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, WeightedRandomSampler
 
 import speedtune
@@ -50,33 +51,30 @@ def test_slow_data_gets_workers_and_no_warning(tmp_path, capfd):
     assert eval(pasted.removeprefix("Paste: ")).num_workers == loader.num_workers
 
 
-@pytest.mark.timed
 def test_a_loader_that_needs_no_change_comes_back_itself():
     loader = DataLoader(list(range(200)), batch_size=50)
-    assert speedtune.auto(loader, budget=3, verbose=False) is loader
+    with simulated_times(IN_MEMORY):
+        assert speedtune.auto(loader, verbose=False) is loader
 
 
-@pytest.mark.timed
 def test_fixed_values_stay_and_lists_bound_the_search():
-    result = tune(Healthy(), 8, num_workers=[1, 3], prefetch_factor=3, pin_memory=False)
+    result = rehearse(Healthy(), 8, num_workers=[1, 3], prefetch_factor=3, pin_memory=False)
     assert (result.config.num_workers, result.config.prefetch_factor) == (3, 3)
     assert {t.num_workers for t in result.trials if t.phase != "probe"} == {1, 3}
 
 
-@pytest.mark.timed
 def test_a_changed_batch_size_is_announced():
     text = "from 8 to 32, which affects learning"
-    with using(clock=unhurried(5)), pytest.warns(speedtune.SpeedtuneWarning, match=text):
-        loader = speedtune.auto(range(5000), batch_size=[8, 32], step=0.03, budget=5, verbose=False)
+    with simulated_times(STEP_BOUND), pytest.warns(speedtune.SpeedtuneWarning, match=text):
+        loader = speedtune.auto(range(5000), batch_size=[8, 32], step=0.03, verbose=False)
     assert loader.batch_size == 32
 
 
-@pytest.mark.timed
 def test_a_passed_loader_keeps_its_sampler_collate_function_and_generator():
     generator = torch.Generator().manual_seed(1)
     sampler = WeightedRandomSampler(range(1, 2001), 800, generator=generator)
     loader = DataLoader(Healthy(), 16, sampler=sampler, collate_fn=list, generator=generator)
-    result = tune(loader, **FEW)
+    result = rehearse(loader, **FEW)
     tuned = result.loader()
 
     assert tuned.num_workers > 0 and loader.num_workers == 0
@@ -86,23 +84,20 @@ def test_a_passed_loader_keeps_its_sampler_collate_function_and_generator():
     assert torch.equal(generator.get_state(), torch.Generator().manual_seed(1).get_state())
 
 
-@pytest.mark.timed
 def test_a_batch_sampler_is_kept():
     batches = BatchSampler(RandomSampler(range(600)), 12, False)
-    loader = tune(Healthy(600), batch_sampler=batches, **FEW).loader()
+    loader = rehearse(Healthy(600), batch_sampler=batches, **FEW).loader()
     assert loader.batch_sampler is batches and loader.num_workers > 0
     assert_whole_epoch(loader, 600)
 
 
-@pytest.mark.timed
 def test_a_subclass_with_its_own_constructor_keeps_its_behaviour():
-    tuned = tune(PaddingLoader(Ragged(800), rows=8, fill=-1), **FEW).loader()
+    tuned = rehearse(PaddingLoader(Ragged(800), rows=8, fill=-1), **FEW).loader()
     assert type(tuned) is PaddingLoader and tuned.num_workers > 0
     _, padded, mask = next(iter(tuned))
     assert mask.sum(1).tolist() == [1, 2, 3, 4] * 2 and (padded[~mask] == -1).all()
 
 
-@pytest.mark.timed
 @pytest.mark.torchscript
 def test_pytorch_geometric_loader():
     from torch_geometric.data import Data
@@ -113,7 +108,7 @@ def test_pytorch_geometric_loader():
             super().__getitem__(index)
             return Data(x=torch.ones(1 + index % 3, 2), y=index)
 
-    tuned = tune(GraphLoader(Graphs(800), batch_size=16, shuffle=True), **FEW).loader()
+    tuned = rehearse(GraphLoader(Graphs(800), batch_size=16, shuffle=True), **FEW).loader()
     assert type(tuned) is GraphLoader and tuned.num_workers > 0
     assert sorted(torch.cat([batch.y for batch in tuned]).tolist()) == list(range(800))
 
@@ -135,7 +130,7 @@ class Handwritten(DataLoader):
 @pytest.mark.parametrize("kind", [Delegating, Handwritten])
 def test_a_loader_that_cannot_be_rebuilt_is_returned_unchanged(kind):
     loader = kind(Healthy(40))
-    result = tune(loader)
+    result = rehearse(loader)
     assert result.loader() is loader and result.samples_per_second is None
     assert "can't be rebuilt" in result.warnings[0] and kind.__name__ in result.warnings[0]
 
@@ -151,33 +146,32 @@ Pair = collections.namedtuple("Pair", "left right")
 
 class Shaped(Healthy):
     def __getitem__(self, index):
-        time.sleep(0.01)  # Far more than it takes to send one sample.
         return {"id": index, "record": Record(f"n{index}", {"pair": Pair(torch.ones(2), [1.5])})}
 
 
-@pytest.mark.timed
 def test_nested_samples_without_batching():
-    result = tune(Shaped(400), None, step=lambda sample: sample["record"].name, restore=[], **FEW)
+    result = rehearse(
+        Shaped(400), None, step=lambda sample: sample["record"].name, restore=[], **FEW
+    )
     assert result.config.batch_size is None and result.config.num_workers > 0
     assert [sample["id"] for sample in result.loader()] == list(range(400))
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize("size", [1, 5])
 def test_a_tiny_dataset_says_how_far_to_trust_it(size):
-    result = tune(Healthy(size), 4, shuffle=True, budget=3)
+    result = rehearse(Healthy(size), 4, shuffle=True)
     assert result.config.num_workers == 0 and result.samples_per_second > 0
     assert any("rates are rough" in note for note in result.notes)
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 def test_a_very_small_budget_keeps_the_settings_and_says_so():
     result = tune(Healthy(), 16, budget=0.05, clock=time.perf_counter)
     assert result.config.num_workers == 0
     assert "budget" in result.warnings[0]
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 def test_a_slow_step_is_run_only_a_few_times():
     steps = []
     result = tune(
@@ -188,7 +182,7 @@ def test_a_slow_step_is_run_only_a_few_times():
     assert result.samples_per_second < 128 / 0.4
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 def test_very_slow_batches_are_read_in_part():
     class Slow(Healthy):
         def __getitem__(self, index):

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import unhurried, using
 from PIL import Image
+from simulation import STEP_BOUND, WORLD, simulated_times
 
 import speedtune
 from speedtune.cli import app
@@ -34,12 +34,9 @@ def cli(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     (tmp_path / "train.py").write_text(TRAIN)
 
-    def run(line, budget=None):
-        """A `budget` comes with a clock on which a slow host can't use it up."""
-        words = ["--budget", str(budget)] if budget else []
-        parts = {"clock": unhurried(budget)} if budget else {}
-        with using(**parts), pytest.raises(SystemExit) as exit:
-            app(["auto", *line.split(), *words])
+    def run(line, world=WORLD):
+        with simulated_times(world), pytest.raises(SystemExit) as exit:
+            app(["auto", *line.split()])
         return exit.value.code, *capfd.readouterr()
 
     yield run
@@ -66,18 +63,16 @@ def test_help_and_load_import_little():
     assert "--batch-size" in subprocess.check_output([sys.executable, "-c", source], text=True)
 
 
-@pytest.mark.timed
 def test_the_demo_is_labelled_and_writes_no_file(cli, tmp_path):
-    code, out, err = cli("", budget=5)
+    code, out, err = cli("")
     assert (code, out) == (0, ""), err
     assert "a demo of" in err and "Winner:" in err
     assert not list(tmp_path.glob("*.yaml"))
 
 
-@pytest.mark.timed
 def test_a_loader_and_a_step_from_a_script_as_json(cli):
     line = "train.py:make_loader --step train.py:step --num-workers 0,3 --json"
-    code, out, err = cli(line, budget=5)
+    code, out, err = cli(line)
     result = json.loads(out)
     assert code == 0 and "noise from the script" in err and result["warnings"] == []
     assert result["config"]["num_workers"] == speedtune.load("speedtune.yaml").num_workers == 3
@@ -85,27 +80,24 @@ def test_a_loader_and_a_step_from_a_script_as_json(cli):
     assert result["speedup_interval"][0] > 1
 
 
-@pytest.mark.timed
 def test_a_bare_dataset_from_a_module_is_tuned_for_training(cli):
-    code, out, _ = cli("train:Data --num-workers 0 --json -q", budget=5)
+    code, out, _ = cli("train:Data --num-workers 0 --json -q", STEP_BOUND)
     trials = json.loads(out)["trials"]
     assert code == 0 and len({trial["batch_size"] for trial in trials}) > 1
     assert {trial["sampling"] for trial in trials} == {"random"}
 
 
-@pytest.mark.timed
 def test_a_study_file_with_a_folder_and_a_model(cli, photos):
     study = "target: photos\nmodel: resnet18\nimage_size: 48\nbatch_size: 4\noutput: out/tuned.yaml"
     (photos.parent / "study.yaml").write_text(study)
-    code, _, err = cli("study.yaml", budget=5)
+    code, _, err = cli("study.yaml")
     assert code == 0 and "12 images in 2 classes" in err and "No step was given" not in err
     assert speedtune.load("out/tuned.yaml").shuffle
 
 
-@pytest.mark.timed
 def test_a_text_file_with_a_model(cli, tmp_path):
     (tmp_path / "a.txt").write_text("\n".join("word " * (1 + n % 40) for n in range(400)))
-    code, out, _ = cli("a.txt --model transformer --batch-size 16 --num-workers 0 --json", budget=6)
+    code, out, _ = cli("a.txt --model transformer --batch-size 16 --num-workers 0 --json")
     assert code == 0
     assert {"random", "bucket"} <= {trial["sampling"] for trial in json.loads(out)["trials"]}
 

@@ -11,6 +11,8 @@ from optuna.storages.journal import JournalFileSymlinkLock
 
 from speedtune.search.storage import Storage
 
+pytestmark = pytest.mark.slow
+
 GUARD = "if __name__ == '__main__':"
 # From Python 3.14 the server imports the script by itself. This stands in for that in older ones.
 PRELOAD = """
@@ -35,7 +37,6 @@ def python(script, tmp_path, start_method):
     return run
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize(
     "source",
     ["hazards.Healthy(32)", "lambda num_workers, batch_size: [1, 2]"],
@@ -56,8 +57,7 @@ def test_a_missing_guard_is_named_under_forkserver(run_script, start_method, sou
     assert "Traceback" not in err
 
 
-@pytest.mark.timed
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", [pytest.param("spawn", marks=pytest.mark.matrix), "forkserver"])
 def test_the_guard_is_named_when_the_script_fails_on_its_second_run(
     run_script, start_method, method
 ):
@@ -71,7 +71,6 @@ def test_the_guard_is_named_when_the_script_fails_on_its_second_run(
     assert "while it ran this script again" in out and GUARD in out
 
 
-@pytest.mark.timed
 def test_a_fork_server_that_never_boots_is_ended_with_the_budget(
     run_script, start_method, tmp_path
 ):
@@ -143,33 +142,31 @@ def test_forkserver_gets_workers_although_its_boot_is_slow(run_script):
     """)
 
 
-@pytest.mark.timed
 def test_a_local_function_is_tuned_under_forkserver(run_script, start_method):
     start_method("forkserver")
     run_script(f"""{PRELOAD}
-        import hazards, helpers
+        import hazards, helpers, simulation
         from torch.utils.data import DataLoader
         if __name__ == "__main__":
             def make(num_workers):
                 return DataLoader(hazards.Healthy(1200), 16, num_workers=num_workers)
-            result = helpers.tune(make, num_workers=[0, 3], budget=45)
+            result = simulation.rehearse(make, num_workers=[0, 3], budget=120)
             assert result.config.num_workers == 3 and not result.warnings, result
             helpers.assert_whole_epoch(result.loader(), 1200)
     """)
 
 
-@pytest.mark.timed
 def test_a_local_function_gets_no_workers_that_its_dataset_cannot_reach(run_script, start_method):
     start_method("forkserver")
     run_script(f"""{PRELOAD}
-        import hazards, helpers
+        import hazards, helpers, simulation
         from torch.utils.data import DataLoader
         if __name__ == "__main__":
             def make(num_workers):
                 data = hazards.Healthy(1200)
                 data.transform = lambda sample: sample
                 return DataLoader(data, 16, num_workers=num_workers)
-            result = helpers.tune(make, num_workers=[0, 3], budget=25)
+            result = simulation.rehearse(make, num_workers=[0, 3], budget=120)
             assert result.config.num_workers == 0 and "<lambda>" in str(result), result
     """)
 
@@ -197,7 +194,10 @@ SAME_FROM_WORKERS = {"same": True, "from_worker": True}
 
 
 @pytest.mark.timed
-@pytest.mark.parametrize(("method", "budget"), [("spawn", "60"), ("forkserver", "25")])
+@pytest.mark.parametrize(
+    ("method", "budget"),
+    [pytest.param("spawn", "60", marks=pytest.mark.matrix), ("forkserver", "25")],
+)
 def test_run_gives_a_script_workers_that_are_not_forked(python, monkeypatch, method, budget):
     # Each spawned worker imports torch, so a small allocation keeps this test short.
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "1600")
@@ -210,7 +210,6 @@ def test_run_gives_a_script_workers_that_are_not_forked(python, monkeypatch, met
     assert re.search(r"num_workers=[1-9].*tuned in", err)
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize("kind", ["Slow", "Stream"])
 def test_a_worker_that_is_still_starting_when_the_script_ends_goes_quietly(python, kind):
     source = f"""{PRELOAD}{TRAINING}
@@ -261,7 +260,6 @@ SCALED = """
             return bool(from_workers.any())"""
 
 
-@pytest.mark.timed
 def test_run_adds_no_workers_that_would_miss_a_global(python):
     source = f"""{PRELOAD}{SCALED}
         if __name__ == "__main__":
@@ -278,15 +276,14 @@ def test_run_adds_no_workers_that_would_miss_a_global(python):
     assert "SCALE has changed" in err and "Loading reads SCALE" in err and "reads TABLE" in err
 
 
-@pytest.mark.timed
 def test_auto_adds_no_workers_that_would_miss_a_global(python):
     source = f"""{PRELOAD}{SCALED}
         if __name__ == "__main__":
-            import helpers
-            tuned = helpers.tune(Scaled(), 8, num_workers=[1, 2], budget=10).loader()
+            import simulation
+            tuned = simulation.rehearse(Scaled(), 8, num_workers=[1, 2], budget=120).loader()
             seen = [epoch(tuned)]
             Scaled.sign = -1
-            result = helpers.tune(Scaled(), 8, budget=10)
+            result = simulation.rehearse(Scaled(), 8, budget=120)
             print(json.dumps([*seen, epoch(tuned), len(result.trials) > 0]), *result.warnings)
             assert not any(trial.num_workers for trial in result.trials)
     """
@@ -300,33 +297,30 @@ WINDOWS = """
         not_linux.pose_as_windows()"""
 
 
-@pytest.mark.timed
 def test_tuning_with_spawn_and_without_what_windows_lacks(run_script):
     out, _ = run_script(f"""{WINDOWS}{TRAINING}
         if __name__ == "__main__":
-            import helpers
+            import simulation
             from speedtune.machine.limits import read_limits
             given = dict(shuffle=True, num_workers=[0, 2], prefetch_factor=2, storage="study.log")
-            result = helpers.tune(Slow(0.04), 4, budget=25, limits=read_limits, **given)
+            result = simulation.rehearse(Slow(0), 4, budget=240, limits=read_limits, **given)
             assert not result.warnings and not result.config.reuse_buffers, result
             compare(result.loader())
     """)
     assert json.loads(out) == SAME_FROM_WORKERS
 
 
-@pytest.mark.timed
 def test_a_function_is_timed_without_what_windows_lacks(run_script):
     run_script(f"""{WINDOWS}
         def make(num_workers):
             return [[1, 2]] * 1000
         if __name__ == "__main__":
-            import helpers
-            result = helpers.tune(make, num_workers=0, budget=15)
+            import simulation
+            result = simulation.rehearse(make, num_workers=0, budget=120)
             assert result.samples_per_second and not result.warnings, result
     """)
 
 
-@pytest.mark.timed
 def test_run_says_so_where_it_cannot_fork(run_script):
     out, err = run_script(f"""{WINDOWS}{TRAINING}
         if __name__ == "__main__":

@@ -11,22 +11,48 @@ import pytest
 from speedtune.notices import WARNINGS
 
 ROOT = Path(__file__).parents[1]
+WORKERS_WIN = r"Winner:.*num_workers=[1-9]"
+# For each example, what it prints at its end, and what speedtune says of its tuning.
+EXAMPLES = {
+    "train.py": (r"loss: 0\.\d+ at first, 0\.[0-2]\d", WORKERS_WIN),
+    "save_and_load.py": ("2000 samples in", r"(?s)trial.*bucket.*Winner:"),
+    "with_lightning.py": ("63 steps", WORKERS_WIN),
+    "with_transformers.py": ("63 steps", WORKERS_WIN),
+    "with_accelerate.py": ("63 steps", WORKERS_WIN),
+    "ddp.py": ("32 steps", WORKERS_WIN),
+}
+
+
+def assert_tunes_and_trains(name, script, folder):
+    environments = launcher.ranks([2]) if name == "ddp.py" else [{}]
+    out, err = launcher.run(script, folder, environments)
+    trained, tuned = EXAMPLES[name]
+    assert re.search(trained, out) and re.search(tuned, err), out + err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_with_simulated_times(script, tmp_path, name):
+    _, path = script(f"""
+        import runpy, sys, simulation
+        sys.path.insert(0, {str(ROOT / "examples")!r})
+        with simulation.simulated_times():
+            runpy.run_path({str(ROOT / "examples" / name)!r}, run_name="__main__")
+    """)
+    assert_tunes_and_trains(name, Path(path), tmp_path)
 
 
 @pytest.mark.timed
 @pytest.mark.parametrize(
-    ("name", "output"),
+    "name",
     [
-        ("train.py", r"loss: 0\.\d+ at first, 0\.[0-2]\d"),
-        ("save_and_load.py", "2000 samples in"),
-        *((f"with_{name}.py", "63 steps") for name in ("lightning", "transformers", "accelerate")),
-        ("ddp.py", "32 steps"),
+        pytest.param(name, marks=[] if name == "train.py" else pytest.mark.matrix)
+        for name in EXAMPLES
     ],
 )
-def test_examples(tmp_path, start_method, name, output):
+def test_an_example_as_a_user_runs_it(tmp_path, start_method, name):
     start_method(None)
-    environments = launcher.ranks([2]) if name == "ddp.py" else [{}]
-    assert re.search(output, launcher.run(ROOT / "examples" / name, tmp_path, environments)[0])
+    assert_tunes_and_trains(name, ROOT / "examples" / name, tmp_path)
 
 
 def test_the_docs_list_every_warning():

@@ -15,10 +15,9 @@ import numpy as np
 import pytest
 import torch
 from hazards import value_of
-from helpers import assert_whole_epoch, codes, tune
+from helpers import assert_whole_epoch, codes
+from simulation import rehearse
 from torch.utils.data import DataLoader
-
-pytestmark = pytest.mark.timed
 
 SIZE = 400
 VALUES = [b"%8d" % value_of(index) for index in range(SIZE)]
@@ -29,10 +28,10 @@ class Reads(hazards.Healthy):
 
     def __init__(self, handle, read):
         super().__init__(SIZE)
-        self.handle, self.read, self.delay = handle, read, hazards.DELAY
+        self.handle, self.read = handle, read
 
     def __getitem__(self, index):
-        time.sleep(self.delay)
+        time.sleep(hazards.DELAY)
         return index, int(self.read(self.handle, index)), torch.rand(1) + np.random.rand()
 
 
@@ -98,7 +97,7 @@ def memory_map(path):
 
 def test_a_lazy_handle_gets_workers_and_stays_closed(tmp_path):
     dataset = hazards.LazyHandle(tmp_path, 600)
-    result = tune(dataset, 16, shuffle=True, step=len, restore=[])
+    result = rehearse(dataset, 16, shuffle=True, step=len, restore=[])
     assert result.config.num_workers > 1 and codes(result) == set() and dataset.file is None
     assert_whole_epoch(result.loader(), 600)
 
@@ -107,7 +106,7 @@ def test_a_lazy_handle_gets_workers_and_stays_closed(tmp_path):
 def test_a_shared_file_is_named_and_keeps_its_position(tmp_path, workers):
     dataset = hazards.SharedHandle(tmp_path, 200, gap=0)
     dataset.file.seek(24)
-    result = tune(DataLoader(dataset, 16, shuffle=True, num_workers=workers), budget=2)
+    result = rehearse(DataLoader(dataset, 16, shuffle=True, num_workers=workers))
     assert result.config.num_workers == 0 and codes(result) == {"shared-handle"}
     assert "dataset.file" in result.warnings[0] and "records.bin" in result.warnings[0]
     assert dataset.file.tell() == 24
@@ -116,7 +115,7 @@ def test_a_shared_file_is_named_and_keeps_its_position(tmp_path, workers):
 
 @pytest.mark.parametrize("make", [zip_archive, tar_archive, bare_descriptor, within_its_buffer])
 def test_whatever_reads_through_a_shared_position_gets_no_workers(tmp_path, make):
-    result = tune(make(tmp_path / "data"), 16, shuffle=True, budget=2)
+    result = rehearse(make(tmp_path / "data"), 16, shuffle=True)
     assert result.config.num_workers == 0 and codes(result) == {"shared-handle"}
     assert_whole_epoch(result.loader(), SIZE)
 
@@ -132,8 +131,7 @@ def test_whatever_reads_through_a_shared_position_gets_no_workers(tmp_path, make
 )
 def test_handles_that_workers_read_correctly_get_workers(tmp_path, make, expected):
     dataset = make(tmp_path / "data")
-    dataset.delay = 0.008  # So that the epoch is long beside the workers' start.
-    result = tune(dataset, 4, shuffle=True, num_workers=[0, 4], prefetch_factor=2, budget=8)
+    result = rehearse(dataset, 4, shuffle=True, num_workers=[0, 4], prefetch_factor=2)
     assert result.config.num_workers == 4 and codes(result) == expected
     assert_whole_epoch(result.loader(), SIZE)
 
@@ -146,5 +144,5 @@ def test_workers_that_disagree_with_a_single_reader_are_refused(tmp_path):
         time.sleep(0.001)
         return value_of(cursor[0])
 
-    result = tune(Reads(sqlite3.connect(tmp_path / "data"), read), 16, shuffle=True, budget=4)
+    result = rehearse(Reads(sqlite3.connect(tmp_path / "data"), read), 16, shuffle=True)
     assert result.config.num_workers == 0 and "other data than a single" in result.warnings[0]

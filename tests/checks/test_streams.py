@@ -4,7 +4,8 @@ import time
 
 import hazards
 import pytest
-from helpers import assert_whole_epoch, codes, tune
+from helpers import assert_whole_epoch, codes
+from simulation import rehearse
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import speedtune
@@ -48,10 +49,9 @@ UNSHARDED = {
 }
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize("name", UNSHARDED)
 def test_an_unsharded_stream_gets_at_most_one_worker(name):
-    result = tune(UNSHARDED[name], 16, budget=4)
+    result = rehearse(UNSHARDED[name], 16)
     assert max(trial.num_workers for trial in result.trials) <= 1
     assert codes(result) == {"unsharded-stream"}
 
@@ -61,7 +61,6 @@ def with_shared_seed(items):
     return shuffled(items, random.Random(info.seed - info.id))
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize(
     "indices",
     [
@@ -79,41 +78,37 @@ def test_sound_shuffles_are_not_taken_for_repeats(indices):
         assert reader.call(find_sharding, 1.0, False).shards >= 8
 
 
-@pytest.mark.timed
 def test_workers_that_repeat_samples_are_taken_away_unless_fixed():
-    loader = tune(DataLoader(hazards.UnshardedStream(200), 16, num_workers=4), budget=3).loader()
+    loader = rehearse(DataLoader(hazards.UnshardedStream(200), 16, num_workers=4)).loader()
     assert_whole_epoch(loader, 200)
-    fixed = tune(hazards.UnshardedStream(200), 16, num_workers=2, budget=2)
+    fixed = rehearse(hazards.UnshardedStream(200), 16, num_workers=2)
     assert fixed.config.num_workers == 2 and "fixed-workers-unsafe" in codes(fixed)
 
 
-@pytest.mark.timed
 def test_two_shards_get_two_workers():
-    result = tune(hazards.TwoShardStream(800), 16)
+    result = rehearse(hazards.TwoShardStream(800), 16)
     assert result.config.num_workers == 2 and codes(result) == {"few-shards"}
     assert "2 shards" in result.warnings[0]
     assert_whole_epoch(result.loader(), 800)
 
 
-@pytest.mark.timed
 def test_an_endless_stream_that_shards_and_shuffles_gets_workers():
     def indices(id, n):
         for start in itertools.count(50 * id, 50 * n):
             yield from shuffled(range(start, start + 50), random.SystemRandom())
 
-    result = tune(Stream(indices), 16, num_workers=[0, 1, 4])
+    result = rehearse(Stream(indices), 16, num_workers=[0, 1, 4])
     assert result.config.num_workers == 4 and result.epoch_samples is None
 
 
-@pytest.mark.timed
 def test_more_workers_may_not_drop_more_samples():
-    result = tune(hazards.TwoShardStream(), 16, drop_last=True, budget=3)
+    result = rehearse(hazards.TwoShardStream(), 16, drop_last=True)
     assert result.config.num_workers <= 1 and codes(result) == {"stream-drops-last"}
 
 
 def test_an_error_in_a_stream_is_shown():
     with pytest.raises(speedtune.SpeedtuneError, match="ZeroDivisionError"):
-        tune(Stream(lambda *_: (1 // (20 - i) for i in range(99))), 4)
+        rehearse(Stream(lambda *_: (1 // (20 - i) for i in range(99))), 4)
 
 
 def slowly(index):
@@ -121,7 +116,6 @@ def slowly(index):
     return index, hazards.value_of(index)
 
 
-@pytest.mark.timed
 def test_webdataset(tmp_path):
     import webdataset
 
@@ -130,17 +124,16 @@ def test_webdataset(tmp_path):
             for index in range(shard, 1200, 4):
                 writer.write({"__key__": str(index), "cls": index})
     dataset = webdataset.WebDataset([str(path) for path in tmp_path.glob("*.tar")], shardshuffle=4)
-    result = tune(dataset.shuffle(50).map(lambda sample: slowly(int(sample["cls"]))), 16, budget=8)
+    result = rehearse(dataset.shuffle(50).map(lambda sample: slowly(int(sample["cls"]))), 16)
     assert result.config.num_workers in (2, 4)
     assert_whole_epoch(result.loader(), 1200)
 
 
-@pytest.mark.timed
 def test_hugging_face_stream():
     import datasets
 
     stream = datasets.Dataset.from_dict({"index": range(1200)}).to_iterable_dataset(num_shards=4)
     stream = stream.map(lambda row: {"value": slowly(row["index"])[1]})
-    result = tune(stream, 16, budget=8)
+    result = rehearse(stream, 16)
     assert result.config.num_workers in (2, 4)
     assert_whole_epoch(((batch["index"], batch["value"]) for batch in result.loader()), 1200)

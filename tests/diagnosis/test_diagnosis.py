@@ -9,6 +9,7 @@ import workloads
 from helpers import tune
 from PIL import Image
 from simulated_search import REAL, space_for, study
+from simulation import rehearse
 from simulator import SimulatedBench, World, epoch_rate
 from torchvision import datasets, transforms
 
@@ -95,7 +96,7 @@ class Pause:
         return image
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 def test_each_transform_is_named(tmp_path):
     (tmp_path / "class").mkdir()
     for number in range(60):
@@ -110,16 +111,15 @@ def test_each_transform_is_named(tmp_path):
     assert images.transform.transforms == steps
 
 
-@pytest.mark.timed
 def test_other_datasets_get_their_hottest_functions_and_the_payback():
-    result = tune(workloads.Waits([0.003] * 2000, (4,)), 16, step=0.02, num_workers=[0, 4])
+    result = rehearse(workloads.Waits([0.003] * 2000, (4,)), 16, step=0.02, num_workers=[0, 4])
     found = result.diagnosis
     assert next(iter(found.hot_functions)) == "time.sleep"
     saved = 2000 / result.baseline_samples_per_second - 2000 / result.samples_per_second
     assert found.payback_epochs == pytest.approx(result.seconds / saved, rel=0.2)
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 def test_buckets_are_advised_for_padded_batches():
     samples = [torch.ones(100 if index % 10 == 0 else 10) for index in range(4000)]
 

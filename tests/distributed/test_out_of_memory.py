@@ -2,10 +2,8 @@
 
 import pytest
 
-pytestmark = pytest.mark.timed
-
 DDP = """
-    import itertools, time, torch, torch.distributed as dist, helpers
+    import itertools, torch, torch.distributed as dist, helpers, simulation
     dist.init_process_group("gloo")
     rank, last = dist.get_rank(), dist.get_world_size() - 1
 
@@ -46,9 +44,9 @@ DDP = """
             if logs:
                 dist.all_reduce(loss.detach())
 
-        result = helpers.tune(
+        result = simulation.rehearse(
             torch.zeros(999, 300), list(sizes), num_workers=0, step=step, restore=[net, optimizer],
-            budget=3, cache=False,
+            world=simulation.STEP_BOUND, cache=False,
         )
         assert result.config.batch_size == 8 and "out of memory" in result.warnings[0], place
         for _ in range(3):
@@ -69,6 +67,7 @@ DDP = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_size_is_ruled_out_and_training_goes_on_in_step(run_ranks, ranks):
     notes, _ = run_ranks(DDP, nodes=(ranks,))
@@ -78,7 +77,7 @@ def test_the_size_is_ruled_out_and_training_goes_on_in_step(run_ranks, ranks):
 @pytest.mark.emulated
 def test_with_collectives_that_are_only_queued(run_ranks):
     notes, _ = run_ranks("""
-        import itertools, emulator, torch, torch.distributed as dist, helpers
+        import itertools, emulator, torch, torch.distributed as dist, helpers, simulation
         dist.init_process_group("gloo")
         rank, large = dist.get_rank(), itertools.count()
         model = torch.nn.Linear(2, 2).to(emulator.NAME)
@@ -89,7 +88,8 @@ def test_with_collectives_that_are_only_queued(run_ranks):
                 raise torch.OutOfMemoryError("out of memory")
             emulator.all_reduce(torch.zeros(1))
 
-        result = helpers.tune(torch.zeros(9999, 2), [8, 32], step=step, restore=[model], budget=6)
+        given = dict(step=step, restore=[model], world=simulation.STEP_BOUND)
+        result = simulation.rehearse(torch.zeros(9999, 2), [8, 32], **given)
         emulator.all_reduce(total := torch.tensor([1.0 + rank]))
         emulator.synchronize()
         helpers.note(size=result.config.batch_size, total=total.item(), said=result.warnings)
@@ -102,7 +102,7 @@ def test_with_collectives_that_are_only_queued(run_ranks):
 def test_a_static_graph_that_was_cut_off_is_an_error_and_not_a_silent_change(run_ranks):
     (note,), _ = run_ranks(
         """
-        import gc, torch, torch.distributed as dist, helpers, pytest, speedtune
+        import gc, torch, torch.distributed as dist, helpers, simulation, pytest, speedtune
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), static_graph=True)
         gc.freeze()
@@ -113,7 +113,7 @@ def test_a_static_graph_that_was_cut_off_is_an_error_and_not_a_silent_change(run
         model.module.weight.register_hook(refuse)
         with pytest.raises(speedtune.SpeedtuneError) as raised:
             step = lambda rows: model(rows).sum().backward()
-            helpers.tune(torch.zeros(999, 2), [32, 8], step=step, restore=[model])
+            simulation.rehearse(torch.zeros(999, 2), [32, 8], step=step, restore=[model])
         helpers.note(error=str(raised.value))
         """,
         nodes=(1,),

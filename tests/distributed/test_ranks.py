@@ -7,10 +7,9 @@ import sys
 import pytest
 import servers
 
-pytestmark = pytest.mark.timed
-
 SETUP = """
     import copy, os, time, torch, torch.distributed as dist, hazards, helpers, speedtune
+    from simulation import World, rehearse
     from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
     dist.init_process_group("gloo")
     rank = dist.get_rank()
@@ -31,24 +30,23 @@ SETUP = """
         return DataLoader(dataset, 8, sampler=DistributedSampler(dataset))
 
     def tune(dataset, **arguments):
-        arguments = {"step": step, "restore": [model, optimizer], "budget": 10, **arguments}
-        return helpers.tune(loader_of(dataset), **arguments)
+        arguments = {"step": step, "restore": [model, optimizer], **arguments}
+        return rehearse(loader_of(dataset), **arguments)
 
     def train(loader):
         return [index for batch in loader if not step(batch) for index in batch[0].tolist()]
 """
 
 
+@pytest.mark.slow
 def test_one_node(run_ranks, tmp_path):
     cases = """
     before = copy.deepcopy(model.state_dict())
     plain = tune(hazards.Healthy(1600), verbose=True)
     plain.save(f"saved{rank}.yaml")
-    quick = dict(num_workers=[0, 2], prefetch_factor=2, step=0.01, budget=5)
-    repeats = [tune(hazards.Healthy(1600), **quick)]
-    while not repeats[-1].cached and len(repeats) < 6:  # A stall during the probe is a miss.
-        repeats.append(tune(hazards.Healthy(1600), **quick))
-    earlier, again = repeats[-2:]
+    quick = dict(num_workers=[0, 2], prefetch_factor=2, step=0.01)
+    earlier = tune(hazards.Healthy(1600), **quick)
+    again = tune(hazards.Healthy(1600), **quick)
 
     class Fragile(hazards.Healthy):
         def __getitem__(self, index):
@@ -69,7 +67,7 @@ def test_one_node(run_ranks, tmp_path):
         raised = str(error)
     alone = tune(hazards.Healthy(), budget=0.5).warnings if rank == 0 else None
     dist.barrier()
-    after = tune(hazards.Healthy(1600), num_workers=0, budget=3)
+    after = tune(hazards.Healthy(1600), num_workers=0)
 
     assert all(torch.equal(value, model.state_dict()[name]) for name, value in before.items())
     assert model.broadcast_buffers
@@ -105,12 +103,9 @@ def test_one_node(run_ranks, tmp_path):
 
 def test_two_unlike_nodes(run_ranks):
     cases = """
-    class Uneven(hazards.Healthy):
-        def __getitem__(self, index):
-            time.sleep(0.03 * rank)
-            return super().__getitem__(index)
-
-    result = tune(Uneven(4000), budget=20, step=0.01, num_workers=[0, 1, 2, 4], prefetch_factor=2)
+    world = World(2, 4000, wait=0.002 + 0.03 * rank, step=0.01 / 8)
+    given = dict(step=0.01, num_workers=[0, 1, 2, 4], prefetch_factor=2)
+    result = tune(hazards.Healthy(4000), world=world, **given)
     from speedtune.machine.limits import own_seat, read_limits
     shared = read_limits(seats=[own_seat()] * 2)
     assert shared.local_ranks == 2 and shared.cpus <= read_limits().cpus / 2
@@ -121,6 +116,7 @@ def test_two_unlike_nodes(run_ranks):
     assert fast["batches"] == slow["batches"] == 250
 
 
+@pytest.mark.timed
 def test_an_unchanged_script_under_torchrun(script, tmp_path):
     cases = """
     class Slow(hazards.Healthy):
@@ -146,6 +142,7 @@ def test_an_unchanged_script_under_torchrun(script, tmp_path):
     assert "a batch took" in closing
 
 
+@pytest.mark.timed
 def test_one_rank_s_compiling_costs_no_rank_its_budget(run_ranks):
     cases = """
     late = torch.compile(lambda x: x + 1, backend=lambda graph, _: time.sleep(6) or graph)
@@ -154,10 +151,14 @@ def test_one_rank_s_compiling_costs_no_rank_its_budget(run_ranks):
         step(batch)
         rank and late(torch.ones(1))
 
+    def tune(dataset, **arguments):
+        return helpers.tune(loader_of(dataset), restore=[model, optimizer], **arguments)
+
     given = dict(step=compiling_step, num_workers=[0, 2], budget=6, clock=time.perf_counter)
     result = tune(hazards.Healthy(1600), **given)
     slow = iter([0, 0.3 * rank])  # This rank's warm-up outlasts the epoch.
-    short = tune(hazards.Healthy(64), step=lambda batch: (step(batch), time.sleep(next(slow, 0))))
+    slow_at_first = lambda batch: (step(batch), time.sleep(next(slow, 0)))
+    short = tune(hazards.Healthy(64), step=slow_at_first, budget=10)
     helpers.note(workers=result.config.num_workers, rate=short.samples_per_second)
     """
     notes, _ = run_ranks(SETUP + cases)

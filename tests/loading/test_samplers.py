@@ -6,6 +6,7 @@ import torch
 from helpers import codes, tune
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from simulation import rehearse
 from torch.utils.data import DataLoader, DistributedSampler, Subset, WeightedRandomSampler
 
 import speedtune
@@ -121,7 +122,7 @@ def test_lengths_come_from_a_column_or_a_cached_scan(capsys):
     assert 2000 < len(capsys.readouterr().out) < 2100
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 def test_the_study_finds_length_batches_and_the_config_rebuilds_them(tmp_path):
     widths = []
 
@@ -142,7 +143,6 @@ def test_the_study_finds_length_batches_and_the_config_rebuilds_them(tmp_path):
     assert batches == list(result.loader().batch_sampler)
 
 
-@pytest.mark.timed
 def test_a_scan_that_would_not_fit_is_left_out():
     class Many(Sentences):
         def __len__(self):
@@ -152,16 +152,15 @@ def test_a_scan_that_would_not_fit_is_left_out():
             return super().__getitem__(index % 2000)
 
     arguments = {"collate_fn": PadCollate(), "num_workers": 0, "budget": 2}
-    result = tune(Many(), 32, sampling="auto", **arguments)
+    result = rehearse(Many(), 32, sampling="auto", **arguments)
     assert result.config.sampling == "random" and codes(result) == {"no-lengths"}
     with pytest.raises(speedtune.SpeedtuneError, match="10,000,000 samples would take"):
-        tune(Many(), 32, sampling="bucket", **arguments)
+        rehearse(Many(), 32, sampling="bucket", **arguments)
 
 
-@pytest.mark.timed
 def test_samples_that_are_padded_already_are_noticed():
     rows = (torch.arange(64) < torch.tensor(LENGTHS.clip(1, 63))[:, None]) * torch.arange(1, 65)
-    result = tune(DataLoader(list(rows), 16), num_workers=0, budget=2)
+    result = rehearse(DataLoader(list(rows), 16), num_workers=0)
     assert any("come padded to one length" in note for note in result.notes)
 
 

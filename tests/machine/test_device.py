@@ -3,7 +3,8 @@
 import pytest
 import torch
 from hazards import Healthy
-from helpers import tune, using
+from helpers import using
+from simulation import rehearse
 
 from speedtune.machine.device import Device
 
@@ -17,7 +18,6 @@ def test_what_each_kind_of_device_offers(name, accelerated, can_pin):
     assert (device.accelerated, device.can_pin) == (accelerated, can_pin)
 
 
-@pytest.mark.timed
 def test_tuning_reaches_the_accelerator_through_its_interface_alone():
     calls = set()
 
@@ -34,5 +34,5 @@ def test_tuning_reaches_the_accelerator_through_its_interface_alone():
             return lambda: calls.add("restore")
 
     with using(device=Recording):
-        result = tune(Healthy(), 16, num_workers=[0, 2], budget=3)
+        result = rehearse(Healthy(), 16, num_workers=[0, 2])
     assert result.config.num_workers == 2 and calls == {"move", "synchronize", "restore"}

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.timed, pytest.mark.emulated]
+pytestmark = pytest.mark.emulated
 ROOT = Path(__file__).parents[2]
 SETUP = """
 import math, time, emulator, torch, speedtune
 from device_workloads import Rows, to_device
 from emulator import NAME, cards, hardware, host, kernel
+from simulation import World, rehearse
 from helpers import codes, tune
 from pytest import approx
 from torch.utils.data import DataLoader, default_collate
@@ -26,6 +27,7 @@ def emulated(run_script):
     return lambda source: run_script(SETUP + textwrap.dedent(source))[1]
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("run_ahead", ["1", "math.inf"])
 def test_loading_that_the_device_hides_is_no_gain(emulated, run_ahead):
     emulated(f"""
@@ -40,6 +42,7 @@ def test_loading_that_the_device_hides_is_no_gain(emulated, run_ahead):
     """)
 
 
+@pytest.mark.timed
 def test_a_starved_device_waits_for_what_it_does_not_hide(emulated):
     emulated("""
         step = dict(step=lambda batch: kernel(0.05), restore=[], budget=15)
@@ -50,6 +53,7 @@ def test_a_starved_device_waits_for_what_it_does_not_hide(emulated):
     """)
 
 
+@pytest.mark.timed
 def test_a_step_that_updates_every_fourth_time(emulated):
     emulated("""
         import itertools
@@ -78,11 +82,13 @@ hooks.registry.report()
 """
 
 
+@pytest.mark.timed
 def test_run_leaves_a_device_bound_script_alone(emulated):
     log = emulated(SCRIPT.format(rows=400, load=0.085) + "assert 0 < cards[1].waits <= 6")
     assert "it is fast enough: 0% of the time" in log and "tuning" not in log
 
 
+@pytest.mark.timed
 def test_run_reports_a_starved_script_s_true_times(emulated):
     log = emulated(SCRIPT.format(rows=400, load=0.25) + "assert cards[0].waits == 0")
     before, after = map(float, re.search(r"took ([\d.]+) s before and ([\d.]+) s", log).groups())
@@ -115,7 +121,7 @@ def test_state_comes_back_in_place(emulated):
             average.shadows[1] = average.shadows[1] + 1
 
         before, values = held(), [each.detach().cpu().clone() for each in held()]
-        tune(Rows(400, 0.001), 8, step=step, restore=[model, scheduler, optimizer, average])
+        rehearse(Rows(400, 0.001), 8, step=step, restore=[model, scheduler, optimizer, average])
         for old, new, value in zip(before, held(), values, strict=True):
             assert old is new and new.device.type == NAME and new.dtype == value.dtype
             assert torch.equal(new.cpu(), value)
@@ -124,6 +130,7 @@ def test_state_comes_back_in_place(emulated):
     """)
 
 
+@pytest.mark.timed
 def test_pinning_wins_where_copies_bound_the_step(emulated):
     emulated("""
         hardware.paged_bytes_per_second, hardware.pinned_bytes_per_second = 256 / 0.04, 256 / 0.005
@@ -142,15 +149,15 @@ def test_pinning_wins_where_copies_bound_the_step(emulated):
 def test_a_batch_that_cannot_be_pinned_rules_out_pinning_alone(emulated, where, code):
     log = emulated(f"""
         from torch.utils.data import get_worker_info as info
-        hardware.paged_bytes_per_second = 256 / 0.01
+        world = World(2, 64_000, wait=0.01, step=0.001, sample_bytes=5e6, accelerator=True)
 
         def collate(samples):
             positions = torch.arange(4).expand(8, -1)
             return default_collate(samples)[0], positions if {where} else positions.contiguous()
 
         kernel(0)
-        arguments = dict(collate_fn=collate, step=0.01, num_workers=[0, 1, 4], budget=12)
-        result = tune(Rows(64_000, 0.01), 8, **arguments)
+        arguments = dict(collate_fn=collate, step=0.01, num_workers=[0, 1, 4], world=world)
+        result = rehearse(Rows(64_000, 0.01), 8, **arguments)
         assert (result.config.num_workers, result.config.pin_memory) == (4, False)
         assert codes(result) == {{"{code}"}}, result.warnings
     """)
@@ -167,7 +174,8 @@ def test_a_worker_s_death_brings_no_traceback_from_the_pin_thread(emulated):
             return [torch.ones(2) for _ in range(100)]
 
         kernel(0)
-        result = tune(Rows(6400, 0.005), 8, collate_fn=collate, num_workers=[0, 2], pin_memory=True)
+        given = dict(collate_fn=collate, num_workers=[0, 2], pin_memory=True)
+        result = rehearse(Rows(6400, 0.02), 8, **given)
         assert result.config.num_workers == 0 and "a worker exited with 3" in result.warnings[0]
     """)
     assert "Traceback" not in log
@@ -177,25 +185,36 @@ def test_the_accelerator_is_started_only_by_the_user(emulated):
     emulated("""
         on_cpu = dict(step=lambda batch: time.sleep(0.01), restore=[torch.nn.Linear(1, 1)])
         for arguments in ({}, dict(step=0.01, pin_memory=True, device=NAME), on_cpu, on_cpu):
-            result = tune(Rows(6400, 0.004), 8, num_workers=[0, 2], budget=3, **arguments)
+            result = rehearse(Rows(6400, 0.004), 8, num_workers=[0, 2], **arguments)
             assert result.config.num_workers == 2 and host.started_in is None
         assert any("pin_memory was not searched" in note for note in result.notes)
 
         loader = DataLoader(Rows(6400, 0.004), 8, collate_fn=lambda rows: kernel(0) or len(rows))
-        assert "is on a device" in tune(loader).warnings[0] and host.started_in is None
+        assert "is on a device" in rehearse(loader).warnings[0] and host.started_in is None
     """)
 
 
 def test_a_stand_in_step_has_no_utilization_and_skips_what_the_device_refuses(emulated):
     log = emulated("""
         hardware.has_float64, _ = False, kernel(0)
-        result = tune([(torch.zeros(4), 0.5)] * 4000, 8, step=0.002, budget=3, verbose=True)
+        result = rehearse([(torch.zeros(4), 0.5)] * 4000, 8, step=0.002, verbose=True)
         assert result.samples_per_second and cards[0].waits
         assert {trial.gpu_utilization_percent for trial in result.trials} == {None}
     """)
     assert "GPU utilization: not measured" in log
 
 
+@pytest.mark.slow
+def test_the_gpu_tests_that_need_no_real_timing():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "emulator", "-m", "not timed"]
+    done = subprocess.run(
+        [*command, "tests/machine/test_gpu.py"], capture_output=True, text=True, cwd=ROOT
+    )
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout
+
+
+@pytest.mark.matrix
+@pytest.mark.timed
 def test_gpu_check(tmp_path):
     command = [sys.executable, ROOT / "studies/gpu_check.py", "--output", tmp_path / "table.md"]
     done = subprocess.run([*command, "--emulated"], capture_output=True, text=True)

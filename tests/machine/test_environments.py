@@ -6,19 +6,19 @@ import subprocess
 
 import hazards
 import pytest
-from helpers import codes, tune
+from helpers import codes
+from simulation import rehearse
 from torch.utils.data import DataLoader
-
-pytestmark = pytest.mark.timed
 
 
 def test_a_lambda_is_named_where_it_must_be_pickled():
     dataset = hazards.LambdaTransform(32)
-    result = tune(DataLoader(dataset, 16, num_workers=2, multiprocessing_context="spawn"))
+    result = rehearse(DataLoader(dataset, 16, num_workers=2, multiprocessing_context="spawn"))
     assert codes(result) == {"not-measured"} and "<lambda>" in result.warnings[0]
     assert len(list(result.loader())) == 2
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_does_not_respawn(run_script):
     source = """
         import multiprocessing, speedtune
@@ -42,16 +42,18 @@ def small_shm():
     return prefix
 
 
+@pytest.mark.slow
 def test_the_winner_fits_dockers_shared_memory(run_script, small_shm):
     source = """
-        import json, time, torch, speedtune
+        import json, time, torch
+        from simulation import World, rehearse
+        from speedtune.machine.limits import read_limits
         class Large(torch.utils.data.Dataset):
             def __len__(self):
                 return 400
             def __getitem__(self, index):
-                time.sleep(0.02)
                 return torch.zeros(3 * 2**19, dtype=torch.uint8)
-        result = speedtune.tune(Large(), 8, budget=10)
+        result = rehearse(Large(), 8, world=World(2, 400, wait=0.02), limits=read_limits)
         for count, batch in enumerate(result.loader()):
             time.sleep(0.5 * (count < 3))  # Long enough to fill the queue.
         print(json.dumps(result.to_dict()))
@@ -62,32 +64,34 @@ def test_the_winner_fits_dockers_shared_memory(run_script, small_shm):
     assert any("--shm-size" in text and "% higher" in text for text in result["warnings"])
 
 
+@pytest.mark.slow
 def test_reused_buffers_that_were_asked_for_need_no_shared_memory(run_script, small_shm):
     source = """
-        import time, torch, speedtune
+        import torch, speedtune
+        from simulation import World, simulated_times
         class Large(torch.utils.data.Dataset):
             def __len__(self):
                 return 200
             def __getitem__(self, index):
-                time.sleep(0.05)
                 return torch.zeros(3 * 2**20, dtype=torch.uint8)
-        loader = speedtune.auto(Large(), 4, num_workers=[0, 8], reuse_buffers=True, budget=12)
+        with simulated_times(World(2, 200, wait=0.05)):
+            loader = speedtune.auto(Large(), 4, num_workers=[0, 8], reuse_buffers=True)
         print(loader.num_workers, len(list(loader)))
     """
     assert run_script(source, small_shm)[0].split() == ["8", "50"]
 
 
+@pytest.mark.slow
 def test_running_out_of_shared_memory_unforeseen_costs_one_trial(run_script, small_shm):
     source = """
-        import time, torch, helpers
+        import torch, simulation
         class Large(torch.utils.data.Dataset):
             def __len__(self):
                 return 4000
             def __getitem__(self, index):
-                time.sleep(0.05)
                 return torch.zeros(3 * 2**20, dtype=torch.uint8)
-        given = dict(step=0.04, budget=12, reuse_buffers=False)
-        result = helpers.tune(Large(), 4, num_workers=[0, 1, 8], **given)
+        given = dict(step=0.04, reuse_buffers=False, world=simulation.World(2, 4000, wait=0.05))
+        result = simulation.rehearse(Large(), 4, num_workers=[0, 1, 8], **given)
         print(result.config.num_workers, result.warnings)
     """
     output = run_script(source, small_shm)[0]
@@ -96,13 +100,13 @@ def test_running_out_of_shared_memory_unforeseen_costs_one_trial(run_script, sma
 
 def test_the_winner_fits_a_low_descriptor_limit(run_script):
     out, _ = run_script("""
-        import resource, hazards, helpers
+        import resource, hazards, helpers, simulation
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         from speedtune.machine.limits import read_limits
-        # In a short epoch, the start of more workers would use up most of their gain.
-        result = helpers.tune(hazards.Healthy(8000), 16, limits=read_limits)
+        world = simulation.World(2, 8000, wait=0.002)
+        result = simulation.rehearse(hazards.Healthy(4000), 16, world=world, limits=read_limits)
         assert result.config.num_workers > 1 and not any(t.failure for t in result.trials)
-        helpers.assert_whole_epoch(result.loader(), 8000)
+        helpers.assert_whole_epoch(result.loader(), 4000)
         print(result.warnings)
     """)
     assert "limit on file descriptors" in out
@@ -110,14 +114,16 @@ def test_the_winner_fits_a_low_descriptor_limit(run_script):
 
 def test_running_out_of_descriptors_unforeseen_costs_one_trial(run_script):
     out, _ = run_script("""
-        import resource, hazards, helpers
+        import resource, hazards, simulation
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        result = helpers.tune(hazards.Healthy(10**5), 16, num_workers=[0, 2, 16], budget=8)
+        given = dict(num_workers=[0, 2, 16], world=simulation.World(2, 10**5, wait=0.002))
+        result = simulation.rehearse(hazards.Healthy(10**5), 16, **given)
         print(result.config.num_workers, result.warnings)
     """)
     assert out.startswith("2 ") and "file descriptors ran out" in out
 
 
+@pytest.mark.timed
 def test_a_jupyter_kernel():
     from jupyter_client.manager import start_new_kernel
 

@@ -6,12 +6,13 @@ import time
 import pytest
 import torch
 from helpers import codes, tune
+from simulation import STEP_BOUND, rehearse
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import speedtune
 from speedtune.machine.nvml import card_names
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timed]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def test_a_real_step_is_watched_and_undone(device, backend):
         (output * torch.rand_like(output)).square().mean().backward()
         optimizer.step()
 
-    result = tune(Images(), 16, step=step, restore=[model, optimizer], budget=12)
+    result = rehearse(Images(), 16, step=step, restore=[model, optimizer])
     assert result.config.num_workers > 0 and not optimizer.state
     has_nvml = bool(card_names())
     assert all(bool(t.gpu_memory_bytes) == has_nvml for t in result.trials if not t.failure)
@@ -53,6 +54,7 @@ def test_a_real_step_is_watched_and_undone(device, backend):
     assert torch.equal(backend.get_rng_state(), rng)
 
 
+@pytest.mark.timed
 def test_the_rate_is_that_of_a_real_epoch(device):
     square = torch.ones(256, 256, device=device)
 
@@ -69,7 +71,7 @@ def test_the_rate_is_that_of_a_real_epoch(device):
 
 
 def test_pinned_trials_run(backend):
-    result = tune(Images(), 16, num_workers=2, pin_memory=True, budget=6)
+    result = rehearse(Images(), 16, num_workers=2, pin_memory=True)
     assert any(t.pin_memory and t.samples_per_second for t in result.trials)
     assert any(note.startswith("Pinning:") for note in result.notes)
     assert next(iter(result.loader())).is_pinned()
@@ -87,17 +89,17 @@ def test_a_batch_too_large_for_the_device_is_ruled_out(device, backend):
     def step(batch):
         torch.empty(len(batch) * total // 48, dtype=torch.uint8, device=device)
 
-    result = tune(range(9999), [4, 64], num_workers=0, step=step, restore=[], budget=6)
+    result = rehearse(range(9999), [4, 64], num_workers=0, step=step, restore=[], world=STEP_BOUND)
     assert result.config.batch_size == 4 and "trial-failed" in codes(result)
 
 
 def test_a_dataset_on_the_device_is_left_alone(device):
     loader = DataLoader(TensorDataset(torch.ones(64, 2, device=device)), 8)
-    assert tune(loader).loader() is loader
+    assert rehearse(loader).loader() is loader
 
 
 def test_a_collate_function_that_uses_the_device_is_left_alone(device):
     mean = torch.ones(1, device=device)
     loader = DataLoader(Images(), 8, collate_fn=lambda rows: torch.stack(rows).to(device) - mean)
-    result = tune(loader)
+    result = rehearse(loader)
     assert result.loader() is loader and f"mean ({device}) is on a device" in result.warnings[0]

@@ -7,7 +7,8 @@ import subprocess
 import pynvml
 import pytest
 from hazards import Healthy
-from helpers import FIXTURES, codes, tune, using
+from helpers import FIXTURES, codes, using
+from simulation import rehearse
 
 from speedtune.machine.device import Device
 from speedtune.machine.nvml import Card, Reading, card_names
@@ -53,7 +54,6 @@ def test_without_a_driver_nothing_is_measured(monkeypatch):
     assert card_names() == []
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize(
     ("uuid", "shown", "warned"),
     [("aaaa", "7%, 1 GiB", set()), ("bbbb", "88%, 2 GiB", {"gpu-busy"})],
@@ -64,7 +64,7 @@ def test_every_trial_with_a_step_records_the_gpu(uuid, shown, warned, capfd):
             return Card.open(uuid)
 
     with using(device=Watched):
-        result = tune(Healthy(), 8, num_workers=[0, 2], step=len, restore=[], verbose=True)
+        result = rehearse(Healthy(), 8, num_workers=[0, 2], step=len, restore=[], verbose=True)
     assert result.config.num_workers == 2 and codes(result) == warned
     assert all(t.gpu_utilization_percent and t.gpu_memory_bytes for t in result.trials)
     assert shown in capfd.readouterr().err

@@ -84,8 +84,14 @@ def test_cpu_time_taken_from_others_is_no_gain_and_is_not_cached(period, own_cac
     assert result.speedup_interval[0] <= cpus and not list(own_cache.iterdir())
 
 
-@pytest.mark.timed
-def test_our_own_work_is_no_neighbour():
+def test_our_own_work_is_no_neighbour(monkeypatch):
+    def cores_that_only_we_use(percpu):
+        cores = os.sched_getaffinity(0)
+        each = SimpleNamespace(user=time.process_time() / len(cores), system=0)
+        return [each] * (1 + max(cores))
+
+    monkeypatch.setattr("psutil.cpu_times", cores_that_only_we_use)
+    monkeypatch.setattr(cgroups, "cpu_seconds", lambda group: time.process_time())
     others = Neighbours(read_limits())
     others._stay_while_idle = lambda seconds: True
     with others.watch() as crowding:

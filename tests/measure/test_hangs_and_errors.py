@@ -2,24 +2,26 @@
 
 import os
 import threading
+import time
 from pathlib import Path
 
 import hazards
 import pytest
 import torch
-from helpers import codes, tune
+from helpers import codes
+from simulation import rehearse
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-pytestmark = pytest.mark.timed
 shows_system_calls = pytest.mark.skipif(
     not Path("/proc/self/syscall").exists(), reason="needs Linux's /proc/PID/syscall"
 )
 
 
-@pytest.mark.parametrize(("in_worker", "at"), [(True, 20), (False, 3), (False, 120)])
-def test_a_read_that_fails_once_rules_nothing_out(tmp_path, own_cache, in_worker, at):
-    dataset = hazards.FailsOnce(tmp_path, in_worker, at)
-    result = tune(dataset, 16, shuffle=True, num_workers=[0, 4], budget=8)
+@pytest.mark.parametrize("place", ["check", "trial without workers", "worker"])
+def test_a_read_that_fails_once_rules_nothing_out(tmp_path, own_cache, place):
+    dataset = hazards.FailsOnce(tmp_path, place == "worker", at=3 if place == "check" else 0)
+    collate = dataset.collate_and_fail_next
+    result = rehearse(dataset, 16, shuffle=True, collate_fn=collate, num_workers=[0, 4])
     assert dataset.marker.exists() and result.config.num_workers == 4
     assert codes(result) == {"flaky-read"} and "503 Slow Down" in result.warnings[0]
     assert not list(own_cache.iterdir())
@@ -35,9 +37,10 @@ def test_a_lock_held_at_fork_is_named_long_before_the_budget_ends(only_workers):
             lock.acquire()
         return torch.tensor(samples)
 
+    start = time.perf_counter()
     with lock:
-        result = tune(hazards.Healthy(), 16, shuffle=True, collate_fn=collate, budget=60)
-    assert result.config.num_workers == 0 and result.seconds < 20
+        result = rehearse(hazards.Healthy(), 16, shuffle=True, collate_fn=collate, budget=60)
+    assert result.config.num_workers == 0 and time.perf_counter() - start < 20
     (said,) = result.warnings
     assert "hangs" in said and "forked" in said and "budget" not in said
 
@@ -51,7 +54,7 @@ def test_waiting_for_a_slow_thread_is_no_hang():
         return torch.tensor(samples)
 
     collate.waited = False
-    result = tune(hazards.Healthy(), 16, collate_fn=collate, num_workers=0, budget=10)
+    result = rehearse(hazards.Healthy(), 16, collate_fn=collate, num_workers=0)
     assert result.samples_per_second and "not-measured" not in codes(result)
 
 
@@ -64,8 +67,10 @@ class CarriesGradients(hazards.Healthy):
 
 @pytest.mark.parametrize("collate", [None, torch.stack, list])
 def test_samples_that_carry_gradients_cost_one_short_trial(collate):
-    result = tune(DataLoader(CarriesGradients(), 16, shuffle=True, collate_fn=collate), budget=60)
-    assert result.config.num_workers == 0 and result.seconds < 20
+    loader = DataLoader(CarriesGradients(), 16, shuffle=True, collate_fn=collate)
+    start = time.perf_counter()
+    result = rehearse(loader, budget=60)
+    assert result.config.num_workers == 0 and time.perf_counter() - start < 20
     assert "carry gradients" in " ".join(result.warnings)
     assert sum(bool(trial.failure) for trial in result.trials) == 1
 
@@ -73,7 +78,7 @@ def test_samples_that_carry_gradients_cost_one_short_trial(collate):
 def test_where_nothing_is_measured_the_batch_size_stays():
     loader = DataLoader(hazards.Healthy(), 64)
     loader.inner = DataLoader([1])
-    result = tune(loader, batch_size=[16, 32])
+    result = rehearse(loader, batch_size=[16, 32])
     assert "your settings stay" in result.warnings[0] and result.config.batch_size == 64
 
 
@@ -84,14 +89,14 @@ def test_a_retry_does_not_hide_a_cache_that_the_first_try_filled(tmp_path):
                 self.kept[index] = super().__getitem__(index)
             return self.kept[index]
 
-    dataset = Keeps(tmp_path, False, 30)
+    dataset = Keeps(tmp_path, False, 10)
     dataset.kept = {}
-    assert {"own-cache", "flaky-read"} <= codes(tune(dataset, 16, shuffle=True))
+    assert {"own-cache", "flaky-read"} <= codes(rehearse(dataset, 16, shuffle=True))
 
 
-@pytest.mark.parametrize("at", [3, 400])
-def test_a_stream_that_fails_once_is_tuned(tmp_path, at):
-    rows = hazards.FailsOnce(tmp_path, True, at)
+@pytest.mark.parametrize("place", ["check", "trial"])
+def test_a_stream_that_fails_once_is_tuned(tmp_path, place):
+    rows = hazards.FailsOnce(tmp_path, in_worker=True, at=3 if place == "check" else 0)
 
     class Stream(IterableDataset):
         def __iter__(self):
@@ -99,5 +104,6 @@ def test_a_stream_that_fails_once_is_tuned(tmp_path, at):
             start, step = (info.id, info.num_workers) if info else (0, 1)
             return map(rows.__getitem__, range(start, 10**5, step))
 
-    result = tune(Stream(), 16, num_workers=[0, 2], budget=45)
+    result = rehearse(Stream(), 16, collate_fn=rows.collate_and_fail_next, num_workers=[0, 2])
     assert rows.marker.exists() and result.config.num_workers == 2
+    assert codes(result) == {"flaky-read"}

@@ -1,6 +1,7 @@
 """Each hazard's right outcome. The docstrings in hazards.py state them."""
 
 import faulthandler
+import multiprocessing
 import os
 import re
 import signal
@@ -13,17 +14,16 @@ import psutil
 import pytest
 import torch
 from helpers import assert_whole_epoch, codes, tune
+from simulation import STEP_BOUND, rehearse
 from torch.utils.data import DataLoader, TensorDataset, get_worker_info
 
 import speedtune
 from speedtune.machine.limits import Limits
 
-pytestmark = pytest.mark.timed
-
 
 def test_own_generator_keeps_its_worker_count():
     dataset = hazards.OwnGenerator()
-    result = tune(dataset, 16, budget=3)
+    result = rehearse(dataset, 16)
     assert result.config.num_workers == 0 and codes(result) == {"own-generator"}
     assert "dataset.rng" in result.warnings[0]
     assert dataset.rng.random() == np.random.default_rng(0).random()
@@ -35,13 +35,13 @@ def reseed(worker):
 
 
 def test_a_generator_that_each_worker_reseeds_is_fine():
-    result = tune(hazards.OwnGenerator(), 16, worker_init_fn=reseed)
+    result = rehearse(hazards.OwnGenerator(), 16, worker_init_fn=reseed)
     assert result.config.num_workers > 1 and codes(result) == set()
 
 
 def test_a_loader_with_worker_init_fn_keeps_a_worker():
     loader = DataLoader(range(4000), 16, num_workers=2, worker_init_fn=lambda _: None)
-    result = tune(loader, budget=3)
+    result = rehearse(loader)
     assert result.config.num_workers >= 1
     assert all(trial.num_workers for trial in result.trials if trial.phase != "probe")
 
@@ -51,24 +51,24 @@ def test_a_dataset_that_only_works_in_workers_keeps_them():
         def __getitem__(self, index):
             return get_worker_info().id
 
-    assert tune(DataLoader(NeedsWorker(), 16, num_workers=1), budget=3).config.num_workers >= 1
+    assert rehearse(DataLoader(NeedsWorker(), 16, num_workers=1)).config.num_workers >= 1
 
 
 def test_persistence_is_suggested_but_only_used_when_allowed():
     dataset = hazards.ChangedBetweenEpochs(400)
-    result = tune(dataset, 8)
+    result = rehearse(dataset, 8)
     loader = result.loader()
     assert loader.num_workers > 0 and not loader.persistent_workers
     assert "persistent_workers" in [advice.kind for advice in result.diagnosis.advice]
     for stage in (0, 1):
         dataset.stage = stage
         assert {int(batch[2][0]) for batch in loader} == {stage}
-    assert tune(dataset, 8, persistent_workers=[False, True], budget=8).config.persistent_workers
+    assert rehearse(dataset, 8, persistent_workers=[False, True]).config.persistent_workers
 
 
 def test_a_lock_held_at_fork_times_out():
     loader = DataLoader(hazards.LockedAtFork(20), 4)
-    result = tune(loader, budget=1.5)
+    result = rehearse(loader, budget=1.5)
     assert result.loader() is loader and codes(result) == {"not-measured"}
     assert_whole_epoch(loader, 20)
 
@@ -103,47 +103,75 @@ def refuse():
     ],
 )
 def test_a_faulty_worker_costs_one_trial(dataset, workers, reason):
-    result = tune(dataset, 16, num_workers=workers, budget=15)
+    result = rehearse(dataset, 16, num_workers=workers)
     assert result.config.num_workers == 2
     assert codes(result) == {"trial-failed"} and reason in result.warnings[0]
     failed = [trial for trial in result.study.trials if trial.user_attrs["failure"]]
     assert failed and all(t.state.name == "PRUNED" and t.constraints["failed"] > 0 for t in failed)
 
 
-@pytest.mark.parametrize(
-    "size", [40, 400]
-)  # The first is met by one reader, the second by workers.
-def test_a_corrupt_sample_is_blamed_on_the_data(size):
+class DamagedWhereAWorkerReads(hazards.OneCorruptSample):
+    """The first sample that any worker reads is the corrupt one, from then on for every reader."""
+
+    def __init__(self):
+        super().__init__()
+        self.damaged = multiprocessing.RawValue("i", -1)
+
+    def __getitem__(self, index):
+        if self.damaged.value < 0 and (info := get_worker_info()) and info.id == 0:
+            self.damaged.value = index
+        self.corrupt = self.damaged.value
+        return super().__getitem__(index)
+
+
+def assert_blames_the_data(error, index):
+    for expected in (
+        f"at index {index}",
+        f"record {index} is damaged",
+        "hazards.py",
+        "__getitem__",
+    ):
+        assert expected in str(error)
+
+
+def test_a_corrupt_sample_that_one_reader_meets_is_blamed_on_the_data():
     with pytest.raises(speedtune.SpeedtuneError) as caught:
-        tune(hazards.OneCorruptSample(size, corrupt=33), 8, shuffle=True)
-    for expected in ("at index 33", "record 33 is damaged", "hazards.py", "__getitem__"):
-        assert expected in str(caught.value)
+        rehearse(hazards.OneCorruptSample(40, corrupt=33), 40, shuffle=True)
+    assert_blames_the_data(caught.value, 33)
+
+
+def test_a_corrupt_sample_that_a_worker_meets_is_blamed_on_the_data():
+    dataset = DamagedWhereAWorkerReads()
+    with pytest.raises(speedtune.SpeedtuneError) as caught:
+        rehearse(dataset, 8, shuffle=True)
+    assert_blames_the_data(caught.value, dataset.damaged.value)
 
 
 def test_ragged_samples_point_at_padding():
     with pytest.raises(speedtune.SpeedtuneError, match=r"(?s)Collating.*PadCollate"):
-        tune(hazards.Ragged(), 8)
+        rehearse(hazards.Ragged(), 8)
 
 
 def test_growing_memory_is_projected():
     limits = Limits(cpus=8, memory_bytes=160 * 2**20)  # So that memory is what limits.
-    result = tune(hazards.GrowingMemory(20_000, cap_mib=24), 16, budget=25, limits=lambda: limits)
+    result = rehearse(hazards.GrowingMemory(20_000, cap_mib=24), 16, limits=lambda: limits)
     most = max(result.trials, key=lambda trial: trial.num_workers)
     assert 1 <= most.num_workers <= 160 // 24
     assert most.memory_bytes >= most.num_workers * 20 * 2**20
 
 
 def test_growth_without_end_is_reported_and_gets_no_more_workers():
-    result = tune(hazards.GrowingMemory(10**7, cap_mib=10**6), 16, budget=4)
+    result = rehearse(hazards.GrowingMemory(10**7, cap_mib=10**6), 16)
     assert result.config.num_workers == 0 and "growing-memory" in codes(result)
 
 
 def test_a_batch_that_pinning_skips():
-    result = tune(hazards.Healthy(64), 16, collate_fn=hazards.OpaqueBatch.collate, budget=2)
+    result = rehearse(hazards.Healthy(64), 16, collate_fn=hazards.OpaqueBatch.collate)
     assert not result.config.pin_memory and codes(result) == {"unpinned-batch"}
     assert "OpaqueBatch" in result.warnings[0] and "pin_memory()" in result.warnings[0]
 
 
+@pytest.mark.usefixtures("virtual_time")
 def test_cold_and_warm_runs_are_not_compared(tmp_path):
     result = tune(hazards.ColdFirstRead(tmp_path, 120), 8, num_workers=2, prefetch_factor=[2, 3])
     assert result.speedup == 1 and result.config.prefetch_factor == 2
@@ -152,7 +180,7 @@ def test_cold_and_warm_runs_are_not_compared(tmp_path):
 
 
 def test_threads_are_suggested_but_never_added_unasked():
-    result = tune(hazards.SharedScratch(600), 16)
+    result = rehearse(hazards.SharedScratch(600), 16)
     assert result.config.num_workers > 0
     assert {trial.fetch_threads for trial in result.trials} == {1}
     assert "fetch_threads" in [advice.kind for advice in result.diagnosis.advice]
@@ -161,14 +189,14 @@ def test_threads_are_suggested_but_never_added_unasked():
 
 def test_a_cache_that_dies_with_workers():
     dataset = hazards.FillsOwnCache()
-    result = tune(dataset, 16, shuffle=True, budget=3)
+    result = rehearse(dataset, 16, shuffle=True)
     assert result.config.num_workers == 0 and codes(result) == {"own-cache"}
     assert dataset.cache == {}
 
 
 def test_tensors_on_a_device_are_left_alone():
     loader = DataLoader(TensorDataset(torch.ones(64, 2, device="meta")), 8)
-    result = tune(loader)
+    result = rehearse(loader)
     assert result.loader() is loader and "dataset.tensors[0] (meta)" in result.warnings[0]
 
 
@@ -181,7 +209,7 @@ def test_an_open_connection_is_never_used_by_a_child():
     dataset = Connected()
     dataset.connection, server = socket.socketpair()
     with dataset.connection, server:
-        result = tune(dataset, 4)
+        result = rehearse(dataset, 4)
         assert result.config.num_workers == 0 and "dataset.connection" in result.warnings[0]
         with pytest.raises(BlockingIOError):
             server.recv(4, socket.MSG_DONTWAIT)
@@ -191,14 +219,13 @@ def test_running_out_of_device_memory_rules_a_batch_size_out():
     def step(batch):
         if len(batch) > 16:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        time.sleep(0.01)
 
-    result = tune(range(4000), [32, 8, 16, 64], step=step, restore=[])
+    result = rehearse(range(4000), [32, 8, 16, 64], step=step, restore=[], world=STEP_BOUND)
     assert result.config.batch_size == 16 and result.speedup is None
     assert any("device ran out of memory" in text for text in result.warnings)
     assert 64 not in {trial.batch_size for trial in result.trials}
     with pytest.raises(speedtune.SpeedtuneError, match="smaller batch_size"):
-        tune(range(4000), 32, step=step, restore=[])
+        rehearse(range(4000), 32, step=step, restore=[])
 
 
 @pytest.mark.parametrize(("end", "reason"), [("kill", "SIGKILL"), ("suspend", "hung|too slow")])
@@ -213,7 +240,7 @@ def test_a_worker_that_stops_halfway_through_a_message_does_not_hang(end, reason
             for worker in workers:
                 getattr(worker, end)()
 
-    result = tune(Large(), 4, num_workers=[0, 2], step=step, restore=[])
+    result = rehearse(Large(), 4, num_workers=[0, 2], step=step, restore=[])
     failures = [trial.failure for trial in result.trials if trial.failure]
     assert result.config.num_workers == 0
     assert failures and all(re.search(reason, failure) for failure in failures)
@@ -232,7 +259,7 @@ def test_look_alikes_of_hazards_still_get_workers():
                 time.sleep(0.004)
             return [index, torch.rand(9, generator=self.generator.manual_seed(index)), 0]
 
-    result = tune(SeededByIndex(10**5), 16, shuffle=True, num_workers=[0, 3])
+    result = rehearse(SeededByIndex(10**5), 16, shuffle=True, num_workers=[0, 3])
     assert result.config.num_workers == 3 and codes(result) == set()
 
 
@@ -245,5 +272,5 @@ def test_the_checks_pose_with_torch_s_own_worker_info():
                 time.sleep(0.002)
                 yield index, torch.rand(1, generator=torch.random.thread_safe_generator())
 
-    result = tune(Draws(), 8, num_workers=[0, 2])
+    result = rehearse(Draws(), 8, num_workers=[0, 2])
     assert result.config.num_workers == 2 and codes(result) == set()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import codes, tune
-from simulation import simulate
+from simulation import IN_MEMORY, rehearse, simulate
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import speedtune
@@ -125,6 +125,7 @@ def test_a_slow_sampler_is_drawn_until_it_fills_a_batch():
     assert picker.plan(settings, 60, 60).batches == [list(range(60))]
 
 
+@pytest.mark.usefixtures("virtual_time")
 @pytest.mark.parametrize(("seconds", "collated"), [(0.0, 1), (0.01, 0)])
 def test_the_profile_collates_a_whole_batch_or_none(tmp_path, seconds, collated):
     collate = Strict(tmp_path)
@@ -176,7 +177,7 @@ def test_filler_has_the_size_of_a_batch():
     assert loaded.shared_bytes == pytest.approx(8 * 4 * 10**5, rel=0.01)
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 @pytest.mark.parametrize("dataset", [Records(0.02), RecordStream()])
 def test_slow_batches_reach_the_step_as_copies_of_a_real_one(tmp_path, dataset):
     collate, seen = Strict(tmp_path), []
@@ -194,7 +195,7 @@ def test_slow_batches_reach_the_step_as_copies_of_a_real_one(tmp_path, dataset):
     assert seen and all(ids == real for ids in seen) and real[0] % 16 == 0
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 def test_with_no_time_for_a_whole_batch_the_step_is_left_out(tmp_path):
     collate, seen = Strict(tmp_path), []
     loader = Unpacking(Records(0.02), 256, collate_fn=collate)
@@ -205,22 +206,20 @@ def test_with_no_time_for_a_whole_batch_the_step_is_left_out(tmp_path):
     assert result.diagnosis.ceiling_samples_per_second is None
 
 
-@pytest.mark.timed
 def test_filler_does_not_hide_a_subclass_that_loads_in_its_own_way():
     class Handwritten(DataLoader):
         def __iter__(self):
             return map(self.dataset.__getitem__, range(len(self.dataset)))
 
-    assert "loads in its own way" in tune(Handwritten(Records(0.02), 256)).warnings[0]
+    assert "loads in its own way" in rehearse(Handwritten(Records(0.02), 256)).warnings[0]
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize("workers", [0, 1])
 def test_samples_that_the_dataset_keeps_are_not_collated_twice(tmp_path, workers):
-    collate, rows = Strict(tmp_path), [{"id": index} for index in range(COUNT)]
+    collate, rows = Strict(tmp_path), [{"id": index} for index in range(2 * SIZE)]
     loader = DataLoader(rows, SIZE, num_workers=workers, collate_fn=collate)
-    result = tune(loader, num_workers=[0, 1], budget=3)
-    assert result.samples_per_second and len(collate.batches(SIZE)) > COUNT / SIZE
+    result = rehearse(loader, num_workers=[0, 1], world=IN_MEMORY)
+    assert result.samples_per_second and len(collate.batches(SIZE)) > 2
     assert result.config.num_workers == workers  # Only with workers does a second epoch work.
 
 
@@ -231,19 +230,17 @@ def test_epoch_samples_are_those_of_the_winner(batch_size, drop_last):
     assert result.epoch_samples == sum(len(batch[0]) for batch in result.loader())
 
 
-@pytest.mark.timed
 def test_epoch_samples_with_batches_of_tokens():
     samples = [torch.ones(length) for length in LENGTHS]
     arguments = {"sampling": "tokens", "shuffle": True, "drop_last": True, "num_workers": 0}
-    result = tune(samples, 16, collate_fn=len, budget=2, **arguments)
+    result = rehearse(samples, 16, collate_fn=len, **arguments)
     assert result.epoch_samples == sum(result.loader()) < len(samples)
 
 
-@pytest.mark.timed
 def test_epoch_samples_of_a_stream():
     class Counting(IterableDataset):
         def __iter__(self):
             return iter(range(COUNT))
 
-    result = tune(Counting(), SIZE, drop_last=True, num_workers=0, budget=2)
+    result = rehearse(Counting(), SIZE, drop_last=True, num_workers=0)
     assert result.epoch_samples == sum(map(len, result.loader())) == 200

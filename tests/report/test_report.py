@@ -6,8 +6,9 @@ from pathlib import Path
 
 import hazards
 import pytest
-from helpers import FIXTURES, tune
+from helpers import FIXTURES
 from playwright.sync_api import sync_playwright
+from simulation import rehearse
 from torch.utils.data import DataLoader
 
 from speedtune.cli import app
@@ -68,9 +69,8 @@ def test_the_page_in_a_browser(report, browser_page, tmp_path):
     assert ceiling["y"] <= winner["y"] + 8 < baseline["y"] and winner["x"] > baseline["x"]
 
 
-@pytest.mark.timed
 def test_a_result_is_saved_and_shown(report):
-    result = tune(hazards.Healthy(), 16, num_workers=[0, 2], budget=4)
+    result = rehearse(hazards.Healthy(), 16, num_workers=[0, 2])
     result.save("speedtune.yaml")
     assert len(Path("speedtune.yaml").read_text().splitlines()) < 20
     assert report()[0] == 0
@@ -86,7 +86,7 @@ def test_a_result_is_saved_and_shown(report):
 def test_an_unmeasured_result_has_a_page():
     loader = DataLoader([1])
     loader.inner = DataLoader([1])
-    page = tune(loader)._repr_html_()
+    page = rehearse(loader)._repr_html_()
     assert "not measured" in page and "<svg" not in page
 
 

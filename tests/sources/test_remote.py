@@ -11,6 +11,7 @@ import pytest
 import s3fs
 import servers
 from PIL import Image
+from simulation import simulated_times
 from torch.utils.data import DataLoader
 
 import speedtune
@@ -65,11 +66,9 @@ def test_workers_read_after_the_caller_has(proxy):
     assert [shade for shades, _ in loader for shade in shades.tolist()] == list(range(0, 120, 3))
 
 
-@pytest.mark.timed
 def test_the_command_line_searches_threads_and_keeps_no_secret(proxy, capfd, tmp_path, own_cache):
-    proxy.latency = 0.08
     line = "auto s3://bucket/photos --image-size 8 --batch-size 8 --sampling random --json"
-    with pytest.raises(SystemExit, match="0"):
+    with simulated_times(), pytest.raises(SystemExit, match="0"):
         app([*line.split(), "--num-workers", "0,1", "--storage", "study.log"])
     out, err = capfd.readouterr()
     assert json.loads(out)["config"]["fetch_threads"] > 1 and "1,010 images in 3 classes" in err

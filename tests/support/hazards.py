@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 SIZE = 2_000
 DELAY = 0.002
@@ -280,16 +280,24 @@ class FillsOwnCache(Healthy):
 
 
 class FailsOnce(Healthy):
-    """One read fails: the `at`-th of some process, which is a worker or else not one."""
+    """One read fails: the `at`-th of some process, which is a worker or else not one.
+
+    With `at=0` it is the first after `collate_and_fail_next` has run.
+    """
 
     def __init__(self, folder: Path, in_worker: bool, at: int) -> None:
         super().__init__()
         self.marker, self.in_worker, self.at = folder / "failed", in_worker, at
 
+    def collate_and_fail_next(self, samples: list[Sample]) -> Any:
+        """As a collate function, this puts the failure into a trial: the checks collate nothing."""
+        self.marker.with_name("due").touch()
+        return default_collate(samples)
+
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         _READS[os.getpid()] = count = _READS.get(os.getpid(), 0) + 1
-        is_due = count == self.at and bool(get_worker_info()) == self.in_worker
-        if is_due and not self.marker.exists():
+        is_due = count == self.at if self.at else self.marker.with_name("due").exists()
+        if is_due and bool(get_worker_info()) == self.in_worker and not self.marker.exists():
             self.marker.touch()
             raise OSError("503 Slow Down")
         return _load(index)

@@ -1,11 +1,15 @@
 import gc
 import json
+import multiprocessing
 import os
 import re
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from hazards import value_of
@@ -47,6 +51,47 @@ class FakeClock:
 
     def sleep(self, seconds):
         self.now += seconds
+
+
+class _VirtualClock:
+    """Forked children take turns with their parent, and so share its time.
+
+    A loader's workers run side by side, so each of them goes on with a copy.
+    """
+
+    def __init__(self):
+        self._shared = multiprocessing.RawValue("d", time.perf_counter())
+        self._of_worker, self._really_sleep = None, time.sleep
+
+    def _advance(self, seconds):
+        if self._of_worker is None and torch.utils.data.get_worker_info():
+            self._of_worker = SimpleNamespace(value=self._shared.value)
+        now = self._shared if self._of_worker is None else self._of_worker
+        now.value += seconds
+        return now.value
+
+    def read(self):
+        return self._advance(2e-5)  # A loop that never sleeps still has to reach its deadline.
+
+    def sleep(self, seconds):
+        if threading.current_thread() is threading.main_thread():
+            self._advance(seconds)
+        else:
+            self._really_sleep(seconds)
+
+
+@contextmanager
+def virtual_time():
+    """Inside, `time.sleep` returns at once, and little else moves `time.perf_counter`.
+
+    So real trials measure just what a dataset or a step sleeps, however busy the host is.
+    """
+    clock = _VirtualClock()
+    with (
+        mock.patch.multiple(time, perf_counter=clock.read, sleep=clock.sleep),
+        using(clock=clock.read),
+    ):
+        yield
 
 
 def unhurried(budget):

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest import mock
 
+import torch
 from helpers import LIMITS, NoNeighbours, using
 from simulator import SimulatedBench, World
 from torch.utils.data import DataLoader
@@ -19,6 +20,8 @@ from speedtune.tuning.request import parse
 from speedtune.tuning.session import Session
 
 WORLD = World(2, 2000, wait=0.004, step=0.001)
+IN_MEMORY = World(2, 2000, cpu=1e-6)  # No worker helps.
+STEP_BOUND = World(2, 2000, cpu=1e-6, step_overhead=0.01)  # A larger batch is faster.
 MACHINE = {"cpu": "Example CPU", "cpus": 2}
 ROWS = [[1]] * 2000
 
@@ -85,10 +88,15 @@ class Rehearsal:
         simulated = self._simulated.probe(self._like(real.run), seconds, limit)
         run = _with_fields(real.run, simulated.run, self._RUN_TIMES)
         run = replace(run, load_cpu_seconds=simulated.load_cpu_seconds)
-        return replace(_with_fields(real, simulated, self._PROBE_TIMES), run=run)
+        probe = replace(_with_fields(real, simulated, self._PROBE_TIMES), run=run)
+        if real.pinned_step_seconds is None:
+            return probe
+        pinned = simulated.ceiling_seconds(batching.but(pin_memory=True))
+        return replace(probe, pinned_step_seconds=pinned)
 
     def run(self, settings, seconds, rate, limit):
-        if settings not in self._runs:
+        # Ranks step together, so none may skip a run that another has to try again.
+        if settings not in self._runs or torch.distributed.is_initialized():
             self._runs[settings] = self._real.run(settings, self._REAL_SECONDS, rate, limit)
         real = self._runs[settings]
         simulated = self._simulated.run(self._like(real), seconds, rate, limit)

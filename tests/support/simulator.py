@@ -130,7 +130,7 @@ class Epoch:
         cuts = sorted(self.rng.random() for _ in range(3 * mixed))
         for low, high in itertools.pairwise([0, *cuts, 1]):
             if world.wait:
-                yield self.storage, world.wait * size * (high - low)
+                yield self.storage, world.wait * size * (high - low) / self.settings.fetch_threads
             yield self.cores, (world.cpu * size + extra_cpu) * (high - low)
         self.fetches[worker].append(self.now - start)
         self.fetch_cpu += world.cpu * size + extra_cpu

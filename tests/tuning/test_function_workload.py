@@ -7,7 +7,8 @@ import hazards
 import pytest
 import torch
 import webdataset
-from helpers import assert_whole_epoch, codes, tune
+from helpers import assert_whole_epoch, codes
+from simulation import rehearse
 from torch.utils.data import DataLoader, default_collate
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -20,7 +21,6 @@ def slowly(sample):
     return sample["cls"], hazards.value_of(sample["cls"])
 
 
-@pytest.mark.timed
 def test_webdataset_gets_no_more_workers_than_shards(tmp_path):
     with webdataset.ShardWriter(str(tmp_path / "%d.tar"), maxcount=400, verbose=0) as writer:
         for index in range(1200):
@@ -31,7 +31,7 @@ def test_webdataset_gets_no_more_workers_than_shards(tmp_path):
         samples = webdataset.WebDataset(shards, shardshuffle=False).decode().map(slowly)
         return webdataset.WebLoader(samples, batch_size=16, num_workers=num_workers)
 
-    result = tune(make_loader, num_workers=[0, 3, 8], budget=8)
+    result = rehearse(make_loader, num_workers=[0, 3, 8])
     assert result.config.num_workers == 3 and result.speedup > 1
     result.config.save(tmp_path / "tuned.yaml")
     config = speedtune.load(tmp_path / "tuned.yaml")
@@ -39,10 +39,9 @@ def test_webdataset_gets_no_more_workers_than_shards(tmp_path):
     with pytest.raises(speedtune.SpeedtuneError, match="tuned on a loader function"):
         config.loader([1, 2])
     with pytest.raises(speedtune.SpeedtuneError, match="Pass a function that builds it"):
-        tune(make_loader(0), None)
+        rehearse(make_loader(0), None)
 
 
-@pytest.mark.timed
 def test_torchdata_nodes_with_a_real_step():
     dataset, weight = hazards.Healthy(), torch.zeros(1)
 
@@ -51,14 +50,13 @@ def test_torchdata_nodes_with_a_real_step():
         samples = nodes.ParallelMapper(indices, dataset.__getitem__, num_workers)
         return nodes.Loader(nodes.Mapper(nodes.Batcher(samples, batch_size), default_collate))
 
-    result = tune(make_loader, 16, step=lambda batch: weight.add_(1), restore=[weight])
+    result = rehearse(make_loader, 16, step=lambda batch: weight.add_(1), restore=[weight])
     assert result.config.num_workers > 1 and weight == 0
     assert_whole_epoch(result.loader(), len(dataset))
 
 
-@pytest.mark.timed
 def test_a_partial_of_a_loader_class():
-    result = tune(
+    result = rehearse(
         partial(StatefulDataLoader, hazards.Healthy()), 16, shuffle=True, num_workers=[0, 3]
     )
     loader = result.loader()
@@ -66,22 +64,20 @@ def test_a_partial_of_a_loader_class():
     assert result.epoch_samples == hazards.SIZE
 
 
-@pytest.mark.timed
 def test_a_stream_that_shuffles_but_does_not_shard_gets_one_worker():
     class Shuffled(hazards.UnshardedStream):
         def __iter__(self):
             return map(hazards.Healthy().__getitem__, torch.randperm(self.size).tolist())
 
-    result = tune(lambda num_workers: DataLoader(Shuffled(), 16, num_workers=num_workers))
+    result = rehearse(lambda num_workers: DataLoader(Shuffled(), 16, num_workers=num_workers))
     assert result.config.num_workers <= 1 and codes(result) == {"unsharded-stream"}
 
 
-@pytest.mark.timed
 def test_workers_that_repeat_samples_are_ruled_out():
     def make_loader(num_workers):  # As a generator, it hides its DataLoader.
         yield from DataLoader(hazards.UnshardedStream(), 16, num_workers=num_workers)
 
-    result = tune(make_loader, num_workers=[0, 2, 4])
+    result = rehearse(make_loader, num_workers=[0, 2, 4])
     assert result.config.num_workers == 0 and codes(result) == {"trial-failed"}
     assert "repeat each other's samples" in result.warnings[-1]
 
@@ -92,7 +88,7 @@ def test_workers_that_repeat_samples_are_ruled_out():
         (lambda: [], {}, "takes its settings by name"),
         (lambda num_workers: [], {}, "is empty"),
         (lambda num_workers: 3, {}, "Return an iterable"),
-        (lambda num_workers: 1 / 0, {}, "(?s)test_functions.py.*ZeroDivisionError"),
+        (lambda num_workers: 1 / 0, {}, "(?s)test_function_workload.py.*ZeroDivisionError"),
         (lambda num_workers, root: [], {}, "missing a required argument: 'root'"),
         (lambda num_workers, batch_size: [], {}, "needs batch_size"),
         (lambda num_workers: [], {"batch_size": 4}, "can't be given batch_size"),
@@ -101,4 +97,4 @@ def test_workers_that_repeat_samples_are_ruled_out():
 )
 def test_mistakes_name_the_cause(function, arguments, message):
     with pytest.raises(speedtune.SpeedtuneError, match=message):
-        tune(function, **arguments)
+        rehearse(function, **arguments)

@@ -69,7 +69,7 @@ def test_warnings_come_back_with_a_cached_result():
     assert second.warnings == first.warnings
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 def test_real_probes_of_an_unchanged_workload_agree_and_changed_ones_do_not():
     delays = {"load": 0.003, "step": 0.02}  # The key can't see into a closure.
 
@@ -83,8 +83,9 @@ def test_real_probes_of_an_unchanged_workload_agree_and_changed_ones_do_not():
 
         return tune(Transformed(), 8, budget=3, num_workers=0, step=step, restore=[]).cached
 
+    assert not cached()
     for part in delays:
-        assert any(cached() for _ in range(8))  # A stall is a miss.
+        assert cached()
         delays[part] += 0.04 if part == "step" else 0.01
         assert not cached()
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import LIMITS, codes, tune
+from simulation import rehearse
 from simulator import SimulatedBench, World
 from torch.utils.data import DataLoader
 
@@ -86,26 +87,27 @@ def test_reused_buffers_beat_the_users_own_workers_on_many_small_tensors(tmp_pat
         assert tensor.tolist() == [3] * 3 and not tensor.is_shared()
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_cache_that_pays_is_chosen_and_both_rates_are_given(workers, capsys):
-    result = tune(Slow(), 8, num_workers=workers, sample_cache="auto", budget=15, verbose=True)
+    given = {"num_workers": workers, "step": 0.008, "budget": 15}
+    result = tune(Slow(), 32, sample_cache="auto", verbose=True, **given)
     first, later = result.first_epoch_samples_per_second, result.later_epoch_samples_per_second
     assert result.config.sample_cache and 3 * first < later and first < 250 * max(1, workers)
     assert result.samples_per_second == pytest.approx(10 / (1 / first + 9 / later))
     assert "in the first, then" in capsys.readouterr().err
-    again = tune(result.loader(), num_workers=workers, budget=15)
+    again = tune(result.loader(), **given)
     assert again.baseline.sample_cache and again.first_epoch_samples_per_second < later / 3
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 def test_one_epoch_does_not_repay_a_cache():
     result = tune(Slow(), 8, num_workers=0, sample_cache="auto", epochs=1, budget=10)
     assert not result.config.sample_cache and result.first_epoch_samples_per_second is None
     assert any(trial.sample_cache for trial in result.trials)
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 def test_a_cache_that_is_off_is_advised_with_its_size():
     result = tune(Slow(), 8, num_workers=0, budget=15)
     tip = next(tip for tip in result.diagnosis.advice if tip.kind == "sample_cache")
@@ -113,15 +115,13 @@ def test_a_cache_that_is_off_is_advised_with_its_size():
     assert not any(trial.sample_cache for trial in result.trials)
 
 
-@pytest.mark.timed
 def test_data_that_changes_gets_no_cache():
     changing = Slow(lambda index: time.time() % 1)
-    result = tune(changing, 8, num_workers=0, sample_cache="auto", budget=10)
+    result = rehearse(changing, 8, num_workers=0, sample_cache="auto")
     assert "sample-cache-off" in codes(result) and not result.config.sample_cache
 
 
-@pytest.mark.timed
 def test_fixed_threads_leave_the_cache_out_and_say_so():
-    result = tune(Slow(), 8, num_workers=0, sample_cache="auto", fetch_threads=4, budget=4)
+    result = rehearse(Slow(), 8, num_workers=0, sample_cache="auto", fetch_threads=4)
     assert not any(trial.sample_cache for trial in result.trials)
     assert any("can't be used with fetch_threads" in note for note in result.notes)

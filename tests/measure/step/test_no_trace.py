@@ -18,6 +18,7 @@ import pytest
 import torch
 from hazards import Healthy
 from helpers import codes, tune
+from simulation import rehearse
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -25,8 +26,6 @@ import speedtune
 from speedtune.common.nested import instances_of
 from speedtune.machine.limits import Limits
 from speedtune.measure.step.snapshot import Snapshot
-
-pytestmark = pytest.mark.timed
 
 
 class Training:
@@ -67,7 +66,7 @@ def untuned():
 
 def test_training_is_identical_to_the_last_bit(untuned):
     training = Training()
-    result = tune(training.loader, step=training.step, restore=training.restore)
+    result = rehearse(training.loader, step=training.step, restore=training.restore)
     assert result.config.num_workers > 0 and codes(result) == set()
     assert training.history(result.loader()) == untuned
 
@@ -81,10 +80,11 @@ def test_an_error_in_the_step_is_shown_and_undone(untuned):
             raise KeyError("label")
 
     with pytest.raises(speedtune.SpeedtuneError, match=r"(?s)step raised.*in step.*KeyError"):
-        tune(training.loader, step=step, restore=training.restore)
+        rehearse(training.loader, step=step, restore=training.restore)
     assert training.history(training.loader) == untuned
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("seconds", [0.01, 0.1, 0.3, 0.45, 0.6, 0.8])
 def test_ctrl_c_at_any_moment(untuned, seconds, monkeypatch):
     # An interrupt inside logging can leave its lock held, which would hang later tests' threads.
@@ -112,7 +112,7 @@ def test_a_sigterm_handler_sees_restored_state():
 
     previous = signal.signal(signal.SIGTERM, lambda *_: saved.append(model.weight.item()))
     try:
-        result = tune(Healthy(), 4, step=step, restore=[model])
+        result = rehearse(Healthy(), 4, step=step, restore=[model])
     finally:
         signal.signal(signal.SIGTERM, previous)
     assert saved == [weight] and "SIGTERM" in result.warnings[0]
@@ -122,12 +122,12 @@ def test_a_sigterm_handler_sees_restored_state():
 def test_children_end_with_the_caller_and_finished_trials_are_kept(script, tmp_path, number):
     journal = str(tmp_path / "journal.log")
     source = f"""
-        import multiprocessing, time, hazards, speedtune
+        import multiprocessing, time, hazards, simulation
         def step(batch):
             if len(multiprocessing.active_children()) > 2:
                 print("in a trial", flush=True)
                 time.sleep(60)
-        speedtune.tune(hazards.Healthy(), 16, step=step, restore=[], storage={journal!r})
+        simulation.rehearse(hazards.Healthy(), 16, step=step, restore=[], storage={journal!r})
     """
     with subprocess.Popen(script(source), stdout=subprocess.PIPE, text=True) as caller:
         assert caller.stdout.readline() == "in a trial\n"
@@ -135,7 +135,7 @@ def test_children_end_with_the_caller_and_finished_trials_are_kept(script, tmp_p
         caller.send_signal(number)
         assert caller.wait(20) == -number
         caller.stdout.read()  # Ends when the last child has closed it.
-    _, alive = psutil.wait_procs(children, timeout=0.5)
+    _, alive = psutil.wait_procs(children, timeout=2)
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(journal))
     assert optuna.load_study(study_name=None, storage=storage).trials[0].state.name == "COMPLETE"
@@ -149,7 +149,7 @@ def test_an_unlisted_optimizer_is_put_back_and_named():
         model(batch[:, None].float()).sum().backward()
         optimizer.step()
 
-    result = tune(range(64), 4, step=step, restore=[], budget=2)
+    result = rehearse(range(64), 4, step=step, restore=[])
     assert codes(result) == {"unlisted-state"} and "Adam" in result.warnings[0]
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not optimizer.state and model.weight.grad is None
@@ -163,14 +163,12 @@ def test_twenty_tunes_leak_nothing():
         return np.array([process.num_fds(), threading.active_count(), process.memory_info().rss])
 
     def once():
-        result = tune(
-            Healthy(), 4, num_workers=[0, 2], budget=0.7, clock=time.perf_counter, cache=False
-        )
+        result = rehearse(range(2000), 4, num_workers=[0, 2], prefetch_factor=2, cache=False)
         return any(trial.num_workers for trial in result.trials)
 
     once()
     before = usage()
-    assert sum(once() for _ in range(20)) >= 10
+    assert all(once() for _ in range(20))
     assert (usage() - before <= [2, 0, 30 * 2**20]).all()
 
 
@@ -180,7 +178,7 @@ def test_the_copy_of_restore_counts_as_host_memory():
     def tuned(free_mib):
         limits = Limits(cpus=2, memory_bytes=free_mib * 2**20)
         given = {"step": steps.append, "restore": [weights], "limits": lambda: limits}
-        return tune(Healthy(), 16, num_workers=[0, 8], **given)
+        return rehearse(Healthy(), 16, num_workers=[0, 8], **given)
 
     refused = tuned(60)
     assert "a copy of restore needs 64 MiB" in refused.warnings[0] and not steps
@@ -191,9 +189,7 @@ def test_the_copy_of_restore_is_freed_without_a_collection():
     gc.collect()
     gc.disable()
     try:
-        result = tune(
-            Healthy(), 16, num_workers=[0, 2], step=len, restore=[torch.ones(4)], budget=2
-        )
+        result = rehearse(Healthy(), 16, num_workers=[0, 2], step=len, restore=[torch.ones(4)])
         assert result.samples_per_second and not instances_of(Snapshot)
     finally:
         gc.enable()

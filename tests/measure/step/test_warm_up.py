@@ -10,7 +10,7 @@ from helpers import codes, tune
 
 import speedtune
 
-pytestmark = pytest.mark.timed
+pytestmark = pytest.mark.usefixtures("virtual_time")
 
 
 class Ragged(Healthy):

@@ -1,7 +1,6 @@
 """Unshuffled data whose cost changes along the epoch."""
 
 import random
-import time
 
 import numpy as np
 import pytest
@@ -65,15 +64,15 @@ def test_the_queue_does_not_hide_a_costly_stretch():
     assert rate == pytest.approx(COUNT / (1125 * 0.005 + 125 * 0.04), rel=0.05)
 
 
-@pytest.mark.timed
+@pytest.mark.usefixtures("virtual_time")
 def test_joined_datasets_get_workers_for_their_costly_part():
     joined = ConcatDataset([Waits([0.0002] * 4500, (1,)), Waits([0.01] * 500, (1,))])
     result = tune(joined, 16, step=0.005, num_workers=[0, 4], budget=15)
-    start = time.perf_counter()
-    for _ in result.loader():
-        time.sleep(0.005)
+    epoch_seconds = (
+        4500 / 16 * 0.005 + 500 * 0.01 / 4
+    )  # The step bounds one part, reading the other.
     assert result.config.num_workers == 4
-    assert result.samples_per_second == pytest.approx(5000 / (time.perf_counter() - start), rel=0.3)
+    assert result.samples_per_second == pytest.approx(5000 / epoch_seconds, rel=0.15)
 
 
 def test_costs_that_vary_at_random_make_no_stretches():
