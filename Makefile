@@ -23,7 +23,8 @@ check: .venv/installed-dev
 	$(BIN)/$(PYTEST) -m "not (slow or timed or matrix)"
 
 test: check
-	$(BIN)/$(PYTEST) -m "(slow or timed) and not matrix"
+	$(BIN)/$(PYTEST) -m "(slow or timed) and not (alone or matrix)"
+	$(BIN)/pytest -m alone
 
 # Not prerequisites, which `make -j` would run side by side. A failure doesn't stop the other run.
 test-matrix:

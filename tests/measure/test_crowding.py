@@ -72,6 +72,7 @@ def test_longer_looks_end_when_only_a_server_works_for_the_trials(monkeypatch):
     assert not any(taken) and looked == pytest.approx((0.3, 1.05, 0.15))
 
 
+@pytest.mark.alone
 @pytest.mark.timed
 @pytest.mark.parametrize("period", [None, 1.5])
 def test_cpu_time_taken_from_others_is_no_gain_and_is_not_cached(period, own_cache):

@@ -87,6 +87,7 @@ def test_reused_buffers_beat_the_users_own_workers_on_many_small_tensors(tmp_pat
         assert tensor.tolist() == [3] * 3 and not tensor.is_shared()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("virtual_time")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_cache_that_pays_is_chosen_and_both_rates_are_given(workers, capsys):

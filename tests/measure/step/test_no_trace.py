@@ -155,6 +155,7 @@ def test_an_unlisted_optimizer_is_put_back_and_named():
     assert not optimizer.state and model.weight.grad is None
 
 
+@pytest.mark.slow
 def test_twenty_tunes_leak_nothing():
     def usage():
         gc.collect()
