@@ -145,7 +145,17 @@ def test_an_unchanged_script_under_torchrun(script, tmp_path):
 @pytest.mark.timed
 def test_one_rank_s_compiling_costs_no_rank_its_budget(run_ranks):
     cases = """
-    late = torch.compile(lambda x: x + 1, backend=lambda graph, _: time.sleep(6) or graph)
+    def compile_slowly(graph, inputs):
+        open("compiling", "w").close()
+        time.sleep(6)
+        return graph
+
+    def clock_that_runs_only_while_compiling():
+        if not os.path.exists("compiling"):
+            return 0.0
+        return min(6.0, time.time() - os.path.getmtime("compiling"))
+
+    late = torch.compile(lambda x: x + 1, backend=compile_slowly)
 
     def compiling_step(batch):
         step(batch)
@@ -154,12 +164,12 @@ def test_one_rank_s_compiling_costs_no_rank_its_budget(run_ranks):
     def tune(dataset, **arguments):
         return helpers.tune(loader_of(dataset), restore=[model, optimizer], **arguments)
 
-    given = dict(step=compiling_step, num_workers=[0, 2], budget=6, clock=time.perf_counter)
-    result = tune(hazards.Healthy(1600), **given)
+    given = dict(step=compiling_step, num_workers=[0, 2], budget=6)
+    result = tune(hazards.Healthy(1600), clock=clock_that_runs_only_while_compiling, **given)
     slow = iter([0, 0.3 * rank])  # This rank's warm-up outlasts the epoch.
     slow_at_first = lambda batch: (step(batch), time.sleep(next(slow, 0)))
     short = tune(hazards.Healthy(64), step=slow_at_first, budget=10)
-    helpers.note(workers=result.config.num_workers, rate=short.samples_per_second)
+    helpers.note(workers=result.config.num_workers, rate=short.samples_per_second, said=result.warnings)
     """
     notes, _ = run_ranks(SETUP + cases)
-    assert all(note["workers"] == 2 and note["rate"] for note in notes)
+    assert all(note["workers"] == 2 and note["rate"] for note in notes), notes

@@ -15,7 +15,7 @@ import math, time, emulator, torch, speedtune
 from device_workloads import Rows, to_device
 from emulator import NAME, cards, hardware, host, kernel
 from simulation import World, rehearse
-from helpers import codes, tune
+from helpers import codes, tune, virtual_time
 from pytest import approx
 from torch.utils.data import DataLoader, default_collate
 """
@@ -27,10 +27,17 @@ def emulated(run_script):
     return lambda source: run_script(SETUP + textwrap.dedent(source))[1]
 
 
-@pytest.mark.timed
+@pytest.fixture
+def in_virtual_time(emulated):
+    """Like `emulated`, for scripts that assert how long things take."""
+    return lambda source: emulated(
+        "with virtual_time():\n" + textwrap.indent(textwrap.dedent(source), "    ")
+    )
+
+
 @pytest.mark.parametrize("run_ahead", ["1", "math.inf"])
-def test_loading_that_the_device_hides_is_no_gain(emulated, run_ahead):
-    emulated(f"""
+def test_loading_that_the_device_hides_is_no_gain(in_virtual_time, run_ahead):
+    in_virtual_time(f"""
         hardware.run_ahead = {run_ahead}
         step = dict(step=lambda batch: kernel(0.1), restore=[], budget=15, pin_memory=False)
         result = tune(Rows(64_000, 0.06 / 8), 8, **step)
@@ -42,9 +49,8 @@ def test_loading_that_the_device_hides_is_no_gain(emulated, run_ahead):
     """)
 
 
-@pytest.mark.timed
-def test_a_starved_device_waits_for_what_it_does_not_hide(emulated):
-    emulated("""
+def test_a_starved_device_waits_for_what_it_does_not_hide(in_virtual_time):
+    in_virtual_time("""
         step = dict(step=lambda batch: kernel(0.05), restore=[], budget=15)
         result = tune(Rows(64_000, 0.025), 8, num_workers=[0, 6], pin_memory=False, **step)
         assert result.baseline_samples_per_second == approx(40, rel=0.1)
@@ -53,9 +59,8 @@ def test_a_starved_device_waits_for_what_it_does_not_hide(emulated):
     """)
 
 
-@pytest.mark.timed
-def test_a_step_that_updates_every_fourth_time(emulated):
-    emulated("""
+def test_a_step_that_updates_every_fourth_time(in_virtual_time):
+    in_virtual_time("""
         import itertools
         calls = itertools.count(1)
 
@@ -82,17 +87,16 @@ hooks.registry.report()
 """
 
 
-@pytest.mark.timed
-def test_run_leaves_a_device_bound_script_alone(emulated):
-    log = emulated(SCRIPT.format(rows=400, load=0.085) + "assert 0 < cards[1].waits <= 6")
+def test_run_leaves_a_device_bound_script_alone(in_virtual_time):
+    log = in_virtual_time(SCRIPT.format(rows=400, load=0.085) + "assert 0 < cards[1].waits <= 6")
     assert "it is fast enough: 0% of the time" in log and "tuning" not in log
 
 
-@pytest.mark.timed
-def test_run_reports_a_starved_script_s_true_times(emulated):
-    log = emulated(SCRIPT.format(rows=400, load=0.25) + "assert cards[0].waits == 0")
+def test_run_reports_a_starved_script_s_true_times(in_virtual_time):
+    log = in_virtual_time(SCRIPT.format(rows=400, load=0.25) + "assert cards[0].waits == 0")
     before, after = map(float, re.search(r"took ([\d.]+) s before and ([\d.]+) s", log).groups())
     assert before == pytest.approx(0.25, rel=0.1) and after == pytest.approx(0.1, rel=0.2)
+    assert int(re.search(r"num_workers=(\d+)", log)[1]) >= 3  # Fewer would not keep up.
 
 
 def test_state_comes_back_in_place(emulated):
@@ -130,9 +134,8 @@ def test_state_comes_back_in_place(emulated):
     """)
 
 
-@pytest.mark.timed
-def test_pinning_wins_where_copies_bound_the_step(emulated):
-    emulated("""
+def test_pinning_wins_where_copies_bound_the_step(in_virtual_time):
+    in_virtual_time("""
         hardware.paged_bytes_per_second, hardware.pinned_bytes_per_second = 256 / 0.04, 256 / 0.005
         step = lambda batch: (torch.empty(2**20, device=NAME), to_device(batch), kernel(0.02))
         result = tune(Rows(64_000, 0.004), 8, step=step, restore=[], budget=15)
