@@ -1,4 +1,4 @@
-"""Replaces an attribute for the length of a `with` block."""
+"""Changes attributes for the length of a `with` block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,3 +25,14 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, original)
+
+
+@contextmanager
+def attributes_restored(owner: object) -> Iterator[None]:
+    """Afterwards, an instance has the attributes that it had before, and no others."""
+    before = dict(vars(owner))
+    try:
+        yield
+    finally:
+        vars(owner).clear()
+        vars(owner).update(before)

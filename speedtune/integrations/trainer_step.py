@@ -5,11 +5,11 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 
 from speedtune.common.nested import leaves
+from speedtune.common.patching import attributes_restored
 from speedtune.errors import UsageError
 
 _STEP_IN_BACKWARD = ("lomo", "layerwise")  # Making one of these optimizers hooks into the model.
@@ -35,13 +35,17 @@ def _checkpoint_activations(model: Any, args: Any, stack: ExitStack) -> None:
     if not asked:
         return
     for module in model.modules():
-        stack.enter_context(mock.patch.dict(vars(module)))
+        stack.enter_context(attributes_restored(module))
         # It adds a hook to the embeddings, in a table that the line above keeps as it was.
         vars(module).update({k: copy.copy(v) for k, v in vars(module).items() if "_hooks" in k})
     enable = next(getattr(model, f"{n}_enable") for n in names if hasattr(model, f"{n}_enable"))
     options = dict(getattr(args, f"{asked}_kwargs", None) or {})
     own = {name: options.pop(name) for name in ("every_n_layers", "offload") if name in options}
     enable(options or None, **own)
+
+
+def _plain_backward(loss: torch.Tensor, **_: object) -> None:
+    loss.backward()
 
 
 def _wrapped(trainer: Any) -> Any:
@@ -84,10 +88,11 @@ def training_step(
             "current_gradient_accumulation_steps": args.gradient_accumulation_steps,
             "_get_learning_rate": lambda: args.learning_rate,
         }
-        stack.enter_context(mock.patch.dict(vars(trainer), stand_ins))
+        stack.enter_context(attributes_restored(trainer))  # This drops the optimizer made below.
+        vars(trainer).update(stand_ins)
         # accelerate's own would scale the loss for an optimizer that it has not prepared.
-        backward = {"backward": lambda loss, **_: loss.backward()}
-        stack.enter_context(mock.patch.dict(vars(trainer.accelerator), backward))
+        stack.enter_context(attributes_restored(trainer.accelerator))
+        trainer.accelerator.backward = _plain_backward
         _checkpoint_activations(trainer.model, args, stack)
         if not any(kind in args.optim for kind in _STEP_IN_BACKWARD):
             trainer.create_optimizer()

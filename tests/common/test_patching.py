@@ -1,6 +1,6 @@
 import pytest
 
-from speedtune.common.patching import replaced
+from speedtune.common.patching import attributes_restored, replaced
 
 
 class Base:
@@ -35,3 +35,12 @@ def test_a_slot_and_a_property_get_their_values_back():
                 assert owner.stored == 2
             assert owner.stored == 1
     assert not hasattr(owner, "stored")
+
+
+def test_attributes_that_were_changed_added_or_deleted_are_restored():
+    owner = Child()
+    owner.changed, owner.deleted = 1, 2
+    with attributes_restored(owner):
+        owner.changed = owner.added = 3
+        del owner.deleted
+    assert vars(owner) == {"changed": 1, "deleted": 2}
