@@ -1,9 +1,11 @@
-"""Reads users' text and YAML files, and writes files atomically."""
+"""Reads users' text and YAML files, and writes files safely beside other jobs."""
 
+import logging
 import os
 import re
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,12 @@ import yaml
 
 from speedtune.errors import UsageError
 
+_log = logging.getLogger(__name__)
+
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_NODES = 10_000  # With every alias expanded.
+_LOCK_SECONDS = 10.0  # A holder needs a fraction of a second.
 
 
 def decode(data: bytes) -> str:
@@ -92,20 +97,57 @@ def check_writable(path: Path, what: str, flag: str) -> None:
         raise UsageError(f"Can't write {what} to {path}. Pass another file name with {flag}.")
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
+def _unwritable(path: Path, error: OSError) -> UsageError:
+    cause = (
+        error.strerror or "another job keeps it locked"
+    )  # A timeout has no text of the system's.
+    return UsageError(f"Can't write {path}: {cause}. Choose another path.")
+
+
+def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Readers see the old file or the new one, never a part. A `durable` one outlasts a crash."""
     path = path.resolve()
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with scratch.open("wb") as file:
             file.write(data)
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         if path.is_file():
             scratch.chmod(path.stat().st_mode)
         scratch.replace(path)
     except OSError as error:
-        raise UsageError(f"Can't write {path}: {error.strerror}. Choose another path.") from error
+        raise _unwritable(path, error) from error
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+@contextmanager
+def locked(path: Path, patience: float = _LOCK_SECONDS) -> Iterator[None]:
+    """Lets one job at a time read, change and write `path`.
+
+    The lock is a file beside it, which exists only while it is held. So it leaves nothing behind,
+    and it reaches other nodes even on file systems that have no `flock`.
+    """
+    import filelock
+
+    path = path.resolve()
+    marker = path.with_name(f".{path.name}.lock")
+    lock = filelock.SoftFileLock(marker, timeout=patience)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            _log.debug("Removing %s, which a job that was killed must have left", marker)
+            marker.unlink(missing_ok=True)
+            lock.acquire()
+    except OSError as error:
+        raise _unwritable(path, error) from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -4,13 +4,12 @@ import inspect
 import linecache
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from speedtune._compat.dataloader import Loader
-from speedtune.common.cache import cache_path, read_cached, write_cached
+from speedtune.common.cache import CacheEntry
 from speedtune.common.identity import signature
 from speedtune.distributed.messaging import has_peers
 from speedtune.loading.build import is_stream, settings_of
@@ -32,28 +31,26 @@ class EarlierRun:
     obstacle: str | None = None  # One that showed only after workers had started.
 
 
-def _sources(loader: Loader, places: tuple[str, ...]) -> list[list[str]]:
+def _sources(loader: Loader, places: tuple[str, ...]) -> list[str]:
     """A stream with workers can't be handed back in mid-epoch, so an edit needs a new look."""
+    if not is_stream(loader):
+        return []
     files = [place.rpartition(":")[0] for place in places]
     with suppress(TypeError, OSError):
         files.append(inspect.getfile(type(loader.dataset)))
-    return [linecache.getlines(file) for file in files] if is_stream(loader) else []
+    return ["".join(linecache.getlines(file)) for file in dict.fromkeys(files)]
 
 
-class Memo:
-    def __init__(
-        self, loader: Loader, places: tuple[str, ...], entry: Entry, options: Options
-    ) -> None:
-        self._path: Path | None = None
-        if options.cache and not (options.config or options.watch):
-            script = [places[0].rpartition(":")[0], entry.code, _sources(loader, places)]
-            data = [settings_of(loader), *map(signature, (loader.dataset, loader.collate_fn))]
-            machine = [options.environment.fingerprint(), has_peers() and dist.get_world_size()]
-            flags = [options.budget, options.storage, options.choices, options.epochs]
-            key = [script, entry.samples, data, machine, flags, options.reproducible]
-            self._path = cache_path("loader", key)
-        self.earlier = (self._path and read_cached(self._path, EarlierRun)) or EarlierRun()
-
-    def write(self, run: EarlierRun) -> bool:
-        """Whether the next run will find it. Each rank writes, as its key may be its own."""
-        return self._path is not None and not write_cached(self._path, run)
+def memo_for(
+    loader: Loader, places: tuple[str, ...], entry: Entry, options: Options, machine: dict[str, Any]
+) -> CacheEntry[EarlierRun]:
+    """Each rank writes its own, as their keys may differ. No line number is part of the key."""
+    key = {
+        "script": [places[0].rpartition(":")[0], entry.code, _sources(loader, places)],
+        "data": [entry.samples, signature(loader.dataset), signature(loader.collate_fn)],
+        "settings": settings_of(loader),
+        "machine": [machine, has_peers() and dist.get_world_size()],
+        "flags": [options.budget, options.storage, options.choices, options.epochs],
+        "reproducible": options.reproducible,
+    }
+    return CacheEntry("loader", key, EarlierRun)

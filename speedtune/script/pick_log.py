@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from speedtune._compat.dataloader import Loader
+from speedtune.common.cache import CacheEntry
 from speedtune.distributed.messaging import own_rank
 from speedtune.errors import UsageError
 from speedtune.records import picks
 from speedtune.records.picks import Entry
 from speedtune.script.announcer import Announcer
-from speedtune.script.memo import EarlierRun, Memo
+from speedtune.script.memo import EarlierRun, memo_for
 from speedtune.script.options import Options
 from speedtune.script.pick_files import PickFile, entry_for
 
@@ -44,8 +45,11 @@ class PickLog:
     def __init__(self, loader: Loader, places: tuple[str, ...], shared: Shared) -> None:
         self._shared, self._options, self._entry = shared, shared.options, entry_for(loader, places)
         self.place, self.name = places[0], f"{places[0]} ({self._entry.dataset})"
-        self._memo = Memo(loader, places, self._entry, shared.options)
-        self.earlier, self._rank = self._memo.earlier, own_rank()
+        self._rank, options = own_rank(), shared.options
+        self._memo: CacheEntry[EarlierRun] | None = None
+        if options.cache and not (options.config or options.watch):
+            self._memo = memo_for(loader, places, self._entry, options, shared.machine)
+        self.earlier = (self._memo and self._memo.read()) or EarlierRun()
         self.is_cached = False  # Whether the next run will start from the latest decision.
         self._at: int | None = None
         self._record: dict[str, Any] | None = None
@@ -67,7 +71,8 @@ class PickLog:
         return saved
 
     def remember(self, run: EarlierRun) -> None:
-        self.earlier, self.is_cached = run, self._memo.write(run)
+        self.earlier = run
+        self.is_cached = self._memo is not None and self._memo.write(run) is None
 
     def save(
         self, pick: dict[str, Any] | None, status: str, is_final: bool, record: Any = None

@@ -1,40 +1,31 @@
 """Loaders that needed nothing in the last run. They get a stopwatch, and none of the imports and
 checks that tuning needs, for as long as they are no slower. This imports nothing heavy."""
 
-import json
+import logging
 import multiprocessing.util
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from speedtune.common.cache import cache_path
-from speedtune.common.identity import signature
+from speedtune.common.cache import CacheEntry
+from speedtune.common.identity import hashed, signature
 from speedtune.script.call_sites import MADE_AT
 
-_SLACK_SECONDS, _WAITING = 1.0, 0.05
+_log = logging.getLogger(__name__)
+
+_SLACK_SECONDS = 1.0
+_WAITING_SHARE = 0.05
+_MOST_NOTES = 10_000  # For one script. The oldest give way.
 _ATTRIBUTES = ("num_workers", "prefetch_factor", "pin_memory", "batch_size", "persistent_workers")
 _PLAIN_OPTIONS = ("at_exit", "budget", "cache", "storage", "verbose", "epochs")
 
 
 def is_no_slower(batches: int, waited: float, seconds: float, usual_wait: float) -> bool:
-    return waited <= 2 * batches * usual_wait + _WAITING * seconds + _SLACK_SECONDS
-
-
-def note_path(loader: Any, options: dict[str, Any]) -> Path | None:
-    """Of the note that it is settled. Flags and other ranks need all loaders to be looked at."""
-    is_plain = not any(value for name, value in options.items() if name not in _PLAIN_OPTIONS)
-    distributed = sys.modules["torch"].distributed
-    has_ranks = distributed.is_available() and distributed.is_initialized()
-    if has_ranks or not (is_plain and options.get("at_exit") and options.get("cache", True)):
-        return None
-    own = [vars(loader).get(name) for name in (MADE_AT, *_ATTRIBUTES)]
-    return cache_path("settled", [own, signature(loader.dataset), options.get("budget", 30.0)])
+    return waited <= 2 * batches * usual_wait + _WAITING_SHARE * seconds + _SLACK_SECONDS
 
 
 @dataclass
@@ -44,9 +35,57 @@ class Note:
     spare_wait: float = 0.0  # In the whole run: what was too little to repay tuning.
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
+class NoteKey:
+    """A script may make thousands of loaders, so all its notes share one entry of the cache."""
+
+    script: str
+    loader: str
+
+    def write(self, note: Note) -> None:
+        save_notes({self: note})
+
+
+def _script_of(loader: Any, options: dict[str, Any]) -> str | None:
+    """None if it can't be settled: flags and other ranks need all loaders to be looked at."""
+    is_plain = not any(value for name, value in options.items() if name not in _PLAIN_OPTIONS)
+    distributed = sys.modules["torch"].distributed
+    has_ranks = distributed.is_available() and distributed.is_initialized()
+    if has_ranks or not (is_plain and options.get("at_exit") and options.get("cache", True)):
+        return None
+    places: tuple[str, ...] = vars(loader).get(MADE_AT) or ("",)
+    return places[-1].rpartition(":")[0]
+
+
+def note_key(loader: Any, options: dict[str, Any]) -> NoteKey | None:
+    """It holds the loader's line, since the note names that."""
+    if (script := _script_of(loader, options)) is None:
+        return None
+    own = [vars(loader).get(name) for name in (MADE_AT, *_ATTRIBUTES)]
+    key = [own, signature(loader.dataset), options.get("budget", 30.0)]
+    return NoteKey(script=script, loader=hashed(key))
+
+
+note_path: Callable[[Any, dict[str, Any]], Any] = note_key
+
+
+def _entry_of(script: str) -> CacheEntry[dict[str, Note]]:
+    return CacheEntry("settled", script, dict[str, Note])
+
+
+def save_notes(notes: Mapping[NoteKey, Note | None]) -> None:
+    """With one write for each script. None takes a loader's note back."""
+    for script in {key.script for key in notes}:
+        entry = _entry_of(script)
+        changes = {key.loader: note for key, note in notes.items() if key.script == script}
+        older = [each for each in (entry.read() or {}).items() if each[0] not in changes]
+        newer = [(loader, note) for loader, note in changes.items() if note]
+        entry.write(dict((older + newer)[-_MOST_NOTES:]))
+
+
+@dataclass(kw_only=True)
 class _Settled:
-    path: Path
+    key: NoteKey
     note: Note
     batches: int = 0
     waited: float = 0.0
@@ -56,16 +95,13 @@ class _Settled:
 
     def add(self, batches: int, start: float) -> None:
         now = time.perf_counter()
-        self.batches, self.waited = self.batches + batches, self.waited + now - start
+        self.batches += batches
+        self.waited += now - start
         waited = self.waited - self.note.spare_wait
         if not is_no_slower(self.batches, waited, now - self.began, self.note.usual_wait):
+            _log.debug("A settled loader is slower now: %.1f s of waiting", self.waited)
             self.holds = False
-            with suppress(OSError):
-                self.path.unlink()
-
-    def report(self) -> None:
-        if self.holds:
-            print(f"speedtune: {self.note.line}", file=sys.stderr)
+            save_notes({self.key: None})
 
 
 class _TimedEpoch:
@@ -96,28 +132,40 @@ class _TimedEpoch:
 
 class SettledLoaders:
     def __init__(self, options: dict[str, Any]) -> None:
-        self._options, self._pid = options, os.getpid()
-        self._known: dict[Path, _Settled | None] = {}
+        self._options = options
+        self._pid = os.getpid()
+        self._notes: dict[str, dict[str, Note]] = {}  # By script.
+        self._settled: dict[NoteKey, _Settled] = {}
 
     def _find(self, loader: Any) -> _Settled | None:
-        is_training = threading.current_thread() is threading.main_thread()
-        path = (
-            note_path(loader, self._options) if is_training and os.getpid() == self._pid else None
-        )
-        if path and path not in self._known:
-            self._known[path] = None
-            self._known[path] = settled = _Settled(path, Note(**json.loads(path.read_bytes())))
-            if self._options.get("verbose", True):
-                multiprocessing.util.Finalize(None, settled.report, exitpriority=0)
-        return self._known[path] if path else None
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if not is_main_thread or os.getpid() != self._pid:
+            return None
+        if (script := _script_of(loader, self._options)) is None:
+            return None
+        if script not in self._notes:
+            self._notes[script] = _entry_of(script).read() or {}
+        notes = self._notes[script]
+        key = note_key(loader, self._options) if notes else None
+        if key is None or key.loader not in notes:
+            return None
+        if not self._settled and self._options.get("verbose", True):
+            multiprocessing.util.Finalize(None, self._report, exitpriority=0)
+        return self._settled.setdefault(key, _Settled(key=key, note=notes[key.loader]))
+
+    def _report(self) -> None:
+        for line in dict.fromkeys(each.note.line for each in self._settled.values() if each.holds):
+            print(f"speedtune: {line}", file=sys.stderr)
 
     def iterate(
         self, loader: Any, stock: Callable[[Any], Any], hand_over: Callable[[Any], Any]
     ) -> Any:
         """Its epoch, or None if it is not settled. `hand_over` takes an epoch that proves slow."""
-        settled = None
-        with suppress(Exception):  # There is no note, or the loader can't be looked at.
+        try:
             settled = self._find(loader)
+        except Exception:
+            _log.debug("A loader could not be looked up among the settled ones", exc_info=True)
+            return None
         if not settled or settled.is_handed_over:
             return None
         start = time.perf_counter()

@@ -1,19 +1,21 @@
 """Results kept per machine. A hit is trusted only if a fresh probe agrees with the recorded one."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from speedtune.common.cache import cache_path, read_cached, write_cached
+from speedtune.common.cache import CacheEntry
 from speedtune.machine.limits import Limits
 from speedtune.notices import Notice, warning
 from speedtune.records.measurements import Probe
 from speedtune.records.results import Conclusion
 from speedtune.search.model.resources import Need
 
-_VERSION = 6
+_log = logging.getLogger(__name__)
+
 # With these warnings, a result says more about the moment than about the machine.
 PASSING = frozenset({"cpu-busy", "gpu-busy", "flaky-read", "limited", "sample-cache-off"})
 _WAKE_SECONDS = 5e-4  # How much later a busy host may end each wait.
@@ -27,7 +29,7 @@ class _Cost(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _SavedResult:
     costs: list[_Cost]  # Of loading, and of the step.
     conclusion: Conclusion
 
@@ -58,15 +60,22 @@ class ResultCache:
     def __init__(self, key: Any, limits: Limits, probe: Probe) -> None:
         # Roughly, since what is free varies. A larger /dev/shm may allow a faster setting.
         shared_memory = round(math.log2(1 + min(limits.shared_memory_bytes, 2**32)))
-        self._path = cache_path("result", [_VERSION, key, limits.local_ranks, shared_memory])
+        self._entry = CacheEntry("result", [key, limits.local_ranks, shared_memory], _SavedResult)
         self._limits, self._probe = limits, probe
 
     def read(self) -> Conclusion | None:
         """The saved result, if the costs are as they were and its winner fits what is free now."""
-        entry = read_cached(self._path, _Entry)
-        fits = entry and fit(entry.conclusion.needs, self._limits)
-        return entry.conclusion if entry and fits and _agree(entry.costs, self._probe) else None
+        saved = self._entry.read()
+        if saved is None:
+            return None
+        if not fit(saved.conclusion.needs, self._limits):
+            _log.debug("The cached winner no longer fits: it needs %s", saved.conclusion.needs)
+            return None
+        if not _agree(saved.costs, self._probe):
+            _log.debug("Costs have changed from %s to %s", saved.costs, _costs(self._probe))
+            return None
+        return saved.conclusion
 
     def write(self, conclusion: Conclusion) -> list[Notice]:
-        cause = write_cached(self._path, _Entry(_costs(self._probe), conclusion))
-        return [warning("not-cached", folder=self._path.parent, cause=cause)] if cause else []
+        cause = self._entry.write(_SavedResult(_costs(self._probe), conclusion))
+        return [warning("not-cached", folder=self._entry.path.parent, cause=cause)] if cause else []
