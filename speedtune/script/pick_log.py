@@ -10,59 +10,68 @@ from speedtune.common.cache import CacheEntry
 from speedtune.distributed.messaging import own_rank
 from speedtune.errors import UsageError
 from speedtune.records import picks
-from speedtune.records.picks import Entry
+from speedtune.records.picks import Entry, Picks
 from speedtune.script.announcer import Announcer
 from speedtune.script.memo import EarlierRun, memo_for
 from speedtune.script.options import Options
-from speedtune.script.pick_files import PickFile, entry_for
+from speedtune.script.pick_files import PickSaver, best_match, entry_for
 
 
 class Shared:
     """What all loaders of a script have in common."""
 
     def __init__(self, options: Options) -> None:
-        self.options, self.announcer = options, Announcer(options.verbose)
+        self.options = options
+        self.announcer = Announcer(options.verbose)
+        self.matched: set[int] = set()  # The entries of `config` that loaders have taken.
 
     @cached_property
     def machine(self) -> dict[str, Any]:
         return self.options.environment.fingerprint()
 
     @cached_property
-    def config(self) -> PickFile:
+    def config(self) -> Picks:
         from speedtune.config import on_another_machine
 
-        file = PickFile(path := Path(self.options.config or ""), picks.read(path))
-        if notice := on_another_machine(file.machine):
+        config = picks.read(Path(self.options.config or ""))
+        if notice := on_another_machine(config.machine):
             self.announcer.once(f"warning: {notice.text}")
-        return file
+        return config
 
     @cached_property
-    def saved(self) -> PickFile:
-        return PickFile(path := Path(self.options.save or ""), picks.read_if_there(path))
+    def saved(self) -> PickSaver:
+        return PickSaver(Path(self.options.save or ""), self.options.reproducible, self.machine)
 
 
 class PickLog:
     def __init__(self, loader: Loader, places: tuple[str, ...], shared: Shared) -> None:
-        self._shared, self._options, self._entry = shared, shared.options, entry_for(loader, places)
-        self.place, self.name = places[0], f"{places[0]} ({self._entry.dataset})"
-        self._rank, options = own_rank(), shared.options
+        self._shared = shared
+        self._options = options = shared.options
+        self._entry = entry_for(loader, places)
+        self._rank = own_rank()
+        self.place = places[0]
+        self.name = f"{self.place} ({self._entry.dataset})"
         self._memo: CacheEntry[EarlierRun] | None = None
         if options.cache and not (options.config or options.watch):
             self._memo = memo_for(loader, places, self._entry, options, shared.machine)
         self.earlier = (self._memo and self._memo.read()) or EarlierRun()
         self.is_cached = False  # Whether the next run will start from the latest decision.
-        self._at: int | None = None
+        self._position: int | None = None  # Of its entry in the file of `--save`.
         self._record: dict[str, Any] | None = None
 
     def from_config(self) -> Entry | None:
-        file, seen, warn = self._shared.config, self._entry, self._shared.announcer.once
-        if (at := file.find(seen, shares=True)) is None:
+        entries = self._shared.config.loaders
+        seen, warn = self._entry, self._shared.announcer.once
+        position = best_match(entries, seen, taken=self._shared.matched, may_share=True)
+        if position is None:
+            file_name = Path(self._options.config or "").name
             warn(
-                f"warning: the loader made at {self.name} matches none in {file.path.name}, so it "
+                f"warning: the loader made at {self.name} matches none in {file_name}, so it "
                 "keeps its settings. Tune again with --save to add it."
             )
             return None
-        saved = file.entries[at]
+        self._shared.matched.add(position)
+        saved = entries[position]
         if saved.pick and saved.batch_size != seen.batch_size:
             warn(
                 f"warning: the pick for {self.name} was made for batches of {saved.batch_size}, "
@@ -82,11 +91,12 @@ class PickLog:
             return
         self._record = record or self._record
         try:
-            file = self._shared.saved
-            if self._at is None:
-                self._at = file.place_for(self._entry)
-            if is_final or not file.entries[self._at].pick:
-                file.put(self._at, replace(self._entry, pick=pick), status, self._record)
-                file.write(self._options.reproducible, self._shared.machine)
+            self._position = self._shared.saved.save(
+                replace(self._entry, pick=pick),
+                position=self._position,
+                status=status,
+                result=self._record,
+                is_final=is_final,
+            )
         except UsageError as error:
             self._shared.announcer.once(f"warning: the picks were not saved. {error}")
