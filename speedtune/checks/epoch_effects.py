@@ -9,13 +9,13 @@ from typing import Any
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.errors import WorkloadError
 from speedtune.isolation.read_samples import (
-    digest,
     pose_as_worker,
     samples,
     seeded_digests,
 )
 from speedtune.loading.build import is_stream, order_name
 from speedtune.state.bytecode import mentions
+from speedtune.state.digests import sample_digest
 from speedtune.state.random_state import NUMPY, PYTHON, TORCH, RandomState, seed_globals
 from speedtune.state.reachable import Reachable
 from speedtune.state.shared_state import find_shared_state
@@ -36,7 +36,7 @@ def first_digests(loader: Loader, keys: Sequence[Any]) -> list[bytes]:
     if not is_stream(loader):
         return seeded_digests(loader, keys)
     seed_globals(0)
-    return list(map(digest, itertools.islice(samples(loader, keys), len(keys))))
+    return list(map(sample_digest, itertools.islice(samples(loader, keys), len(keys))))
 
 
 def named_generators(loader: Loader) -> set[str]:
@@ -101,9 +101,9 @@ def openings(loader: Loader, starts: int, batches: int) -> Openings:
     source: Any = getattr(loader, order_name(loader))
     seed_globals(0)
     indices = [iter(source) for _ in range(starts)][-1]
-    first = list(map(digest, itertools.islice(indices, 1)))
+    first = list(map(sample_digest, itertools.islice(indices, 1)))
     holder = copied(loader, dataset=source)  # So that the sampler's own generators are found.
     states = random_states(holder)
-    first += map(digest, itertools.islice(indices, batches - 1))
+    first += map(sample_digest, itertools.islice(indices, batches - 1))
     draws_on = states != random_states(holder)
-    return Openings(first, list(map(digest, itertools.islice(source, 4))), draws_on)
+    return Openings(first, list(map(sample_digest, itertools.islice(source, 4))), draws_on)

@@ -11,7 +11,8 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset
 
 from speedtune._compat.dataloader import Loader, copied
-from speedtune.isolation.read_samples import digest, pose_as_worker, samples
+from speedtune.isolation.read_samples import pose_as_worker, samples
+from speedtune.state.digests import sample_digest
 from speedtune.state.held import datasets_in, wrapped_datasets
 from speedtune.state.reachable import Reachable
 
@@ -55,7 +56,7 @@ def _share(loader: Loader, id: int, count: int, seed: int, most: int, seconds: f
     end = None
     try:
         for sample in itertools.islice(samples(twin, ()), most):
-            digests.append(digest(sample))
+            digests.append(sample_digest(sample))
             end = end or time.perf_counter() + seconds  # Opening the stream doesn't count.
             if len(digests) >= 4 and time.perf_counter() > end:
                 return _Share(digests, pose.asked, False)
@@ -129,7 +130,7 @@ def _resampled(loader: Loader) -> Sharding | None:
     def draws(id: int) -> list[tuple[bytes, ...]]:
         twin = copied(loader, dataset=_twin(loader.dataset))
         pose_as_worker(twin, id, 2, id + 1)
-        names = (map(digest, source) for source in _sources(twin.dataset))
+        names = (map(sample_digest, source) for source in _sources(twin.dataset))
         return list(itertools.islice(zip(*names, strict=False), _DRAWS))
 
     one, other = draws(0), draws(1)

@@ -2,30 +2,40 @@
 
 import dataclasses
 import gc
-from collections.abc import Iterator, Mapping
+import math
+import types
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 
+_WHOLE = (torch.Tensor, np.ndarray, str, bytes, type, types.ModuleType)
 
-def is_number_list(value: Any) -> bool:
+
+def is_number_list(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(v, Number) for v in value[:16] + value[-1:])
 
 
-def leaves(value: Any, depth: int = 8) -> Iterator[Any]:
+def parts_of(value: Any) -> Iterable[Any] | None:
+    """The values directly inside a sample or a batch, or None if it is a leaf."""
+    if isinstance(value, _WHOLE):
+        return None
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple):
+        return None if is_number_list(value) else value
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if hasattr(value, "tobytes") or callable(value):  # An image, or code.
+        return None
+    return getattr(value, "__dict__", {}).values() or None
+
+
+def leaves(value: object, depth: int = 8) -> Iterator[Any]:
     """The arrays, strings, lists of numbers and other plain values inside `value`."""
-    parts: Any = None
-    if depth and not isinstance(value, torch.Tensor | np.ndarray | type):
-        if isinstance(value, Mapping):
-            parts = value.values()
-        elif isinstance(value, list | tuple):
-            parts = None if is_number_list(value) else value
-        elif dataclasses.is_dataclass(value):
-            parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        elif hasattr(value, "__dict__") and not hasattr(value, "tobytes") and not callable(value):
-            parts = vars(value).values()
+    parts = parts_of(value) if depth else None
     if parts is None:
         yield value
     else:
@@ -33,17 +43,18 @@ def leaves(value: Any, depth: int = 8) -> Iterator[Any]:
             yield from leaves(part, depth - 1)
 
 
-def sample_length(sample: Any) -> int:
+def sample_length(sample: object) -> int:
     """The elements in a sample's largest array, or else the characters in its longest string."""
-    arrays, strings = [0], [0]
+    elements = 0
+    characters = 0
     for leaf in leaves(sample):
         if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim:
-            arrays.append(int(np.prod(leaf.shape)))
+            elements = max(elements, math.prod(leaf.shape))
         elif isinstance(leaf, list):
-            arrays.append(len(leaf))
+            elements = max(elements, len(leaf))
         elif isinstance(leaf, str | bytes):
-            strings.append(len(leaf))
-    return max(arrays) or max(strings)
+            characters = max(characters, len(leaf))
+    return elements or characters
 
 
 def instances_of(kind: type) -> list[Any]:

@@ -1,21 +1,20 @@
 """Reading inside a child: single samples, the index behind an error, and posing as a worker."""
 
-import hashlib
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from speedtune._compat.dataloader import Loader
 from speedtune._compat.workers import WatchedWorkerInfo, act_as_worker
-from speedtune.common.nested import leaves
 from speedtune.errors import UsageError, WorkloadError, user_traceback
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
+from speedtune.state.digests import sample_digest
 from speedtune.state.random_state import RandomState
 from speedtune.state.random_state import seed_globals as seed_globals
+
+digest = sample_digest
 
 
 def read_one(loader: Loader, key: Any) -> Any:
@@ -76,25 +75,14 @@ def become_worker(loader: Loader) -> None:
     pose_as_worker(loader, 0, 1, 0)
 
 
-def digest(sample: Any) -> bytes:
-    """The same for equal samples in any process."""
-    hashed = hashlib.blake2b(digest_size=12)
-    for leaf in leaves(sample):
-        if isinstance(leaf, torch.Tensor):
-            leaf = leaf.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        if hasattr(leaf, "tobytes") and getattr(leaf, "dtype", None) != np.dtype(object):
-            hashed.update(leaf.tobytes())
-        else:
-            hashed.update(repr(leaf).split(" at 0x")[0].encode(errors="replace"))
-    return hashed.digest()
-
-
 def seeded_digests(loader: Loader, keys: Sequence[Any], start: int = 0) -> list[bytes]:
     """Reads `keys` from `start` round, each under its own seed, which pins random augmentation."""
-    digests, threads = [b""] * len(keys), torch.get_num_threads()
+    digests = [b""] * len(keys)
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Sums round differently on more threads than a worker has.
-    for at in itertools.islice(itertools.cycle(range(len(keys))), start, start + len(keys)):
-        seed_globals(at)
-        digests[at] = digest(read_one(loader, keys[at]))
+    for turn in range(len(keys)):
+        position = (start + turn) % len(keys)
+        seed_globals(position)
+        digests[position] = sample_digest(read_one(loader, keys[position]))
     torch.set_num_threads(threads)
     return digests

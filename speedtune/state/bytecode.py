@@ -10,9 +10,10 @@ from dataclasses import dataclass
 _BY_ANY_NAME = frozenset(("vars", "__dict__", "asdict", "attrgetter"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Mentions:
-    names: frozenset[str]
+    names: frozenset[str]  # With its string constants, which getattr may be given.
+    identifiers: frozenset[str]  # Only those of attributes, globals and imports.
     globals: tuple[str, ...]
     imports: tuple[str, ...]
     passes_self: bool  # Whether its first argument is used for more than its attributes.
@@ -38,28 +39,37 @@ def _adds(op: dis.Instruction) -> bool:
     return op.opname.endswith("_ADD") or (op.opname == "BINARY_OP" and "+" in op.argrepr)
 
 
+def _passes_self(code: types.CodeType, ops: Sequence[dis.Instruction]) -> bool:
+    first_argument = code.co_varnames[:1]
+    for op, following in itertools.pairwise(ops):
+        if op.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            loaded = op.argval if type(op.argval) is tuple else [op.argval]  # Two, from 3.13 on.
+            takes_attribute = following.opname.endswith(("_ATTR", "_METHOD"))
+            if any(name in loaded for name in first_argument) and not takes_attribute:
+                return True
+    return False
+
+
+def _counters(ops: Sequence[dis.Instruction]) -> Iterator[str]:
+    for addition, store in zip(ops, ops[2:], strict=False):  # The stack is turned in between.
+        if store.opname == "STORE_ATTR" and _adds(addition):
+            yield store.argval
+
+
 @functools.lru_cache(4096)
 def mentions(code: types.CodeType) -> Mentions:
     ops = [op for each in _nested(code) for op in dis.get_instructions(each)]
     names = frozenset(
         op.argval for op in ops if isinstance(op.argval, str) and "FAST" not in op.opname
     )
-    first = code.co_varnames[:1]
     getattrs = (at for at, op in enumerate(ops) if op.argval == "getattr")
+    getattrs_are_plain = all(_names_its_attribute(ops[at:]) for at in getattrs)
     return Mentions(
-        names,
-        tuple(dict.fromkeys(op.argval for op in ops if op.opname.endswith("_GLOBAL"))),
-        tuple(op.argval for op in ops if op.opname == "IMPORT_NAME"),
-        any(
-            op.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
-            and not set(first).isdisjoint(op.argval if type(op.argval) is tuple else [op.argval])
-            and not after.opname.endswith(("_ATTR", "_METHOD"))
-            for op, after in itertools.pairwise(ops)
-        ),
-        bool(names & _BY_ANY_NAME) or not all(_names_its_attribute(ops[at:]) for at in getattrs),
-        tuple(
-            op.argval
-            for before, op in zip(ops, ops[2:], strict=False)
-            if op.opname == "STORE_ATTR" and _adds(before)
-        ),
+        names=names,
+        identifiers=frozenset(name for each in _nested(code) for name in each.co_names),
+        globals=tuple(dict.fromkeys(op.argval for op in ops if op.opname.endswith("_GLOBAL"))),
+        imports=tuple(op.argval for op in ops if op.opname == "IMPORT_NAME"),
+        passes_self=_passes_self(code, ops),
+        computes_names=bool(names & _BY_ANY_NAME) or not getattrs_are_plain,
+        counters=tuple(_counters(ops)),
     )

@@ -1,6 +1,8 @@
-"""Digests of all that a dataset's samples may come from, to tell when any of it has changed."""
+"""Digests of values, by their contents. `Hasher` is the one way in which a value is hashed."""
 
+import enum
 import hashlib
+import logging
 import mmap
 import os
 import pickle
@@ -8,112 +10,85 @@ import sys
 import types
 import zlib
 from collections.abc import Collection
-from contextlib import suppress
 from multiprocessing.managers import BaseProxy
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
 from speedtune._compat.torch_state import write_counter
-from speedtune.common.identity import LIBRARIES
+from speedtune.common.nested import leaves
 from speedtune.state.random_state import GENERATORS
-from speedtune.state.reachable import CONTAINERS, Reachable
+from speedtune.state.reachable import Reachable
+from speedtune.state.walk import CONTAINERS, SCALARS, is_users_code
+
+logger = logging.getLogger(__name__)
 
 _MOST_BYTES = 2**30  # Of all arrays together. Beyond that, each is known by a sample of it.
-_SMALL_BYTES = 2**24
 _SAMPLED = 64  # Places in such an array.
+_LARGE_BUFFER_BYTES = 2**24
+_TINY_ARRAY_BYTES = 4096  # There can be so many of these that their checksums would collide.
+_LONG_TUPLE = 64
+_NUMBERS = {int, float, bool, type(None)}
 _STATELESS = ("_thread", "threading", "logging", "multiprocessing.synchronize")
 
 
-def _file_behind(array: Any) -> Any:
-    """For an array over a mapped file, a text with its name if it has one."""
-    name = getattr(array, "filename", None)
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    return isinstance(array, mmap.mmap) and f"file {name}"
-
-
-def is_image(value: Any) -> bool:
+def is_image(value: object) -> bool:
     """Whether it is a PIL image that lies in memory."""
     return type(value) is getattr(sys.modules.get("PIL.Image"), "Image", None)
 
 
-def own_code(kind: type) -> list[Any]:
+def own_code(kind: type) -> list[types.CodeType]:
+    """That of a class's methods, without those from libraries."""
     members = (each for base in kind.__mro__ for each in vars(base).values())
     functions = (each for each in members if type(each) is types.FunctionType)
-    return [f.__code__ for f in functions if not f.__code__.co_filename.startswith(LIBRARIES)]
+    return [function.__code__ for function in functions if is_users_code(function)]
 
 
-class _Digests:
-    """The objects whose ids are `listed` count by their class alone."""
+class Hasher(pickle.Pickler):
+    """Hashes a value with pickle's own traversal, which is quick for lists, dicts and texts.
 
-    def __init__(self, listed: Collection[int] = ()) -> None:
-        self.listed, self.bytes_left = listed, _MOST_BYTES
-        self._known: dict[int, tuple[bytes, Any]] = {}
+    Every other object is replaced by its `parts`. Those are its attributes where possible, since a
+    pickling hook may close or leave out files. Subclasses describe some objects in another way.
+    """
 
-    def checksum(self, array: Any, is_constant: Any = False) -> int:
-        if array.nbytes > self.bytes_left or (is_constant and array.size > _SAMPLED):
-            places = np.linspace(0, array.size - 1, _SAMPLED).astype(np.int64)
-            array = array[np.unravel_index(places, array.shape)] if array.ndim else array
-        self.bytes_left -= min(self.bytes_left, array.nbytes)
-        return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-
-    def of(self, value: Any) -> bytes:
-        if id(value) not in self._known:
-            pickler = _Hasher(self)
-            try:
-                pickler.dump(value)
-            except Exception:  # It may have changed, for all that we know.
-                pickler.hash.update(os.urandom(16))
-            self._known[id(value)] = pickler.hash.digest(), value
-        return self._known[id(value)][0]
-
-
-class _Hasher(pickle.Pickler):
-    """It goes by attributes where it can, since a pickling hook may close or leave out files."""
-
-    def __init__(self, digests: _Digests) -> None:
-        self.hash, self._digests = hashlib.sha256(), digests
-        add = self.hash.update
-
-        def add_buffer(buffer: pickle.PickleBuffer) -> None:
-            flat = np.frombuffer(buffer.raw(), np.uint8)
-            # A library's read-only buffer may hide a mapped file, which is slow to read whole.
-            is_constant = not flat.flags.writeable and len(flat) > _SMALL_BYTES
-            add(b"%d %d" % (len(flat), digests.checksum(flat, is_constant)))
-
-        sink: Any = types.SimpleNamespace(write=add)
-        super().__init__(sink, 5, buffer_callback=add_buffer)
+    def __init__(self, *, most_bytes: float = _MOST_BYTES, listed: Collection[int] = ()) -> None:
+        """The objects whose ids are `listed` count by their class alone."""
+        self.hash = hashlib.sha256()
+        self.bytes_left = most_bytes
+        self._listed = listed
+        self._numbers: dict[int, tuple[int, object]] = {}  # Each is kept, so that its id is too.
+        sink: Any = types.SimpleNamespace(write=self.hash.update)
+        super().__init__(sink, pickle.HIGHEST_PROTOCOL)
         self.fast = True  # Whether equal strings are one object must make no difference.
-        self._seen: dict[int, tuple[int, Any]] = {}
 
-    def _tensor_parts(self, tensor: torch.Tensor) -> Any:
-        if not tensor.is_cpu:
-            return id(tensor), write_counter(tensor)()
-        bare = torch.Tensor.as_subclass(tensor.detach(), torch.Tensor).to_dense()
-        edits = write_counter(tensor)() if bare.nbytes > self._digests.bytes_left else 0
-        array = bare.unsqueeze(-1).view(torch.uint8)  # NumPy lacks some of the dtypes.
-        return str(bare.dtype), tuple(bare.shape), edits, self._digests.checksum(array.numpy())
+    def digest(self, value: object) -> bytes:
+        try:
+            self.dump(value)
+        except Exception as error:
+            logger.debug("A %s can't be hashed, and counts as changed: %r", type(value), error)
+            self.hash.update(os.urandom(16))
+        return self.hash.digest()
 
-    def _parts(self, value: Any) -> Any:
+    def parts(self, value: Any) -> Any:
+        """What stands for `value`. It is hashed in turn."""
         kind: Any = type(value)
         if issubclass(kind, GENERATORS) or kind.__module__ in _STATELESS:
             return None
         if issubclass(kind, torch.Tensor):
-            return self._tensor_parts(value)
+            return self.tensor_parts(value)
         if issubclass(kind, np.ndarray):
             if value.dtype.hasobject:
                 return value.tolist()
-            file = not value.flags.writeable and _file_behind(value)
-            return str(value.dtype), value.shape, file, self._digests.checksum(value, file)
-        if is_image(value) and self._digests.bytes_left:
-            pixels = np.frombuffer(value.tobytes(), np.uint8)
-            return value.mode, value.size, value.getpalette(), self._digests.checksum(pixels)
+            file = None if value.flags.writeable else _file_behind(value)
+            return str(value.dtype), value.shape, file, self.checksum(value, sampled=bool(file))
+        if is_image(value) and self.bytes_left:
+            return self.image_parts(value)
         if kind is types.FunctionType:
             return value.__qualname__, value.__code__, value.__defaults__
         if kind is types.CodeType:
-            return value.co_code, value.co_consts, value.co_names
+            return value.co_code, value.co_consts, " ".join(value.co_names).encode()
         if issubclass(kind, type):
             return value.__qualname__, own_code(value)
         if issubclass(kind, types.ModuleType):
@@ -124,59 +99,162 @@ class _Hasher(pickle.Pickler):
             return os.fspath(value)
         if issubclass(kind, (*CONTAINERS, tuple)):
             return tuple(dict.items(value) if issubclass(kind, dict) else value)
-        if id(value) in self._digests.listed:
+        if id(value) in self._listed:
             return kind
         if kind.__new__ is object.__new__ and getattr(value, "__dict__", None):
             return kind, vars(value)
-        return value.__reduce_ex__(5)[:3]
+        return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[:3]
 
-    def _number(self, value: Any) -> int | None:
-        """Of an object that has been hashed already."""
-        if known := self._seen.get(id(value)):
+    def unknown(self, value: object) -> object:
+        """What stands for a value that has no `parts`, such as an open file: its identity."""
+        return os.getpid(), id(value)
+
+    def tensor_parts(self, tensor: torch.Tensor) -> object:
+        if not tensor.is_cpu:
+            return id(tensor), write_counter(tensor)()
+        if tensor.layout != torch.strided:
+            sparse = tensor.detach().to_sparse_coo().coalesce()
+            return tuple(sparse.shape), sparse.indices(), sparse.values()
+        bare = torch.Tensor.as_subclass(tensor.detach(), torch.Tensor)
+        edits = write_counter(tensor)() if bare.nbytes > self.bytes_left else 0
+        array = bare.unsqueeze(-1).view(torch.uint8)  # NumPy lacks some of the dtypes.
+        return str(bare.dtype), tuple(bare.shape), edits, self.checksum(array.numpy())
+
+    def image_parts(self, image: Any) -> object:
+        pixels = np.frombuffer(image.tobytes(), np.uint8)
+        return image.mode, image.size, image.getpalette(), self.checksum(pixels)
+
+    def buffer_parts(self, flat: np.ndarray) -> object:
+        # A library's read-only buffer may hide a mapped file, which is slow to read whole.
+        may_be_mapped = not flat.flags.writeable and len(flat) > _LARGE_BUFFER_BYTES
+        return len(flat), self.checksum(flat, sampled=may_be_mapped)
+
+    def checksum(self, array: Any, sampled: bool = False) -> int | bytes:
+        """Of only a few places in it, if it is to be `sampled` or exceeds `bytes_left`."""
+        if (sampled or array.nbytes > self.bytes_left) and array.size > _SAMPLED:
+            places = np.linspace(0, array.size - 1, _SAMPLED).astype(np.int64)
+            array = array[np.unravel_index(places, array.shape)]
+        self.bytes_left -= min(self.bytes_left, array.nbytes)
+        if array.nbytes <= _TINY_ARRAY_BYTES:
+            return bytes(np.asarray(array).tobytes())
+        return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def _earlier_number(self, value: object) -> int | None:
+        """The number of an object that has been hashed already. Any other gets one."""
+        if known := self._numbers.get(id(value)):
             return known[0]
-        self._seen[id(value)] = len(self._seen), value
+        self._numbers[id(value)] = len(self._numbers), value
         return None
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: Any) -> object:
+        """Pickle calls this for every value. A result other than None is hashed in its place."""
         kind = type(value)
-        is_shareable = kind in (list, dict, set) or (kind is tuple and len(value) > _SAMPLED)
-        return self._number(value) if is_shareable else None
+        if kind is pickle.PickleBuffer:
+            return self.buffer_parts(np.frombuffer(value.raw(), np.uint8))
+        if kind is frozenset:
+            return _in_order(value)
+        if kind not in (list, dict, set) and not (kind is tuple and len(value) > _LONG_TUPLE):
+            return None
+        if (number := self._earlier_number(value)) is not None:
+            return number
+        if kind is set:
+            return _in_order(value)
+        is_long_row = kind is not dict and len(value) > 8 and type(value[0]) in _NUMBERS
+        if is_long_row and set(map(type, value)) <= _NUMBERS:
+            return pickle.dumps(value)  # This spares a call of this method for each number.
+        return None
 
     def reducer_override(self, value: Any) -> Any:
+        """Pickle calls this for every value that it has no built-in way to write."""
         if value is str:
             return NotImplemented
-        if not issubclass(type(value), np.generic) and (number := self._number(value)) is not None:
+        is_scalar = issubclass(type(value), np.generic)
+        if not is_scalar and (number := self._earlier_number(value)) is not None:
             return str, (number,)
         try:
-            parts = self._parts(value)
-        except Exception:  # Such as an open file, which is like no other, in any process.
-            parts = os.getpid(), id(value)
-        return str, (type(value).__qualname__, parts)
+            parts = self.parts(value)
+        except Exception:  # Pickling hooks raise errors of every kind.
+            parts = self.unknown(value)
+        name = type(value).__qualname__.encode()
+        if isinstance(parts, types.GeneratorType):  # Pickle takes these items a few at a time.
+            return str, (name,), None, parts
+        return str, (name, parts)
 
 
-def digest(value: Any) -> bytes:
-    return _Digests().of(value)
+def _file_behind(array: Any) -> str | None:
+    """For an array over a mapped file, a text with its name if it has one."""
+    name = getattr(array, "filename", None)
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return f"file {name}" if isinstance(array, mmap.mmap) else None
 
 
-def digests_of(dataset: Any) -> dict[str, bytes]:
+def _in_order(items: Collection[object]) -> object:
+    """A set's items. The order in which it gives them differs from one process to the next."""
+    kinds = set(map(type, items))
+    if all(issubclass(kind, (*SCALARS, tuple, enum.Enum, PurePath)) for kind in kinds):
+        return b"set", sorted(items, key=None if kinds in ({str}, {int}) else repr)  # type: ignore
+    return b"set", list(items)
+
+
+def digest(value: object) -> bytes:
+    """It changes when `value` does. Tensors on a device and open files count by their identity."""
+    return Hasher().digest(value)
+
+
+class _SampleHasher(Hasher):
+    def parts(self, value: Any) -> Any:
+        pil = sys.modules.get("PIL.Image")
+        if pil and isinstance(value, pil.Image):  # Also one that has not read its file yet.
+            return self.image_parts(value)
+        return super().parts(value)
+
+    def tensor_parts(self, tensor: torch.Tensor) -> object:
+        return super().tensor_parts(tensor.cpu())
+
+    def unknown(self, value: object) -> object:
+        return repr(value).split(" at 0x")[0]
+
+
+def sample_digest(sample: object) -> bytes:
+    """The same for equal samples or batches in any process. Only their `leaves` count."""
+    whole = hashlib.sha256()
+    for leaf in leaves(sample):  # One by one, so that it is the same if two are one object.
+        whole.update(_SampleHasher().digest(leaf))
+    return whole.digest()
+
+
+def digests_of(dataset: object) -> dict[str, bytes]:
     """By the path of each attribute, global or closure that its code can read."""
     reached = Reachable({"dataset": dataset}, extra_objects=0)
     tables = {id(each.owner) for each in reached.variables}
     things = (each.thing for each in reached.objects)
-    digests = _Digests({id(each) for each in things if id(getattr(each, "__dict__", 0)) in tables})
-    found = {"dataset": digests.of(dataset)}
+    # These objects' attributes get digests of their own.
+    listed = {id(each) for each in things if id(getattr(each, "__dict__", None)) in tables}
+    known: dict[int, tuple[bytes, object]] = {}
+    bytes_left: float = _MOST_BYTES
+
+    def digest_once(value: object) -> bytes:
+        nonlocal bytes_left
+        if id(value) not in known:
+            hasher = Hasher(most_bytes=bytes_left, listed=listed)
+            known[id(value)] = hasher.digest(value), value
+            bytes_left = hasher.bytes_left
+        return known[id(value)][0]
+
+    digests = {"dataset": digest_once(dataset)}
     for variables in reached.variables:
-        owner = variables.owner
         for name, path in variables.paths.items():
-            with suppress(ValueError):  # A closure's variable that has no value yet.
-                value = owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
-                found[path] = found.get(path, b"") + digests.of(value)
-    return found
+            digests[path] = digests.get(path, b"") + digest_once(variables.value(name))
+    return digests
 
 
-def numbers_of(dataset: Any) -> dict[str, Any]:
+def numbers_of(dataset: object) -> dict[str, str]:
     """The attributes and globals that its code can read and that are numbers, by their paths."""
-    reached = Reachable({"dataset": dataset}, extra_objects=0)
-    tables = (each for each in reached.variables if isinstance(each.owner, dict))
-    values = {path: t.owner.get(name) for t in tables for name, path in t.paths.items()}
-    return {path: repr(v) for path, v in values.items() if isinstance(v, int | float | np.number)}
+    numbers = {}
+    for variables in Reachable({"dataset": dataset}, extra_objects=0).variables:
+        if isinstance(variables.owner, dict):
+            for name, path in variables.paths.items():
+                if isinstance(value := variables.value(name), int | float | np.number):
+                    numbers[path] = repr(value)
+    return numbers

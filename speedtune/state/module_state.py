@@ -9,6 +9,7 @@ import enum
 import functools
 import inspect
 import itertools
+import logging
 import math
 import types
 import zlib
@@ -25,30 +26,43 @@ from speedtune.state.reachable import Reachable
 from speedtune.state.state_watch import data_of
 from speedtune.state.walk import SCALARS
 
+logger = logging.getLogger(__name__)
+
 ModuleState = dict[str, int]  # A checksum for each path.
 _PICKLED = "<pickled>"
 _MOST_ITEMS = 4096  # Of one variable, spread evenly over it.
 
 
-def _describe(value: Any, most: int = _MOST_ITEMS, depth: int = 4) -> Any:
-    """The same in any process. Of other objects only the kind, as their attributes have paths."""
+def _summary(value: Any, most: int = _MOST_ITEMS, depth: int = 4) -> object:
+    """Up to `most` of a value's items, the same in any process.
+
+    A full digest would take too long at the start of every epoch. Of other objects this gives only
+    the class, since their attributes have paths of their own.
+    """
     kind = type(value)
     if issubclass(kind, (*SCALARS, PurePath, enum.Enum, torch.dtype)):
         return value
     if issubclass(kind, torch.Tensor | np.ndarray):
-        shape, count = tuple(value.shape), math.prod(value.shape)
+        shape = tuple(value.shape)
+        count = math.prod(shape)
         places = np.unravel_index(range(0, count, 1 + count // most), shape) if shape else ()
-        return shape, value.dtype, _describe(value[places].tolist(), most, depth)
-    if issubclass(kind, set | frozenset):  # Each process has an order of its own.
-        return len(value), len(value) <= most and sorted(ascii(_describe(v, 2)) for v in value)
+        return shape, value.dtype, _summary(value[places].tolist(), most, depth)
+    if issubclass(kind, set | frozenset):
+        if len(value) > most:  # Each process has an order of its own, so no sample would agree.
+            return len(value)
+        return sorted(ascii(_summary(item, 2)) for item in value)
     if issubclass(kind, dict | list | tuple | collections.deque):
+        if not depth or not len(value):
+            return len(value), []
         items = value.items() if issubclass(kind, dict) else value
-        some = itertools.islice(items, 0, None if depth else 0, -(-len(value) // most) or 1)
-        return len(value), [_describe(v, max(2, most // len(value)), depth - 1) for v in some]
+        spread = itertools.islice(items, 0, None, math.ceil(len(value) / most))
+        most_of_each = max(2, most // len(value))
+        return len(value), [_summary(item, most_of_each, depth - 1) for item in spread]
     if issubclass(kind, torch.nn.Module):
-        return kind.__name__, _describe([*value.parameters(), *value.buffers()], most, depth)
+        return kind.__name__, _summary([*value.parameters(), *value.buffers()], most, depth)
     if kind.__module__.startswith("pandas") and hasattr(kind, "iloc"):
-        return value.shape, _describe(value.iloc[:: 1 + len(value) // most].to_numpy(), most, depth)
+        rows = value.iloc[:: 1 + len(value) // most]
+        return value.shape, _summary(rows.to_numpy(), most, depth)
     if kind.__module__.startswith("transformers") and issubclass(kind, Sized):  # A tokenizer.
         return kind.__name__, len(value)
     return (value if issubclass(kind, type | types.FunctionType) else kind).__qualname__
@@ -69,7 +83,8 @@ def _unpickled(reached: Reachable) -> Iterator[tuple[str, Any]]:
         with suppress(AttributeError):
             kinds[id(object.__getattribute__(each.thing, "__dict__"))] = type(each.thing)
     for group in reached.variables:
-        owner, kind = group.owner, kinds.get(id(group.owner))
+        owner = group.owner
+        kind = kinds.get(id(owner))
         for name, path in group.paths.items():
             counts = group.users or (kind and name in _arguments(kind))
             if name.startswith("__"):  # As `__name__`, which is another in a worker.
@@ -77,15 +92,18 @@ def _unpickled(reached: Reachable) -> Iterator[tuple[str, Any]]:
             if isinstance(owner, type):
                 yield f"the class attribute {path.removeprefix(_PICKLED)}", vars(owner).get(name)
             elif counts and not path.startswith(_PICKLED):
-                yield path, owner.get(name) if type(owner) is dict else getattr(owner, name, None)
+                yield path, group.value(name)
 
 
 def module_state(loader: Loader) -> ModuleState:
     reached = Reachable({_PICKLED + name: each for name, each in data_of(loader).items()})
     state: ModuleState = {}
     for path, value in [("torch's default dtype", torch.get_default_dtype()), *_unpickled(reached)]:
-        with suppress(Exception):  # What can't be looked at is left out.
-            checksum = zlib.crc32(ascii(_describe(value)).encode())
+        try:
+            checksum = zlib.crc32(ascii(_summary(value)).encode())
+        except Exception as error:
+            logger.debug("%s can't be compared with a worker's: %r", path, error)
+        else:
             state[path] = state.get(path, 0) + checksum  # Modules and classes may share names.
     return state
 

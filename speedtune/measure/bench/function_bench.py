@@ -28,7 +28,6 @@ from speedtune.errors import Unmeasurable, UsageError, WorkloadError, last_line
 from speedtune.isolation import descriptors
 from speedtune.isolation.parcel import NotSendable
 from speedtune.isolation.processes import start_method
-from speedtune.isolation.read_samples import digest
 from speedtune.isolation.reader_process import Reader, dumps
 from speedtune.loading import functions
 from speedtune.loading.build import is_stream
@@ -45,6 +44,7 @@ from speedtune.measure.step.warm_up import warm_up
 from speedtune.records.budget import Budget, Share
 from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
 from speedtune.settings import Settings
+from speedtune.state.digests import sample_digest
 
 _SKIPPED_ROUNDS = 2  # They hold start-up, and what the early workers banked during it.
 
@@ -85,7 +85,7 @@ def _rows(batch: Any) -> list[Any]:
     size = _size(batch)
     tables = [each.reshape(size, -1) for each in _arrays(batch) if len(each) == size > 0]
     picks = [table[:, :: max(1, table.shape[1] // 31)].tolist() for table in tables]
-    return [repr(row) for row in zip(*picks, strict=True)] or [digest(batch)]
+    return [repr(row) for row in zip(*picks, strict=True)] or [sample_digest(batch)]
 
 
 def _clocks() -> np.ndarray:

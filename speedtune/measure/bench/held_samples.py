@@ -5,13 +5,15 @@ The reading child serves many trials, so it would collate such a sample a second
 
 import pickle
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from speedtune._compat.dataloader import Loader
-from speedtune.isolation.read_samples import digest, read_one
+from speedtune.common.nested import parts_of
+from speedtune.isolation.read_samples import read_one
 from speedtune.isolation.reader_process import dumps
+from speedtune.state.digests import sample_digest
 
 
 @dataclass
@@ -31,17 +33,19 @@ def copying_seconds(loader: Loader) -> float:
     return loader.collate_fn.seconds if isinstance(loader.collate_fn, _OnCopies) else 0.0
 
 
-def _held(first: Any, second: Any, depth: int = 8) -> Iterator[Any]:
+def _held(first: object, second: object, depth: int = 8) -> Iterator[object]:
     """The changeable parts that two reads of one sample have in common."""
     if first is second and not isinstance(first, tuple):
-        yield from () if isinstance(first, str | bytes | int | float | None) else [first]
+        if not isinstance(first, str | bytes | int | float | None):
+            yield first
     elif depth and type(first) is type(second):
-        if not isinstance(first, Mapping | list | tuple):
-            first, second = getattr(first, "__dict__", {}), getattr(second, "__dict__", {})
-        if isinstance(first, Mapping):
-            first, second = first.values(), second.values()
-        for one, other in zip(first, second, strict=False):
+        for one, other in zip(_parts(first), _parts(second), strict=False):
             yield from _held(one, other, depth - 1)
+
+
+def _parts(value: object) -> Iterable[object]:
+    """A tensor or an image may have attributes too, such as MONAI's `meta`."""
+    return parts_of(value) or getattr(value, "__dict__", {}).values()
 
 
 def protect_held_samples(loader: Loader, keys: Sequence[Any]) -> bool:
@@ -53,9 +57,9 @@ def protect_held_samples(loader: Loader, keys: Sequence[Any]) -> bool:
     batch = [first, *(read_one(loader, key) for key in keys[1:])]
     try:
         batch, held = pickle.loads(dumps((batch, held)))  # In one pickle, so they stay linked.
-        before = digest(held)
+        before = sample_digest(held)
         loader.collate_fn(batch)
-        edits = digest(held) != before
+        edits = sample_digest(held) != before
     except Exception:  # The probe meets an error of the collate function again, and explains it.
         return False
     if edits:
