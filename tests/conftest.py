@@ -29,6 +29,8 @@ start_methods.apply()
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "script" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.accelerator.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an accelerator"))
         if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):

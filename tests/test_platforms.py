@@ -11,8 +11,6 @@ from optuna.storages.journal import JournalFileSymlinkLock
 
 from speedtune.search.storage import Storage
 
-pytestmark = pytest.mark.slow
-
 GUARD = "if __name__ == '__main__':"
 # From Python 3.14 the server imports the script by itself. This stands in for that in older ones.
 PRELOAD = """

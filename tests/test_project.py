@@ -30,7 +30,6 @@ def assert_tunes_and_trains(name, script, folder):
     assert re.search(trained, out) and re.search(tuned, err), out + err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_with_simulated_times(script, tmp_path, name):
     _, path = script(f"""

@@ -67,7 +67,6 @@ DDP = """
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_size_is_ruled_out_and_training_goes_on_in_step(run_ranks, ranks):
     notes, _ = run_ranks(DDP, nodes=(ranks,))

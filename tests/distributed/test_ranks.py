@@ -38,7 +38,6 @@ SETUP = """
 """
 
 
-@pytest.mark.slow
 def test_one_node(run_ranks, tmp_path):
     cases = """
     before = copy.deepcopy(model.state_dict())

@@ -18,7 +18,6 @@ def test_a_lambda_is_named_where_it_must_be_pickled():
     assert len(list(result.loader())) == 2
 
 
-@pytest.mark.slow
 def test_a_script_with_no_main_guard_does_not_respawn(run_script):
     source = """
         import multiprocessing, speedtune
@@ -42,7 +41,6 @@ def small_shm():
     return prefix
 
 
-@pytest.mark.slow
 def test_the_winner_fits_dockers_shared_memory(run_script, small_shm):
     source = """
         import json, time, torch
@@ -64,7 +62,6 @@ def test_the_winner_fits_dockers_shared_memory(run_script, small_shm):
     assert any("--shm-size" in text and "% higher" in text for text in result["warnings"])
 
 
-@pytest.mark.slow
 def test_reused_buffers_that_were_asked_for_need_no_shared_memory(run_script, small_shm):
     source = """
         import torch, speedtune
@@ -81,7 +78,6 @@ def test_reused_buffers_that_were_asked_for_need_no_shared_memory(run_script, sm
     assert run_script(source, small_shm)[0].split() == ["8", "50"]
 
 
-@pytest.mark.slow
 def test_running_out_of_shared_memory_unforeseen_costs_one_trial(run_script, small_shm):
     source = """
         import torch, simulation

@@ -26,6 +26,7 @@ def run(world, baseline=DEFAULT, seed=0, budget=30, bench=None, **space):
     return (*study(bench, space, budget), bench)
 
 
+@pytest.mark.slow
 def test_a_slice_of_random_machines_with_all_five_settings_open():
     rows = [judge(seed) for seed in range(10)]
     assert statistics.mean(row["share"] for row in rows) > 0.94

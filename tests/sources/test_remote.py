@@ -19,6 +19,8 @@ from speedtune.cli import app
 from speedtune.notices import redacted
 from speedtune.sources.remote import ATTEMPTS
 
+pytestmark = pytest.mark.slow
+
 COUNT = 1010  # More than one page of a listing.
 
 
