@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, default_collate, default_convert
 from speedtune._compat.dataloader import Loader
 from speedtune.common import parsers
 from speedtune.common.files import read_yaml, write_atomically
+from speedtune.engine.mark import mark_of, marked, queue_of, unmarked
 from speedtune.errors import SpeedtuneWarning, UsageError
 from speedtune.loading import build, functions, wrappers
-from speedtune.loading.fetching import collate_rows
 from speedtune.loading.lengths import find_lengths, token_budget
 from speedtune.machine.fingerprint import fingerprint
 from speedtune.notices import Notice, warning
@@ -40,12 +40,20 @@ def unsavable(loader: Loader) -> list[str]:
     has = {
         "sampler": not (build.is_stream(loader) or own_batches or build.sampling_of(loader)),
         "batch_sampler": own_batches,
-        "collate_fn": loader.collate_fn not in (default_collate, default_convert, collate_rows),
+        "collate_fn": loader.collate_fn not in (default_collate, default_convert),
         "worker_init_fn": loader.worker_init_fn is not None,
         "generator": loader.generator is not None,
         "loader": type(loader) is not DataLoader,
     }
     return [name for name, present in has.items() if present]
+
+
+def _parse_baseline(given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or "num_workers" not in given:
+        raise UsageError("`baseline` should hold the `num_workers` of your own loader.")
+    parsers.check_names(given, ("num_workers", "prefetch_factor"), "baseline key")
+    values = {name: TABLE[name].parse(name, value) for name, value in given.items()}
+    return queue_of(Settings(**values))
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,8 @@ class Config(Settings):
     requires: tuple[str, ...] = ()
     machine: Mapping[str, Any] = field(default_factory=dict, hash=False)
     reproducible: bool = field(default=False, kw_only=True)
+    # The `num_workers` and `prefetch_factor` of the loader whose batches this one gives.
+    baseline: Mapping[str, Any] | None = field(default=None, kw_only=True, hash=False)
 
     def __post_init__(self) -> None:
         for name in (
@@ -66,6 +76,8 @@ class Config(Settings):
         ):
             if isinstance(value := getattr(self, name), str):  # "false" would count as true.
                 object.__setattr__(self, name, parsers.boolean(name, value))
+        if self.baseline is not None:
+            object.__setattr__(self, "baseline", _parse_baseline(self.baseline))
         super().__post_init__()
 
     @property
@@ -87,6 +99,7 @@ class Config(Settings):
             "loader": {name: getattr(self, name) for name in names},
             **{name: value for name, value in changed.items() if name in _BESIDE_LOADER},
             **({"reproducible": True} if self.reproducible else {}),
+            **({"baseline": dict(self.baseline)} if self.baseline else {}),
             "requires": list(self.requires),
             "machine": dict(self.machine),
         }
@@ -110,7 +123,9 @@ class Config(Settings):
         lengths, cache = arguments.pop("lengths", None), arguments.pop("cache", True)
         explicit = {k: parse(k, arguments.pop(k)) for k, parse in checks.items() if k in arguments}
         passed = isinstance(dataset, DataLoader)
-        seeds = self.reproducible or (passed and build.is_seeded(dataset))
+        mark = mark_of(dataset) if passed else None
+        dataset = unmarked(dataset) if passed else dataset
+        seeds = self.reproducible or bool(mark and mark.tuning.reproducible)
         seeds = parsers.boolean("reproducible", arguments.pop("reproducible", seeds))
         if passed and (reason := build.why_fixed(dataset)):
             raise UsageError(reason)
@@ -134,11 +149,32 @@ class Config(Settings):
         if seeds and (cause := build.why_not_reproducible(base, settings)):
             text = warning("not-reproducible", cause=cause).text
             warnings.warn(text, SpeedtuneWarning, stacklevel=2)
-        if settings.sampling not in BY_LENGTH:
-            return build.configure(base, settings, None, seeds)
-        found = find_lengths(base, lengths, settings.num_workers, cache)
-        budget = settings.token_budget or token_budget(found, settings.batch_size or 1)
-        return build.configure(base, settings.but(token_budget=budget), found, seeds)
+        found = None
+        if settings.sampling in BY_LENGTH:
+            found = find_lengths(base, lengths, settings.num_workers, cache)
+            budget = settings.token_budget or token_budget(found, settings.batch_size or 1)
+            settings = settings.but(token_budget=budget)
+        return marked(
+            base,
+            settings,
+            baseline=self._baseline_for(dataset, explicit),
+            lengths=found,
+            reproducible=seeds,
+            reseeds_transforms=not base.num_workers
+            or bool(mark and mark.tuning.reseeds_transforms),
+        )
+
+    def _baseline_for(self, source: Any, explicit: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """A loader that is passed says best how the user loads now. Asking for no workers, or for
+        batches out of order, is asking for that training."""
+        if not self.baseline or explicit.get("num_workers") == 0:
+            return None
+        if explicit.get("in_order") is False:
+            return None
+        was_asked_for = self.baseline["num_workers"] == self.num_workers > 0
+        if isinstance(source, DataLoader) and not was_asked_for:
+            return queue_of(source)
+        return self.baseline
 
     def _order_for(self, base: Loader, reordered: bool) -> dict[str, Any]:
         """An order that the caller brought wins. Only a shuffled one may still be regrouped."""
@@ -174,7 +210,7 @@ def _parse(document: dict[str, Any]) -> Config:
         raise UsageError("These are a script's picks. Use them with speedtune run --config.")
     if "version" not in document or not isinstance(document.get("loader"), dict):
         raise UsageError("A config has `version` and `loader`. Write one with speedtune auto.")
-    keys = {"version", "loader", "requires", "machine", "reproducible", *_BESIDE_LOADER}
+    keys = {"version", "loader", "requires", "machine", "reproducible", "baseline", *_BESIDE_LOADER}
     parsers.check_names(document, keys, "key")
     parsers.check_names(document["loader"], _IN_LOADER, "loader key")
     found = {name: _IN_LOADER[name](name, value) for name, value in document["loader"].items()}
@@ -193,7 +229,10 @@ def _parse(document: dict[str, Any]) -> Config:
         if shuffle == (sampling in ("sequential", None)):
             raise UsageError(f"`shuffle: {shuffle}` contradicts `sampling: {sampling}`. Drop one.")
     seeds = parsers.boolean("reproducible", document.get("reproducible", False))
-    return Config(**found, requires=requires, machine=machine, reproducible=seeds)
+    baseline = document.get("baseline")
+    return Config(
+        **found, requires=requires, machine=machine, reproducible=seeds, baseline=baseline
+    )
 
 
 def _same(saved: Any, here: str | float) -> bool:

@@ -8,6 +8,7 @@ import humanize
 
 size = partial(humanize.naturalsize, binary=True, format="%.4g")
 
+_KEEPS_OWN_SETTINGS = "The loader keeps your own number of workers, as {reason}."
 WARNINGS = {
     # Changes to what the model learns, all of them asked for.
     "batch-size-changed": (
@@ -49,10 +50,8 @@ WARNINGS = {
         "The step changes {path}, which the loader reads, so batches that workers load ahead would "
         "be stale. The loader keeps {limit}. Move the work that needs it into the step."
     ),
-    "stale-batches": (
-        "{path} changed during an epoch, and workers can't follow that. {effect}. Change it "
-        "between epochs, or pass num_workers=0."
-    ),
+    "own-settings": _KEEPS_OWN_SETTINGS,
+    "stale-batches": _KEEPS_OWN_SETTINGS,
     "carried-state": (
         "Reading changes {path}, and later samples depend on it, but each worker starts from a "
         "copy in every epoch. The loader keeps {limit}. Set it from the training loop, as with a "
@@ -60,8 +59,8 @@ WARNINGS = {
     ),
     "sampler-resumes": (
         "The sampler goes on from where it was left, so the batches that workers read ahead would "
-        "be lost at a break or a checkpoint. The loader keeps {limit}. Use `speedtune run`, which "
-        "leaves the sampler where it is."
+        "be lost at a break or a checkpoint. The loader keeps {limit}. Use a plain "
+        "DataLoader, whose sampler speedtune leaves where it is."
     ),
     "dormant-init": (
         "worker_init_fn runs only in workers, and it {effect}. The loader keeps {limit}. {fix}."
@@ -71,11 +70,7 @@ WARNINGS = {
         "may pick another. Tune once with result.save('speedtune.yaml'), and on each restart use "
         "speedtune.load('speedtune.yaml').loader(...)."
     ),
-    "checkpointed-data": (
-        "{path}.state_dict() does not follow what workers have read, so a checkpoint of it would "
-        "resume at the wrong sample. If you save it, pass num_workers={own}, or use torchdata's "
-        "StatefulDataLoader and save the loader's state_dict()."
-    ),
+    "checkpointed-data": _KEEPS_OWN_SETTINGS,
     "shared-handle": (
         "{handle} is open before workers fork, and {evidence}. The loader gets at most {limit}. "
         "Open it on first use inside __getitem__, or in worker_init_fn."
@@ -176,8 +171,8 @@ WARNINGS = {
         "is now {new}. Search only sizes that divide {old}."
     ),
     "lightning-rebuild": (
-        "This Lightning version stores a loader's arguments in a way that speedtune doesn't know, "
-        "so it may go back to your own settings. Pass the tuned ones to the loader's constructor."
+        "The loader goes back to your own settings if Lightning builds it again, as {cause}. "
+        "Have its constructor pass **kwargs on to DataLoader, or pass it the tuned settings."
     ),
     "other-machine": "This config was tuned on another machine ({differences}). Tune again here.",
 }
@@ -215,6 +210,11 @@ class Notice:
 
 def warning(code: str, **values: object) -> Notice:
     return Notice(code, f"{WARNINGS[code].format(**values)} [{code}]")
+
+
+def keeps_own_settings(code: str, reason: str) -> Notice:
+    """For one of the engine's reasons, each of which has its own next step."""
+    return Notice(code, f"{_KEEPS_OWN_SETTINGS.format(reason=reason)} [{code}]")
 
 
 def redacted(text: str) -> str:

@@ -334,7 +334,7 @@ def test_without_proc_a_sampler_s_copy_leaves_its_file_alone(run_script, tmp_pat
     (tmp_path / "order").write_bytes(bytes(range(100)))
     out, err = run_script("""
         import not_linux, time
-        from speedtune.script.sampler_copy import SamplerCopy
+        from speedtune.engine.prediction.forked import SamplerCopy
         not_linux.hide_proc()
         with open("order", "rb", buffering=0) as file:
             indices = iter(lambda: file.read(1), b"")

@@ -19,10 +19,19 @@ NAMES = (
     *("_DataLoader__multiprocessing_context", "_base_seed", "_worker_info"),
     *("_try_get_data", "_shutdown_workers", "_shutdown", "_worker_pids_set", "_index_queues"),
     *("_worker_result_queue", "_pin_memory_thread_done_event", "_remove_worker_pids"),
-    *("create_fetcher", "fetch", "dataset_iter", "_try_put_index", "_next_data"),
+    *("create_fetcher", "fetch", "dataset_iter", "_get_data", "_task_info", "_reset"),
     *("_ResumeIteration", "_dataset_fetcher", "_num_yielded", "_pin_memory", "_worker_loop"),
-    "_workers",
+    *("_workers", "_num_workers", "_IterableDatasetStopIteration"),
 )
+# The parameters of a worker's loop that are read or replaced, by their positions.
+LOOP_PARAMETERS = {
+    2: "index_queue",
+    3: "data_queue",
+    6: "collate_fn",
+    8: "base_seed",
+    9: "init_fn",
+    10: "worker_id",
+}
 
 
 def _broken(cause: object) -> Unmeasurable:
@@ -52,7 +61,11 @@ def _names_in(code: CodeType) -> set[str]:
 @cache
 def _names_used_by(module: ModuleType) -> set[str]:
     """Read from its source, since Lightning and profilers wrap the functions in memory."""
-    return _names_in(compile(inspect.getsource(module), module.__name__, "exec"))
+    try:
+        source = inspect.getsource(module)
+    except OSError as error:
+        raise _broken(error) from None
+    return _names_in(compile(source, module.__name__, "exec"))
 
 
 @guarded()
@@ -60,3 +73,8 @@ def check_contracts() -> None:
     modules = attrgetter(*MODULES)(torch.utils.data)
     if missing := set(NAMES).difference(*map(_names_used_by, modules)):
         raise _broken(f"its DataLoader has no {min(missing)}")
+    parameters = dict(
+        enumerate(inspect.signature(torch.utils.data._utils.worker._worker_loop).parameters)
+    )
+    if not LOOP_PARAMETERS.items() <= parameters.items():
+        raise _broken("its workers take other arguments")

@@ -1,20 +1,19 @@
 """Copies a DataLoader, and reaches into the way that it runs an epoch."""
 
 import copy
-import inspect
-import sys
-import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 from speedtune._compat.contracts import guarded
 
 Loader = DataLoader[Any]
 Fetch = Callable[[Any], Any]
+START = "_get_iterator"  # The method that begins an epoch, in torchdata's loader too.
+CONTEXT = "_DataLoader__multiprocessing_context"  # Where a loader keeps that argument.
 _torch: Any = dataloader
 
 
@@ -22,7 +21,7 @@ def copied(loader: Loader, **attributes: Any) -> Loader:
     """A copy with other attributes, those that DataLoader freezes included, and no workers."""
     if "multiprocessing_context" in attributes:
         context = attributes.pop("multiprocessing_context")
-        attributes["_DataLoader__multiprocessing_context"] = context
+        attributes[CONTEXT] = context
     twin = copy.copy(loader)
     vars(twin).update(attributes, _iterator=None)
     return twin
@@ -68,69 +67,39 @@ def replace_start(loader: Loader, start: Callable[[], Iterator[Any]]) -> Callabl
 
 
 @guarded()
-def starting_loader() -> Loader:
-    """Inside a function that was given to `replace_start`: the loader that is calling it."""
-    frame: Any = sys._getframe(1)  # Its own would refer to itself, and keep the epoch alive.
-    while not isinstance(loader := frame.f_locals.get("self"), DataLoader):
-        frame = frame.f_back
-    return loader
+def reset_epoch(epoch: Any, loader: Loader) -> None:
+    """Begins another epoch on the same persistent workers."""
+    epoch._reset(loader)
 
 
-def running_epoch() -> Any:
-    """The innermost epoch without workers that is loading a batch in this thread, if any."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_name != "_next_data":
-        frame = frame.f_back
-    return frame and frame.f_locals.get("self")
+def kept_epoch(loader: Loader) -> Any:
+    """The iterator that a loader with persistent workers keeps between its epochs, or None."""
+    return vars(loader).get("_iterator")
 
 
-@dataclass(frozen=True)
-class RunningFetch:
-    """The loading of one batch. A `fetcher` lasts for one epoch."""
-
-    fetcher: Any
-    seed: int
-    number: int  # The batch's place in its epoch. Without workers, those that raised don't count.
-    in_worker: bool
-
-    @property
-    def collate_fn(self) -> Any:
-        return self.fetcher.collate_fn
-
-    def after_collating(self, finish: Callable[[], object]) -> None:
-        fetcher, stock = self.fetcher, self.collate_fn
-
-        def collate(samples: Any) -> Any:
-            fetcher.collate_fn = stock
-            try:
-                return stock(samples)
-            finally:
-                finish()
-
-        fetcher.collate_fn = collate
+def keep_epoch(loader: Loader, epoch: Any) -> None:
+    vars(loader)["_iterator"] = epoch
 
 
 @guarded()
-def running_fetch() -> RunningFetch | None:
-    """For a helper of a dataset's `__getitem__`: the fetch, if a loader made that call itself."""
-    frame: Any = sys._getframe(3)  # Above this are guarded(), and the helper.
-    frame = frame.f_back
-    if not frame or frame.f_globals.get("__name__") != _torch._utils.fetch.__name__:
-        return None
-    fetcher = frame.f_locals["self"]
-    while frame and frame.f_code.co_name not in ("_next_data", "_worker_loop"):
-        frame = frame.f_back
-    names = frame.f_locals if frame else {}
-    if "base_seed" in names:
-        return RunningFetch(fetcher, names["base_seed"], names["idx"], True)
-    epoch: Any = names.get("self")
-    return RunningFetch(fetcher, seed_of(epoch), epoch._num_yielded, False) if frame else None
+def end_workers(epoch: Any) -> None:
+    """Ends those of a torch iterator, if it has any."""
+    if epoch._num_workers:
+        epoch._shutdown_workers()
+
+
+def peek_seed(loader: Loader) -> int:
+    """The next number of the generator that an epoch's seed is drawn from. That stays as it is."""
+    source = loader.generator or torch.default_generator
+    twin = torch.Generator(source.device)
+    twin.set_state(source.get_state())
+    return int(torch.empty((), dtype=torch.int64, device=source.device).random_(generator=twin))
 
 
 @guarded()
-def go_on_from(epoch: Any, earlier: Any) -> None:
-    """`epoch` takes the seed and the count of batches of the one whose place it takes."""
-    epoch._base_seed, epoch._num_yielded = earlier._base_seed, earlier._num_yielded
+def batches_under_way(epoch: Any) -> int:
+    """Those that an epoch with workers has taken from its sampler, and not yet given."""
+    return len(epoch._task_info)
 
 
 @guarded()
@@ -162,30 +131,6 @@ def replace_indices(epoch: Any, indices: Any) -> None:
     epoch._sampler_iter = indices
 
 
-@guarded()
-def read_sampler_lazily(
-    epoch: Any, sampler: Any, indices: Any, give: Callable[[Any, Fetch], Any]
-) -> None:
-    """For an epoch with workers and an empty sampler. It takes `indices`, which come from
-    `sampler`, but only once it is asked for a batch, as an epoch without workers would.
-
-    Each batch comes from `give(epoch, receive)`, where `receive(epoch)` is the workers' next one.
-    """
-    alive = weakref.ref(epoch)  # A cycle would keep its workers running after a `break`.
-    stock, unasked = (
-        type(epoch)._next_data,
-        iter(range(epoch._prefetch_factor * epoch._num_workers)),
-    )
-
-    def next_data() -> Any:
-        own: Any = alive()
-        for _ in unasked:
-            own._try_put_index()
-        return give(own, stock)
-
-    vars(epoch).update(_index_sampler=sampler, _sampler_iter=indices, _next_data=next_data)
-
-
 def load_batch(epoch: Any, index: Any) -> Any:
     """Has an epoch without workers load this batch, leaving its sampler where it is."""
     indices = indices_of(epoch)
@@ -203,26 +148,15 @@ def fetch_of(epoch: Any) -> Fetch:
     return fetch
 
 
-def next_through(epoch: Any, fetch: Fetch, pin: bool) -> Any:
-    """The next batch of an epoch without workers, with `fetch(index)` to load it. The epoch reads
-    its sampler and keeps its counts as ever, so what it saves in a checkpoint stays true."""
+def next_through(epoch: Any, fetch: Fetch) -> Any:
+    """The next batch of an epoch without workers, with `fetch(index)` to load and pin it. The epoch
+    reads its sampler and keeps its counts as ever, so what it saves in a checkpoint stays true."""
     own = epoch._dataset_fetcher, epoch._pin_memory
-    epoch._dataset_fetcher, epoch._pin_memory = SimpleNamespace(fetch=fetch), pin
+    epoch._dataset_fetcher, epoch._pin_memory = SimpleNamespace(fetch=fetch), False
     try:
         return next(epoch)
     finally:
         epoch._dataset_fetcher, epoch._pin_memory = own
-
-
-@guarded()
-def ask_for_batch(epoch: Any, index: Any) -> None:
-    """Hands one batch to the workers of an epoch whose own sampler is empty."""
-    replace_indices(epoch, iter([index]))
-    epoch._try_put_index()
-
-
-def end_persistent_workers(loader: Loader) -> None:
-    vars(loader)["_iterator"] = None
 
 
 @guarded()
@@ -248,17 +182,6 @@ def wrap_next_fetcher(wrap: Callable[[Any, Any, Fetch], tuple[Any, Fetch]]) -> C
 
     _torch._DatasetKind.create_fetcher = staticmethod(create_fetcher)
     return undo
-
-
-@guarded()
-def worker_arguments(loop: Callable[..., object], args: tuple[Any, ...]) -> tuple[int, Any]:
-    """From what a worker is about to be started with: its seed, and its dataset and collate_fn."""
-    _, dataset, _, _, _, _, collate_fn, _, base_seed, _, worker, *_ = args
-    is_held = "dataset_holder" in inspect.signature(loop).parameters
-    return base_seed + worker, {
-        "dataset": dataset[0] if is_held else dataset,
-        "collate_fn": collate_fn,
-    }
 
 
 @guarded()

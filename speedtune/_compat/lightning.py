@@ -13,8 +13,7 @@ from speedtune.errors import SpeedtuneWarning
 from speedtune.notices import warning
 from speedtune.settings import IN_LOADER
 
-_CONTEXT = "multiprocessing_context"
-_SETTINGS = ("dataset", *IN_LOADER, "timeout", _CONTEXT)
+_SETTINGS = (*IN_LOADER, "timeout", "multiprocessing_context")
 
 
 def record_arguments(thing: Any, **arguments: Any) -> None:
@@ -23,12 +22,14 @@ def record_arguments(thing: Any, **arguments: Any) -> None:
     vars(thing).update({f"__pl_saved_{name}": value for name, value in saved.items()})
 
 
-def _sets_context(kind: type) -> bool:
-    """Whether a subclass's constructor names that argument itself."""
+def _sets_itself(kind: type, argument: str) -> bool:
+    """Whether a subclass's constructor names one of DataLoader's arguments itself."""
     own = kind.__mro__[: kind.__mro__.index(DataLoader)]
     inits = (inspect.unwrap(vars(each)["__init__"]) for each in own if "__init__" in vars(each))
     return any(
-        _CONTEXT in repr(init.__code__.co_consts) for init in inits if inspect.isfunction(init)
+        repr(argument) in repr(init.__code__.co_consts)
+        for init in inits
+        if inspect.isfunction(init)
     )
 
 
@@ -42,19 +43,27 @@ def keep_through_rebuild(loader: DataLoader[Any], original: DataLoader[Any]) -> 
             del state[name]
         return
     if not all(f"__pl_saved_{name}" in state for name in ("args", "arg_names", "kwargs")):
-        return warnings.warn(warning("lightning-rebuild").text, SpeedtuneWarning, stacklevel=4)
+        return _warn("this Lightning version stores a loader's arguments in an unknown way")
     given = dict(zip(state["__pl_saved_arg_names"], state["__pl_saved_args"], strict=False))
     parameters = inspect.signature(type(loader)).parameters
     has_rest = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+    def can_pass(name: str) -> bool:
+        is_known = name in parameters or name in state["__pl_saved_kwargs"]
+        return is_known or (has_rest and not _sets_itself(type(loader), name))
+
+    if not can_pass("timeout"):  # Without the mark in it, other workers could change the training.
+        return _warn(f"{type(loader).__name__}'s constructor takes no timeout")
     current = {
         name: getattr(loader, name)
         for name in _SETTINGS
-        if name in parameters or (has_rest and getattr(loader, name) is not getattr(original, name))
+        if can_pass(name)
+        and (name in parameters or getattr(loader, name) is not getattr(original, name))
     }
-    if _CONTEXT not in {*parameters, *state["__pl_saved_kwargs"]} and _sets_context(type(loader)):
-        current.pop(_CONTEXT, None)
     positional = [current.pop(name, value) for name, value in given.items()]
-    if len(positional) < len(state["__pl_saved_args"]) or "dataset" not in parameters:
-        current.pop("dataset", None)
     state["__pl_saved_args"] = (*positional, *state["__pl_saved_args"][len(positional) :])
     state["__pl_saved_kwargs"] = state["__pl_saved_kwargs"] | current
+
+
+def _warn(cause: str) -> None:
+    warnings.warn(warning("lightning-rebuild", cause=cause).text, SpeedtuneWarning, stacklevel=5)

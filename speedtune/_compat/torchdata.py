@@ -6,13 +6,12 @@ from typing import Any
 from speedtune._compat.contracts import guarded
 from speedtune._compat.dataloader import Loader
 
-_MODULE = "torchdata.stateful_dataloader"
-START = "_get_iterator"  # The method that begins an epoch, for `iter()` and `state_dict()` alike.
+MODULE = "torchdata.stateful_dataloader"
 State = dict[str, Any]
 
 
 def stateful_class() -> Any:
-    return getattr(sys.modules.get(_MODULE), "StatefulDataLoader", ())
+    return getattr(sys.modules.get(MODULE), "StatefulDataLoader", ())
 
 
 def is_stateful(loader: Loader) -> bool:

@@ -1,5 +1,7 @@
 """Watches and ends the workers of a running epoch, and lets a process pose as a worker."""
 
+import functools
+import inspect
 import multiprocessing.util
 import os
 import weakref
@@ -9,6 +11,7 @@ from types import TracebackType
 from typing import Any
 
 import torch
+from torch._utils import ExceptionWrapper
 from torch.utils.data import IterDataPipe, dataloader
 
 from speedtune._compat.contracts import guarded
@@ -44,10 +47,76 @@ def watch_worker_seed(asked: Callable[[], None]) -> None:
     object.__setattr__(module._worker_info, "__class__", Info)
 
 
+class LoopArguments:
+    """What torch's and torchdata's worker loops start with. `check_contracts` checks the order."""
+
+    @guarded()
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        self._args = args
+        # Later versions of torch put the dataset in a list, which the loop empties.
+        is_held = "dataset_holder" in _loop_parameters() and len(args) == len(_loop_parameters())
+        self.dataset = args[1][0] if is_held else args[1]
+        self.task_queue = args[2]
+        self.result_queue = args[3]
+        self.collate_fn = args[6]
+        self.epoch_seed: int = args[8]
+        self.worker_init_fn = args[9]
+        self.worker_id: int = args[10]
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        """With any changes to `collate_fn`, `epoch_seed` and `worker_init_fn`."""
+        args = list(self._args)
+        args[6], args[8], args[9] = self.collate_fn, self.epoch_seed, self.worker_init_fn
+        return tuple(args)
+
+
+@functools.cache
+def _loop_parameters() -> tuple[str, ...]:
+    return tuple(inspect.signature(_torch._utils.worker._worker_loop).parameters)
+
+
+def is_task(message: Any) -> bool:
+    """Whether a message to a worker is `(task_id, index)`."""
+    return type(message) is tuple and len(message) == 2 and type(message[0]) is int
+
+
+def is_batch(message: Any) -> bool:
+    """Whether a message from a worker is `(task_id, batch)`, and no error or end of a stream."""
+    signals = (ExceptionWrapper, _torch._utils.worker._IterableDatasetStopIteration)
+    return is_task(message) and not issubclass(type(message[1]), signals)
+
+
 def starts_another_epoch(message: Any) -> bool:
-    """Whether a persistent worker's `message` confirms that. It gets no index before it arrives."""
-    first = message[0] if type(message) is tuple and message else None
-    return isinstance(first, _torch._utils.worker._ResumeIteration)
+    """Whether a message to a persistent worker says so."""
+    return isinstance(message, _torch._utils.worker._ResumeIteration)
+
+
+def confirms_another_epoch(message: Any) -> bool:
+    """Whether a persistent worker's `message` does. It gets no task before that has arrived."""
+    return type(message) is tuple and bool(message) and starts_another_epoch(message[0])
+
+
+@guarded()
+def send_task(epoch: Any, worker_id: int, task_id: int, task: Any) -> None:
+    """To a worker of an epoch whose own sampler is empty."""
+    epoch._index_queues[worker_id].put((task_id, task))
+
+
+@guarded()
+def receive_answer(epoch: Any) -> tuple[int, Any]:
+    """The next task's id and answer, from any worker. Raises as that epoch would while it waits."""
+    task_id, answer = epoch._get_data()
+    return task_id, answer
+
+
+def raise_if_error(answer: Any) -> None:
+    if issubclass(type(answer), ExceptionWrapper):
+        answer.reraise()
+
+
+def is_timeout(error: Exception) -> bool:
+    """Whether `receive_answer` has waited as long as the loader's `timeout` allows."""
+    return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
 
 
 def act_as_worker(loader: Any, info: Any) -> object:

@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest import mock
 
 from speedtune._compat.dataloader import copied
 from speedtune.common.parsers import check_names
+from speedtune.common.patching import replaced
 from speedtune.common.switch import is_disabled
+from speedtune.config import Config
+from speedtune.engine.mark import marked
 from speedtune.errors import UsageError
 from speedtune.integrations.trainer_step import refuse_sharded, training_step
 from speedtune.isolation.bootstrap import refuse_while_bootstrapping
-from speedtune.loading.build import is_stream, settings_of, with_fetching
+from speedtune.loading.build import is_stream, settings_of
 from speedtune.machine.environment import ENVIRONMENT
-from speedtune.notices import warning
+from speedtune.notices import DIFFERENCES, warning
 from speedtune.tuning.request import parse
 from speedtune.tuning.result import announce
 from speedtune.tuning.session import Session
@@ -25,19 +27,30 @@ _OWN_SETTINGS = ("reuse_buffers", "sample_cache")  # TrainingArguments has no pl
 
 @dataclass
 class _TunedLoaders:
-    """Stands in for a Trainer's `get_train_dataloader`."""
+    """Stands in for a Trainer's `get_train_dataloader`, and marks the loader that it makes."""
 
     trainer: Any
     stock: Callable[[], Any]
-    settings: dict[str, Any]
+    config: Config
+    reseeds_transforms: bool
 
     def __call__(self) -> Any:
         prepare = self.trainer.accelerator.prepare
 
         def prepare_tuned(loader: Any) -> Any:
-            return prepare(with_fetching(loader, settings_of(loader).but(**self.settings)))
+            own_settings = {name: getattr(self.config, name) for name in _OWN_SETTINGS}
+            # Arguments that were set after the tuning are the user's own.
+            is_as_tuned = loader.num_workers == self.config.num_workers
+            tuned = marked(
+                loader,
+                settings_of(loader).but(**own_settings),
+                baseline=self.config.baseline if is_as_tuned else None,
+                reseeds_transforms=self.reseeds_transforms,
+                told=DIFFERENCES,
+            )
+            return prepare(tuned)
 
-        with mock.patch.object(self.trainer.accelerator, "prepare", prepare_tuned):
+        with replaced(self.trainer.accelerator, "prepare", prepare_tuned):
             return self.stock()
 
 
@@ -47,11 +60,11 @@ def _stock_loaders(trainer: Any) -> Any:
 
 
 def _plain_loader(trainer: Any) -> Any:
-    """The Trainer's own loader, before accelerate shards it and moves its batches."""
+    """The Trainer's loader, before accelerate shards it and moves its batches."""
     if getattr(trainer, "train_dataset", None) is None:
         raise UsageError("tune_trainer needs a Trainer with a train_dataset. Give it one.")
-    with mock.patch.object(trainer.accelerator, "prepare", lambda loader: loader):
-        loader = _stock_loaders(trainer)()
+    with replaced(trainer.accelerator, "prepare", lambda loader: loader):
+        loader = trainer.get_train_dataloader()
     seeder = getattr(loader.worker_init_fn, "func", None)
     seeds_only = getattr(seeder, "__name__", "") == "seed_worker"
     return copied(loader, worker_init_fn=None) if seeds_only else loader
@@ -102,7 +115,8 @@ def tune_trainer(
     with training_step(trainer, effective * devices) as (step, restore):
         arguments.setdefault("epochs", _planned_epochs(args, loader))
         arguments |= {"step": step, "restore": restore, "device": args.device}
-        result, warnings = Session(parse(loader, arguments, ENVIRONMENT.get()), verbose).run()
+        request = parse(loader, arguments, ENVIRONMENT.get())
+        result, warnings = Session(request, verbose).run()
     changes = {f"dataloader_{name}": getattr(result.config, name) for name in _SETTINGS}
     if batch_size is not None and (size := result.config.batch_size or own) != own:
         changes["per_device_train_batch_size"] = trainer._train_batch_size = size
@@ -114,7 +128,9 @@ def tune_trainer(
                 warnings.append(warning("effective-batch-changed", **sizes))
     vars(args).update(changes)
     own_settings = {name: getattr(result.config, name) for name in _OWN_SETTINGS}
-    trainer.get_train_dataloader = _TunedLoaders(trainer, _stock_loaders(trainer), own_settings)
+    trainer.get_train_dataloader = _TunedLoaders(
+        trainer, _stock_loaders(trainer), result.config, request.reseeds_transforms
+    )
     paste = ", ".join(f"{name}={value}" for name, value in changes.items())
     chosen = " and ".join(name for name, value in own_settings.items() if value)
     note = f"TrainingArguments can't hold {chosen}, so keep the call to tune_trainer for that gain."

@@ -20,7 +20,6 @@ from speedtune.isolation import descriptors
 from speedtune.isolation.bootstrap import CHILD_NAME
 from speedtune.isolation.descriptors import Inherited
 from speedtune.isolation.signals import shielded
-from speedtune.loading.context import own_context
 from speedtune.records.measurements import TrialFailed
 
 Prepare = Callable[[], object] | None
@@ -28,7 +27,6 @@ Prepare = Callable[[], object] | None
 
 def start_method(context: BaseContext | None) -> str:
     """The method that training will use. Asking multiprocessing outright would fix it for good."""
-    context = own_context(context)
     method = context.get_start_method() if context else multiprocessing.get_start_method(True)
     return method or multiprocessing.get_all_start_methods()[0]
 

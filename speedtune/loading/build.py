@@ -15,13 +15,11 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 from torch.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 
 from speedtune._compat.dataloader import Loader, copied, name_of_inner_loader
-from speedtune._compat.lightning import keep_through_rebuild
 from speedtune.errors import UsageError
 from speedtune.loading import fetching
-from speedtune.loading.context import WorkerContext, own_context
+from speedtune.loading.buffers.pool import can_reuse_buffers
 from speedtune.loading.sample_cache.cache import Cached, uncached
 from speedtune.loading.samplers import SAMPLERS, Indices, is_plain_shuffle
-from speedtune.loading.seeding import Seeded, unseeded
 from speedtune.settings import BATCHING, GROUPED, IN_LOADER, SEARCHABLE, Settings
 
 PLAIN_ARGUMENTS = frozenset(inspect.signature(DataLoader).parameters) - {"dataset", *SEARCHABLE}
@@ -41,6 +39,18 @@ def has_custom_order(loader: Loader) -> bool:
 def order_name(loader: Loader) -> str:
     """The attribute that a loader takes each batch's indices from."""
     return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
+def order_of(loader: Loader) -> Any:
+    """The sampler or the batch sampler, whichever names what each batch is loaded from."""
+    return getattr(loader, order_name(loader))
+
+
+def has_state(thing: Any) -> bool:
+    """Whether it gives data, and has a position that a checkpoint can hold."""
+    kind = type(thing)
+    gives_data = hasattr(kind, "__iter__") and not issubclass(kind, torch.nn.Module)
+    return gives_data and hasattr(kind, "state_dict")
 
 
 def saves_position(loader: Loader) -> bool:
@@ -80,7 +90,6 @@ def settings_of(loader: Loader) -> Settings:
         sampling=sampling_of(loader),
         persistent_workers=bool(loader.persistent_workers),
         in_order=bool(getattr(loader, "in_order", True)),
-        reuse_buffers=getattr(loader.multiprocessing_context, "reuse_buffers", False),
         sample_cache=uncached(loader.dataset) is not loader.dataset,
     )
 
@@ -120,7 +129,7 @@ def _construct(dataset: Any, arguments: Mapping[str, Any]) -> Loader:
 
 
 def base_loader(source: Any, arguments: Mapping[str, Any]) -> Loader:
-    """`source` as a loader with DataLoader's `arguments`, ready for `configure`."""
+    """`source` as a loader with DataLoader's `arguments`, to which settings can be applied."""
     if not isinstance(source, DataLoader):
         if isinstance(source, str | bytes | type) or not (
             isinstance(source, IterableDataset) or hasattr(source, "__getitem__")
@@ -142,12 +151,9 @@ def base_loader(source: Any, arguments: Mapping[str, Any]) -> Loader:
             raise UsageError("The dataset has no length. Give it __len__, or pass a sampler.")
         if "batch_sampler" in arguments and arguments.get("batch_size", 1) is None:
             arguments = {**arguments, "batch_size": 1}
-        loader = _construct(source, arguments)
-        context = WorkerContext(own_context(loader.multiprocessing_context), reseeds=True)
-        return copied(loader, multiprocessing_context=context)
+        return copied(_construct(source, arguments), num_workers=0, prefetch_factor=None)
     if not arguments:
-        return without_seeding(source)
-    source = without_seeding(source)
+        return source
     merged: dict[str, Any] = {"generator": source.generator}
     keeps_batches = arguments.get("batch_sampler") is None
     if keeps_batches and has_own_batches(source):
@@ -196,18 +202,30 @@ def _measured_here() -> None:
 
 def reseeds_transforms(base: Loader) -> bool:
     """Workers of the user's own keep the draws that they have."""
-    return not base.num_workers or getattr(base.multiprocessing_context, "reseeds", False)
+    return not base.num_workers
+
+
+def usable(values: Mapping[str, Any], loader: Loader) -> dict[str, Any]:
+    """Those of some settings, or of the choices for them, that this loader can take."""
+    takes = {
+        "sample_cache": can_cache(loader) and can_reuse_buffers(),
+        "fetch_threads": can_thread(loader),
+        "batch_indexing": can_index_batches(loader),
+    }
+    return {name: value for name, value in values.items() if takes.get(name, True)}
+
+
+def with_arguments(base: Loader, settings: Settings) -> Loader:
+    """A copy of `base` with those of `settings` that DataLoader has, in its own order."""
+    attributes = {name: getattr(settings, name) for name in IN_LOADER if name not in BATCHING}
+    if not settings.num_workers:
+        attributes |= {"timeout": 0, "multiprocessing_context": None}
+    return copied(base, **attributes)
 
 
 def with_fetching(base: Loader, settings: Settings) -> Loader:
-    """A copy of `base` that starts workers and fetches as `settings` say, in its own order."""
-    attributes = {name: getattr(settings, name) for name in IN_LOADER if name not in BATCHING}
-    attributes["check_worker_number_rationality"] = _measured_here
-    own = own_context(base.multiprocessing_context)
-    context = WorkerContext(own, settings.reuse_buffers, reseeds_transforms(base))
-    attributes["multiprocessing_context"] = context
-    if not settings.num_workers:
-        attributes |= {"timeout": 0, "multiprocessing_context": None}
+    """A private copy, whose dataset is a stand-in that fetches as `settings` say."""
+    attributes: dict[str, Any] = {"check_worker_number_rationality": _measured_here}
     dataset = attributes["dataset"] = uncached(base.dataset)
     if settings.sample_cache:
         attributes["dataset"] = Cached(dataset) if dataset is base.dataset else base.dataset
@@ -216,7 +234,9 @@ def with_fetching(base: Loader, settings: Settings) -> Loader:
         attributes["collate_fn"] = fetching.collate_rows
     elif settings.fetch_threads > 1:
         attributes["dataset"] = fetching.Threaded(dataset, settings.fetch_threads)
-    return copied(base, **attributes)
+    loader = with_arguments(base, settings)
+    vars(loader).update(attributes)
+    return loader
 
 
 def check_applies(base: Loader, settings: Settings) -> None:
@@ -252,14 +272,6 @@ def check_applies(base: Loader, settings: Settings) -> None:
         raise UsageError(problem)
 
 
-def is_seeded(loader: Loader) -> bool:
-    return unseeded(loader.dataset) is not loader.dataset
-
-
-def without_seeding(loader: Loader) -> Loader:
-    return copied(loader, dataset=unseeded(loader.dataset)) if is_seeded(loader) else loader
-
-
 def why_not_reproducible(base: Loader, settings: Settings) -> str | None:
     """What keeps seeds by position from giving the same batches with any number of workers."""
     if is_stream(base):
@@ -271,17 +283,12 @@ def why_not_reproducible(base: Loader, settings: Settings) -> str | None:
     return None
 
 
-def configure(
-    base: Loader, settings: Settings, lengths: Indices | None = None, reproducible: bool = False
-) -> Loader:
-    """A copy of `base` with `settings`."""
+def configure(base: Loader, settings: Settings, lengths: Indices | None = None) -> Loader:
+    """A copy of `base` for the user, with the batches and the workers of `settings`."""
     check_applies(base, settings)
-    loader = with_fetching(base, settings)
-    if reproducible and not is_stream(base):
-        vars(loader)["dataset"] = Seeded(loader.dataset)
+    loader = with_arguments(base, settings)
     vars(loader).update(_batching(base, settings, lengths))
     collate = loader.collate_fn
     if isinstance(collate, types.MethodType) and collate.__self__ is base:
         loader.collate_fn = types.MethodType(collate.__func__, loader)
-    keep_through_rebuild(loader, base)
     return loader

@@ -22,6 +22,10 @@ def fetches_singly(dataset: Any) -> bool:
 class Threaded(StandIn):
     """`Threaded(dataset, threads)` fetches a batch's samples side by side, in order."""
 
+    @property
+    def threads(self) -> int:
+        return int(self._options[0])
+
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         owner, pool = vars(self).get("_pool", (None, None))
         if owner != os.getpid():  # A fork copies the pool, but not its threads.

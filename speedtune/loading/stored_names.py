@@ -5,12 +5,16 @@ import sys
 from types import ModuleType
 from typing import Any
 
+_FORMER_LOADERS = "speedtune.engine.former_loaders"
 # By the module that a pickle names: where each of its names is now.
 _MOVED = {
     "speedtune.loading.config": {"Config": "speedtune.config"},
+    "speedtune.loading.added_workers": {"start_watched": _FORMER_LOADERS},
+    "speedtune.loading.kept_batches": {"KeptBatches": _FORMER_LOADERS},
+    "speedtune.loading.seeding": {"Seeded": _FORMER_LOADERS},
     "speedtune.loading.reuse": {},
-    "speedtune.loading.reuse.context": {"WorkerContext": "speedtune.loading.context"},
-    "speedtune.loading.reuse.sample_cache": {"Cached": "speedtune.loading.sample_cache.cache"},
+    "speedtune.loading.reuse.context": {"WorkerContext": _FORMER_LOADERS},
+    "speedtune.loading.reuse.sample_cache": {"Cached": _FORMER_LOADERS},
 }
 
 

@@ -70,6 +70,8 @@ def paste_line(config: Config, notes: Sequence[str] = ()) -> str:
     is_special = config.sampling in GROUPED or RESEEDED in notes
     if is_special or extra.keys() - {*IN_LOADER, "sampling"}:
         extra |= {"drop_last": True} if config.drop_last else {}
+        if config.baseline and config.baseline["num_workers"] != config.num_workers:
+            extra["baseline"] = config.baseline
         shown = ", ".join(f"{name}={value!r}" for name, value in extra.items())
         return f"speedtune.Config({shown}).loader({loader_arguments(config)})"
     own = [f"{name}=..." for name in config.requires if name != "loader"]

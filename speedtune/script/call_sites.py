@@ -1,33 +1,15 @@
 """Where in the user's code a loader was made. This imports nothing heavy."""
 
 import ast
-import functools
-import linecache
 import re
 import sys
-from contextlib import suppress
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-from speedtune.common.identity import LIBRARIES
+from speedtune.common.user_code import is_users, parsed
 
 MADE_AT = "_speedtune_made_at"
-# These build loaders for a script, and are often run from a checkout beside it.
-_TRAINERS = (
-    "accelerate",
-    "lightning",
-    "monai",
-    "pytorch_lightning",
-    "timm",
-    "torch",
-    "transformers",
-)
-
-
-def is_users(module: str, file: str) -> bool:
-    is_installed = file.startswith(LIBRARIES) or re.search(r"\b(site|dist)-packages\b", file)
-    return module == "__main__" or not (is_installed or module.partition(".")[0] in _TRAINERS)
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -36,7 +18,9 @@ def _is_users(frame: FrameType) -> bool:
 
 def is_ours(loader: Any) -> bool:
     """Whether speedtune made it: for a trial, or as the result of tuning."""
-    return "check_worker_number_rationality" in vars(loader)
+    attributes = vars(loader)
+    is_marked = hasattr(attributes.get("timeout"), "tuning")  # See engine/mark.py.
+    return is_marked or "check_worker_number_rationality" in attributes
 
 
 def callers() -> tuple[str, ...]:
@@ -60,13 +44,6 @@ def note_origin(loader: Any) -> None:
                 own[MADE_AT] = theirs[MADE_AT]
                 return
     own[MADE_AT] = callers()
-
-
-@functools.lru_cache(64)
-def parsed(file: str) -> ast.Module:
-    with suppress(SyntaxError, ValueError):
-        return ast.parse("".join(linecache.getlines(file)))
-    return ast.Module([], [])
 
 
 def statement_at(place: str) -> str:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader, without_subclass
 from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers
+from speedtune.engine.epochs.start import is_run_by_torchdata
 from speedtune.errors import Unmeasurable
-from speedtune.loading.build import is_stream, order_name
+from speedtune.loading.build import is_stream, order_name, usable
 from speedtune.measure.step.runner import ObservedStep
 from speedtune.records.results import Conclusion, Outcome
 from speedtune.script.memo import EarlierRun
-from speedtune.script.options import Options, usable
+from speedtune.script.options import Options
 from speedtune.script.timings import Window
 from speedtune.settings import IN_LOADER, IN_PICK, Settings
 
@@ -98,11 +98,6 @@ class _First:
         return self.count
 
 
-def runs_its_own_workers(loader: Loader) -> bool:
-    """Whether its checkpoints have to come from torchdata's iterator."""
-    return torchdata.is_stateful(loader) and bool(loader.num_workers or is_stream(loader))
-
-
 def request_for(
     loader: Loader, batches: int | None, options: Options, arguments: dict[str, Any]
 ) -> "Request":
@@ -115,7 +110,7 @@ def request_for(
     names = ("cache", "storage", "epochs", "reproducible")
     arguments = {name: getattr(options, name) for name in names} | arguments
     request = parse(without_subclass(loader, **cut), arguments, options.environment)
-    return replace(request, is_corrected=not runs_its_own_workers(loader))
+    return replace(request, is_corrected=not is_run_by_torchdata(loader))
 
 
 class Tuned(NamedTuple):

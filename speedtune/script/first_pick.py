@@ -7,16 +7,18 @@ were picked. So the checks that come before trials run again.
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader
 from speedtune.distributed.messaging import has_peers
-from speedtune.loading.build import is_stream
+from speedtune.engine.obstacles import why_no_other_workers
+from speedtune.loading.build import is_stream, usable, why_not_reproducible
 from speedtune.measure.step.runner import ObservedStep
 from speedtune.notices import DIFFERENCES, warning
-from speedtune.script import decision, worker_safety
+from speedtune.script import decision
 from speedtune.script.announcer import arguments
 from speedtune.script.memo import EarlierRun
-from speedtune.script.monitor import LoaderMonitor
-from speedtune.script.options import usable, within
+from speedtune.script.monitor import LoaderMonitor, Phase
+from speedtune.script.options import within
 from speedtune.settings import Settings
 
 if TYPE_CHECKING:
@@ -29,10 +31,10 @@ def _check(loader: Loader, monitor: LoaderMonitor, wanted: Settings) -> "Checked
     from speedtune.tuning.precheck import precheck
 
     # A stream repeats its draws for as long as its pick stays.
-    options = replace(monitor.options, reproducible=monitor.seeds)
+    options = replace(monitor.options, reproducible=monitor.engine.reproducible)
     given = {"step": ObservedStep(0.0, 0.0), "budget": max(options.budget, 30)}
     request = decision.request_for(loader, None, options, given | {"device": monitor.device.place})
-    with monitor.handles.hidden():
+    with monitor.engine.handles.hidden():
         return precheck(request, wanted)
 
 
@@ -68,14 +70,14 @@ def _safe(
         if safe and counts and None not in counts:
             safe = safe.but(num_workers=min(counts))
     if safe and safe != wanted:
-        monitor.decided = True
+        monitor.enter(Phase.STEADY)
         monitor.announcer.once(
             f"warning: the loader made at {monitor.log.place} gets num_workers={safe.num_workers} "
             f"and not {wanted.num_workers}, to keep its training the same. {_causes(checked)}"
         )
     for note in checked.notes if safe else ():
         if note in DIFFERENCES:
-            monitor.note(note)
+            monitor.engine.note(note)
     return safe
 
 
@@ -86,24 +88,29 @@ def start(loader: Loader, monitor: LoaderMonitor, meeting: str) -> None:
     if options.config:
         saved = log.from_config()
         pick, source = saved.pick if saved else None, f"from {options.config}"
-        monitor.decided = True
-        monitor.status = "its saved pick is its own settings" if saved else "it has no saved pick"
+        status = "its saved pick is its own settings" if saved else "it has no saved pick"
+        monitor.enter(Phase.STEADY, status)
     choices = {} if options.watch else usable(options.choices, loader)
     wanted = within(own.but(**usable(pick or {}, loader)), choices)
-    if options.reproducible and (cause := worker_safety.why_not_reproducible(loader, wanted)):
+    # Batches come in order, unless they come from torchdata's own workers.
+    as_loaded = wanted if torchdata.is_stateful(loader) else wanted.but(in_order=True)
+    if options.reproducible and (cause := why_not_reproducible(loader, as_loaded)):
         text = warning("not-reproducible", cause=cause).text
         monitor.announcer.once(f"warning: {log.name}: {text}")
     if choices == {"num_workers": 0} and not own.num_workers:
-        monitor.decided, monitor.status = True, "the flags leave nothing to tune"
+        monitor.enter(Phase.STEADY, "the flags leave nothing to tune")
     if wanted == own:
         return
-    if obstacle := log.earlier.obstacle or worker_safety.obstacle(loader):
-        return monitor.keep(obstacle, warn=True)
+    if log.earlier.obstacle:
+        return monitor.revert_to_baseline(log.earlier.obstacle, warn=True)
+    if obstacle := why_no_other_workers(loader):
+        return monitor.engine.revert_to_baseline(obstacle)
     if (safe := _safe(loader, monitor, wanted, meeting)) is None:
         log.earlier = EarlierRun()
+        monitor.engine.stream_batches = None
         return start(loader, monitor, meeting)
     if safe == own:
-        return monitor.keep("other settings would change its training")
+        return monitor.revert_to_baseline("other settings would change its training", warn=False)
     monitor.apply(loader, safe, source)
     monitor.first, log.is_cached = safe, bool(log.earlier.pick)
     monitor.announcer.say(f"{log.name}: {arguments(safe)}; {source}")
@@ -115,8 +122,9 @@ def carry_over(loader: Loader, monitor: LoaderMonitor) -> None:
     wanted = monitor.settings
     if wanted.num_workers == monitor.own.num_workers:
         return
-    if obstacle := worker_safety.obstacle(loader):
-        return monitor.keep(obstacle, warn=True)
+    if obstacle := why_no_other_workers(loader):
+        return monitor.engine.revert_to_baseline(obstacle)
     checked = _check(loader, monitor, wanted)
     if checked.safe != wanted and not (checked.findings.shards and not checked.findings.warnings):
-        monitor.keep(f"its pick does not suit this epoch's dataset. {_causes(checked)}", warn=True)
+        reason = f"its pick does not suit this epoch's dataset. {_causes(checked)}"
+        monitor.revert_to_baseline(reason, warn=True)

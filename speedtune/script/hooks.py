@@ -35,9 +35,9 @@ class Hooks:
     def hook_torchdata(self, module: Any) -> None:
         """Its loader calls neither of DataLoader's methods. It may be only half imported yet."""
         if len(self._replaced) == 2 and hasattr(module, "StatefulDataLoader"):
-            from speedtune._compat import torchdata
+            from speedtune._compat import dataloader, torchdata
 
-            self._hook(torchdata.stateful_class(), torchdata.START)
+            self._hook(torchdata.stateful_class(), dataloader.START)
 
     def _hook(self, kind: Any, start: str) -> None:
         init, iterate = kind.__init__, getattr(kind, start)
@@ -45,10 +45,14 @@ class Hooks:
         @functools.wraps(init)
         def noting_init(loader: Any, *args: Any, **kwargs: Any) -> None:
             init(loader, *args, **kwargs)
-            note_origin(loader)
+            if self._replaced:
+                note_origin(loader)
 
         @functools.wraps(iterate)
         def watching_iter(loader: Any) -> Any:
+            if not self._replaced:
+                return iterate(loader)
+
             def hand_over(running: Any) -> Any:
                 return self.registry.iterate(loader, iterate, running)
 
@@ -57,10 +61,13 @@ class Hooks:
             return self.registry.iterate(loader, iterate) if epoch is None else epoch
 
         vars(watching_iter)["watched"] = True
-        self._replaced += [(kind, "__init__", init), (kind, start, iterate)]
-        kind.__init__ = noting_init
-        setattr(kind, start, watching_iter)
+        for name, hook in (("__init__", noting_init), (start, watching_iter)):
+            self._replaced.append((kind, name, hook))
+            setattr(kind, name, hook)
 
     def uninstall(self) -> None:
+        """A hook that another has been put around stays, and does nothing from now on."""
         while self._replaced:
-            setattr(*self._replaced.pop())
+            kind, name, hook = self._replaced.pop()
+            if getattr(kind, name) is hook:
+                setattr(kind, name, hook.__wrapped__)

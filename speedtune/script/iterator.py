@@ -6,10 +6,9 @@ from typing import Any
 
 from speedtune._compat.dataloader import Loader
 from speedtune._compat.torch_state import graphs_compiled
-from speedtune.loading.build import order_name
-from speedtune.script.epochs import Epoch, Iterate
+from speedtune.engine.epochs.epoch import Epoch
 from speedtune.script.reviewer import Reviewer
-from speedtune.script.worker_safety import SeenWrites
+from speedtune.script.seen_writes import SeenWrites
 
 _SLOW_SECONDS = 0.005  # Looking for writes around a batch this slow costs next to nothing.
 
@@ -36,30 +35,29 @@ class Stopwatch:
 
 class MonitoredIterator:
     def __init__(
-        self,
-        loader: Loader,
-        epoch: Epoch,
-        reviewer: Reviewer,
-        iterate: Iterate,
-        stopwatch: Stopwatch,
+        self, loader: Loader, reviewer: Reviewer, stopwatch: Stopwatch, start: Callable[[], Epoch]
     ) -> None:
-        self._loader, self._epoch, self._stopwatch = loader, epoch, stopwatch
-        self._reviewer, self._monitor = reviewer, (monitor := reviewer.monitor)
-        self._left: tuple[float, float] | None = None
-        self._given, self._waited, self._compiled = 0, 0.0, graphs_compiled()
+        monitor = reviewer.monitor
+        self._loader = loader
+        self._reviewer = reviewer
+        self._monitor = monitor
+        self._stopwatch = stopwatch
+        self._left: tuple[float, float] | None = None  # The clocks, when the step got its batch.
+        self._given = 0
+        self._waited = 0.0  # For the latest batch.
+        self._compiled = graphs_compiled()
         monitor.cut_short_at, monitor.given = monitor.given, None
         monitor.check_gain()
         stopwatch.time(reviewer.begin_epoch, loader)
         has_workers = monitor.own.num_workers or monitor.settings.num_workers
-        self._writes = SeenWrites(loader, needed=not (monitor.decided or has_workers))
-        _, self._start_seconds = stopwatch.time(epoch.restart, loader, iterate)
+        self._writes = SeenWrites(loader, needed=not (monitor.is_decided or has_workers))
+        self._epoch, self._start_seconds = stopwatch.time(start)
 
     def __getattr__(self, name: str) -> Any:
-        epoch: Any = vars(self).get("_epoch")
-        return epoch.attribute(name) if hasattr(epoch, "stock") else getattr(None, name)
+        return getattr(vars(self).get("_epoch"), name)
 
     def __len__(self) -> int:
-        return len(getattr(self._loader, order_name(self._loader)))
+        return len(self._epoch)
 
     def __iter__(self) -> "MonitoredIterator":
         return self
@@ -93,15 +91,20 @@ class MonitoredIterator:
     def _fetch(self) -> Any:
         monitor, writes = self._monitor, self._writes
         awaits_workers = writes.is_stream and monitor.settings != self._epoch.settings
-        worth_it = monitor.review_is_near or (self._waited > _SLOW_SECONDS and not monitor.decided)
+        worth_it = monitor.review_is_near or (
+            self._waited > _SLOW_SECONDS and not monitor.is_decided
+        )
         if not writes.needed or not (awaits_workers or worth_it or not self._given):
             return self._timed_batch()
         try:
-            with writes.loading(), monitor.handles.noting(self._loader.dataset, not self._given):
+            with (
+                writes.loading(),
+                monitor.engine.handles.noting(self._loader.dataset, not self._given),
+            ):
                 return self._timed_batch()
         finally:
             if awaits_workers and monitor.settings.num_workers and (reason := writes.obstacle()):
-                monitor.keep(reason, warn=True)
+                monitor.engine.revert_to_baseline(reason)
 
     def _timed_batch(self) -> Any:
         start = self._stopwatch.clock()

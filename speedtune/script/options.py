@@ -3,9 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from speedtune._compat.dataloader import Loader
-from speedtune.loading import build
-from speedtune.loading.buffers.pool import can_reuse_buffers
 from speedtune.machine.environment import ENVIRONMENT, Environment
 from speedtune.settings import Settings
 
@@ -23,16 +20,6 @@ class Options:
     epochs: int = 10
     choices: dict[str, Any] = field(default_factory=dict)  # A value, a list or "auto" for each.
     environment: Environment = field(default_factory=ENVIRONMENT.get)
-
-
-def usable(values: dict[str, Any], loader: Loader) -> dict[str, Any]:
-    """Those of a pick's values, or of the choices, that this loader can take."""
-    takes = {
-        "sample_cache": build.can_cache(loader) and can_reuse_buffers(),
-        "fetch_threads": build.can_thread(loader),
-        "batch_indexing": build.can_index_batches(loader),
-    }
-    return {name: value for name, value in values.items() if takes.get(name, True)}
 
 
 def within(settings: Settings, choices: dict[str, Any]) -> Settings:

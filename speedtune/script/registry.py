@@ -1,53 +1,43 @@
 """Keeps track of the DataLoaders that a running program iterates, and says what became of them."""
 
+import collections
+import logging
 import multiprocessing
 import multiprocessing.util
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from speedtune._compat import torchdata
+from speedtune._compat import dataloader, torchdata
 from speedtune._compat.dataloader import Loader, has_own_iterator, without_workers
 from speedtune.common.cache import write_cached
-from speedtune.common.identity import hashed, outline, signature
+from speedtune.engine.epochs.epoch import Epoch
+from speedtune.engine.epochs.start import start_epoch
 from speedtune.isolation.bootstrap import CHILD_NAME
 from speedtune.loading.build import is_stream, settings_of
 from speedtune.script.call_sites import MADE_AT, callers, is_ours
 from speedtune.script.closing_line import describe, settled_note
-from speedtune.script.decision import runs_its_own_workers
-from speedtune.script.epochs import Epoch, InPlaceEpoch, Iterate, ReadAheadEpoch
 from speedtune.script.iterator import MonitoredIterator, Stopwatch
+from speedtune.script.known_loaders import KnownLoader, LoadersOfOneCall, signature_of
 from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.options import Options
 from speedtune.script.pick_log import Shared
 from speedtune.script.reviewer import Reviewer
 from speedtune.script.settled import note_path
-from speedtune.script.stateful_epoch import StatefulEpoch
-from speedtune.script.stream_epoch import StreamEpoch
+from speedtune.settings import Settings
 
-_PERSISTENT = "_speedtune_epoch"
+logger = logging.getLogger(__name__)
+
+Iterate = Callable[[Loader], Any]
+Places = tuple[str, ...]  # The user's lines that made a loader, innermost first.
 _WITHOUT_WORKERS = (
     "warning: with --num-workers 0, as with num_workers=0 in the script, worker_init_fn does not "
     "run and persistent_workers has no effect, so samples and their order may differ."
 )
-
-
-@dataclass
-class _Persistent:
-    """Kept on a loader with persistent workers, so that they end with it. Copies don't use it."""
-
-    owner: weakref.ref[Loader]
-    epoch: Epoch
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
 
 
 def _is_training_thread() -> bool:
@@ -57,70 +47,62 @@ def _is_training_thread() -> bool:
     return not is_loading and threading.current_thread() is threading.main_thread()
 
 
-@dataclass
-class _Known:
-    reviewer: Reviewer
-    call: str  # Its lines and its own settings.
-    dataset: Callable[[], Any]  # The latest. It gives None once that is gone.
-    outline: str
-    signature: str
-    note_path: Path | None
-
-    def goes_on_as(self, dataset: Any) -> bool:
-        """A loader that is made anew for each epoch counts as one, also on a dataset that is."""
-        if (latest := self.dataset()) is dataset:
-            return True
-        is_next = latest is None and self.outline == hashed(outline(dataset))
-        return is_next or self.signature == hashed(signature(dataset))
+def _needs_engine(loader: Loader, monitor: LoaderMonitor) -> bool:
+    if not torchdata.is_stateful(loader):
+        return monitor.needs_engine
+    if has_own_iterator(loader, torchdata.stateful_class()):
+        return False
+    # A stream's checkpoint may be from an epoch with other workers.
+    return monitor.needs_engine or (is_stream(loader) and bool(torchdata.state_to_resume(loader)))
 
 
-def _reference(dataset: Any) -> Callable[[], Any]:
-    try:
-        return weakref.ref(dataset)
-    except TypeError:  # A list, which may well be alive.
-        return tuple
-
-
-def _kind_of_epoch(loader: Loader) -> type[Epoch]:
-    if runs_its_own_workers(loader):
-        return StatefulEpoch
-    if is_stream(loader):
-        return StreamEpoch
-    return ReadAheadEpoch if loader.num_workers else InPlaceEpoch
+def _epoch_of(loader: Loader, monitor: LoaderMonitor, stock: Iterate, running: Any) -> Epoch:
+    """Does what `DataLoader.__iter__` does, which keeps one iterator for persistent workers."""
+    keeps_iterator = monitor.own.persistent_workers and not torchdata.is_stateful(loader)
+    kept = dataloader.kept_epoch(loader) if keeps_iterator else None
+    if kept is not None and running is None:
+        running = stock(loader)  # This restarts it.
+    if isinstance(running, Epoch):
+        return running
+    epoch = start_epoch(loader, monitor.engine, running)
+    if keeps_iterator:
+        dataloader.keep_epoch(loader, epoch)
+    return epoch
 
 
 class LoaderRegistry:
     def __init__(self, at_exit: bool = False, **options: Any) -> None:
         self._given = {**options, "at_exit": at_exit}
-        self._shared, self._at_exit = Shared(Options(**options)), at_exit
+        self._shared = Shared(Options(**options))
+        self._at_exit = at_exit
         self._stopwatch = Stopwatch(self._shared.options.environment.clock)
-        self._known: list[_Known] = []
+        self._known: list[KnownLoader] = []
+        self._by_call = collections.defaultdict[tuple[Places, Settings], LoadersOfOneCall](
+            LoadersOfOneCall
+        )
+        self._count_by_line = collections.Counter[str]()
         self._by_loader = weakref.WeakKeyDictionary[Loader, Reviewer]()
-        self._reports_in: int | None = None
+        self._reports_in: int | None = None  # The process that has arranged to report at its exit.
 
     def iterate(self, loader: Loader, stock: Iterate, running: Any = None) -> Any:
-        """`running` is an epoch that `stock` has begun already."""
-        reviewer, stock = None, stock if running is None else lambda _: running
-        with suppress(Exception):  # A loader that can't be looked at is left alone.
-            reviewer = self._find(loader, running is None)
+        """In place of `stock(loader)`. `running` is an epoch that `stock` has begun already."""
+        try:
+            reviewer = self.reviewer_of(loader, is_new=running is None)
+        except Exception:
+            logger.warning("a loader can't be looked at, and is left alone", exc_info=True)
+            reviewer = None
         if reviewer is None:
-            return stock(loader)
-        monitor, loader = reviewer.monitor, self._as_asked(loader)
-        is_stateful, kept = torchdata.is_stateful(loader), vars(loader).get(_PERSISTENT)
-        epoch = kept.epoch if kept and kept.owner() is loader else None
-        # Its checkpoint may be from an epoch with other workers.
-        resumes = is_stateful and is_stream(loader) and torchdata.state_to_resume(loader)
-        is_foreign = is_stateful and has_own_iterator(loader, torchdata.stateful_class())
-        if is_foreign or (monitor.is_done and not (resumes or (epoch and epoch.took_over))):
-            return stock(loader)
-        if is_stateful:
-            loader = torchdata.for_one_epoch(loader)
-        if epoch is None:
-            epoch = _kind_of_epoch(loader)(loader, monitor)
-            if monitor.own.persistent_workers and not is_stateful:  # That keeps its own epoch.
-                vars(loader)[_PERSISTENT] = _Persistent(weakref.ref(loader), epoch)
-        epoch.is_adopted = running is not None
-        return MonitoredIterator(loader, epoch, reviewer, stock, self._stopwatch)
+            return stock(loader) if running is None else running
+        monitor, asked = reviewer.monitor, self._as_asked(loader)
+        if not _needs_engine(asked, monitor):
+            return stock(asked) if running is None else running
+        return MonitoredIterator(
+            # A StatefulDataLoader keeps its iterator, which must not keep the loader in turn.
+            dataloader.copied(asked) if torchdata.is_stateful(asked) else asked,
+            reviewer,
+            self._stopwatch,
+            start=lambda: _epoch_of(asked, monitor, stock, running),
+        )
 
     def _as_asked(self, loader: Loader) -> Loader:
         """With `--num-workers 0`, it runs as if the script had said so."""
@@ -132,34 +114,43 @@ class LoaderRegistry:
             return without_workers(loader, prefetch_factor=None)
         return loader
 
-    def _find(self, loader: Loader, is_new: bool = True) -> Reviewer | None:
+    def reviewer_of(self, loader: Loader, is_new: bool = True) -> Reviewer | None:
+        """None for a loader that is not the script's to tune."""
         if is_ours(loader) or self._stopwatch.running or not _is_training_thread():
             return None
         if self._at_exit and self._reports_in != os.getpid():
             # Unlike atexit, this also runs in a rank that multiprocessing started.
             self._reports_in = os.getpid()
             multiprocessing.util.Finalize(None, self.report, exitpriority=0)
-        if loader not in self._by_loader:
+        asked = self._as_asked(loader)
+        own = settings_of(asked)
+        reviewer = self._by_loader.get(loader)
+        # A script that changes a loader's settings has made another loader.
+        if reviewer is None or reviewer.monitor.own != own:
             places = vars(loader).get(MADE_AT) or callers()
-            self._by_loader[loader] = self._reviewer(self._as_asked(loader), places, is_new)
-        return self._by_loader[loader]
+            reviewer = self._by_loader[loader] = self._find(asked, places, own, is_new)
+        return reviewer
 
-    def _reviewer(self, loader: Loader, places: tuple[str, ...], is_new: bool) -> Reviewer:
-        call, dataset = hashed([places, settings_of(loader)]), loader.dataset
-        for known in reversed(self._known):
-            if known.call == call and known.goes_on_as(dataset):
-                is_other = known.dataset() is not dataset
-                if is_other and (
-                    is_stream(loader) or known.signature != hashed(signature(dataset))
-                ):
-                    self._stopwatch.time(known.reviewer.carry_over, loader)
-                known.dataset = _reference(dataset)
-                return known.reviewer
-        before = sum(each.reviewer.monitor.log.place == places[0] for each in self._known)
+    def _find(self, loader: Loader, places: Places, own: Settings, is_new: bool) -> Reviewer:
+        siblings, dataset = self._by_call[places, own], loader.dataset
+        known = siblings.with_dataset(dataset)
+        if known:
+            return known.reviewer
+        signature = signature_of(dataset)
+        known = siblings.replaced_by(dataset, signature)
+        if known:
+            siblings.add(known, dataset)
+            if is_stream(loader) or known.signature != signature:
+                self._stopwatch.time(known.reviewer.carry_over, loader)
+            return known.reviewer
         monitor, _ = self._stopwatch.time(LoaderMonitor, loader, places, self._shared)
-        reviewer, path = Reviewer(monitor, before), note_path(loader, self._given)
-        shape, values = hashed(outline(dataset)), hashed(signature(dataset))
-        self._known.append(_Known(reviewer, call, _reference(dataset), shape, values, path))
+        reviewer = Reviewer(monitor, ordinal=self._count_by_line[places[0]])
+        self._count_by_line[places[0]] += 1
+        known = KnownLoader(
+            reviewer=reviewer, signature=signature, note_path=note_path(loader, self._given)
+        )
+        self._known.append(known)
+        siblings.add(known, dataset)
         self._stopwatch.time(reviewer.start, loader, is_new)
         return reviewer
 

@@ -65,7 +65,7 @@ class FunctionWorkload:
     def config(self, settings: Settings, machine: dict[str, Any]) -> Config:
         return Config(**settings.values(), requires=("function",), machine=machine)
 
-    def builder(self, settings: Settings) -> Callable[[], Any]:
+    def builder(self, settings: Settings, notes: list[str]) -> Callable[[], Any]:
         return partial(functions.call, self.request.source, settings, self.request.others)
 
     def notes(self, winner: Settings) -> list[str]:

@@ -4,12 +4,11 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch.utils.data import default_collate
 
-from speedtune._compat.dataloader import Loader
+from speedtune._compat import torchdata
 from speedtune.checks.epoch_effects import differing, random_states
 from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.common.identity import signature
@@ -17,21 +16,17 @@ from speedtune.config import Config, unsavable
 from speedtune.diagnosis import advice, bucket_gain, cache_gain
 from speedtune.diagnosis.profiler import Profile, profile
 from speedtune.distributed.synced_step import SyncedStep
+from speedtune.engine.obstacles import why_data_needs_own_workers
 from speedtune.errors import SpeedtuneError, Unmeasurable
-from speedtune.isolation.processes import start_method
 from speedtune.loading import build
-from speedtune.loading.added_workers import guard_added_workers
 from speedtune.loading.buffers.pool import can_reuse_buffers
-from speedtune.loading.context import own_context
-from speedtune.loading.lengths import find_lengths, token_budget
 from speedtune.loading.samplers import Indices
-from speedtune.loading.wrappers import rewrapped
 from speedtune.machine.limits import Limits
 from speedtune.measure.bench.cache_bench import CacheBench, cache_use
 from speedtune.measure.bench.loader_bench import LoaderBench
 from speedtune.measure.step.loader_writes import LoaderWrites
 from speedtune.measure.step.runner import ObservedStep, StepRunner
-from speedtune.notices import Notice, redacted, warning
+from speedtune.notices import DIFFERENCES, Notice, redacted, warning
 from speedtune.records.budget import Share
 from speedtune.records.measurements import Bench, TrialFailed
 from speedtune.records.results import Advice
@@ -43,26 +38,7 @@ from speedtune.tuning import notes
 from speedtune.tuning.precheck import survey_of
 from speedtune.tuning.request import Request
 from speedtune.tuning.space_builder import SpaceBuilder, narrowed
-
-
-def _loader(
-    request: Request, settings: Settings, lengths: Indices | None, needs_workers: bool
-) -> Loader:
-    base, untouched = request.base, request.base is request.source
-    is_own = settings == request.own and not request.reproducible
-    if untouched and (is_own or build.why_fixed(base)):
-        return base
-    if settings.sampling in BY_LENGTH and lengths is None:
-        lengths = find_lengths(base, request.lengths, settings.num_workers, request.cache)
-        settings = settings.but(token_budget=token_budget(lengths, settings.batch_size or 1))
-    loader = build.configure(base, settings, lengths, request.reproducible)
-    if not (needs_workers or request.had_workers or request.is_fixed("num_workers")):
-        guard_added_workers(loader, start_method(loader.multiprocessing_context) == "fork")
-    return loader
-
-
-def _wrapped_loader(request: Request, *arguments: Any) -> Any:
-    return rewrapped(request.wrapper, _loader(request, *arguments))
+from speedtune.tuning.tuned_loader import TunedLoader, imitated_queue
 
 
 class LoaderWorkload:
@@ -89,6 +65,7 @@ class LoaderWorkload:
         doing("looking at the dataset")
         traits = survey.run(limits, request.choices["persistent_workers"] != (False,))
         self._drawn = survey.seen.drawn
+        self._heed_obstacles()
         if runner.step:
             self._writes = runner.loader_writes = LoaderWrites(request.base, runner.snapshot)
             self._heed_step_writes()
@@ -106,6 +83,19 @@ class LoaderWorkload:
         self._random_states = survey.reader.call(random_states)
         self._caches = CacheBench(self._bench, not space.baseline.sample_cache)
         return self._caches, space
+
+    def _heed_obstacles(self) -> None:
+        """What the engine would refuse in the first epoch. `speedtune run` has looked already."""
+        request, use = self.request, self._survey.use
+        if use.in_script or not use.workers_are_searched:
+            return
+        own = request.base.num_workers
+        if torchdata.is_stateful(request.base) and own:  # Its checkpoints need some.
+            self.findings.least_workers = max(1, self.findings.least_workers)
+        obstacle = why_data_needs_own_workers(request.base)
+        if obstacle:
+            self.findings.keeps_depth = True
+            self.findings.stay(own, obstacle.code, reason=obstacle.text)
 
     def _heed_step_writes(self) -> bool:
         """Whether the step has newly been found to write what the loader reads."""
@@ -156,7 +146,7 @@ class LoaderWorkload:
             raise Unmeasurable("the trials were of worker counts that can't be used.")
         use = self._survey.use
         is_asked_for = use.in_script or not use.workers_are_searched
-        found = [] if is_asked_for else notes.on_checkpoints(self.request, winner)
+        found = [] if is_asked_for else notes.on_checkpoints(self.request)
         cause, path = build.why_not_reproducible(self.request.base, winner), self.findings.unseeded
         cause = cause or (path and f"{path} is seeded once for each worker")
         if use.reproducible and cause:
@@ -178,7 +168,7 @@ class LoaderWorkload:
     def config(self, settings: Settings, machine: dict[str, Any]) -> Config:
         base = self.request.base
         given_lengths = settings.sampling in BY_LENGTH and self.request.lengths is not None
-        context = own_context(base.multiprocessing_context) if settings.num_workers else None
+        context = base.multiprocessing_context if settings.num_workers else None
         return Config(
             **settings.values(),
             drop_last=bool(base.drop_last),
@@ -187,11 +177,21 @@ class LoaderWorkload:
             requires=(*unsavable(base), *["lengths"] * given_lengths),
             machine=machine,
             reproducible=self.request.reproducible,
+            baseline=self._imitated_queue(settings),
         )
 
-    def builder(self, settings: Settings) -> Callable[[], Any]:
-        needs_workers = bool(self.findings.init_limit)
-        return partial(_wrapped_loader, self.request, settings, self._lengths, needs_workers)
+    def _imitated_queue(self, settings: Settings) -> dict[str, Any]:
+        return imitated_queue(self.request, settings, bool(self.findings.init_limit))
+
+    def builder(self, settings: Settings, notes: list[str]) -> Callable[[], Any]:
+        """`notes` are those of the result, which the loader need not give again."""
+        return TunedLoader(
+            request=self.request,
+            settings=settings,
+            baseline=self._imitated_queue(settings),
+            lengths=self._lengths,
+            told=tuple(note for note in notes if note in DIFFERENCES),
+        )
 
     def notes(self, winner: Settings) -> list[str]:
         differences = notes.on_differences(self.request, winner, bool(self._drawn), self.findings)

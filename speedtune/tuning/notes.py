@@ -1,12 +1,10 @@
 """What a reader of the result should know about the winner and its figures."""
 
-from typing import Any
-
 import torch
 
-from speedtune.checks.checkpoints import checkpointed_part, has_state
+from speedtune._compat import torchdata
 from speedtune.checks.worker_checks import Findings
-from speedtune.loading.build import is_stream
+from speedtune.loading.build import has_state, is_stream
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.survey import Survey
 from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS, RESEEDED, Notice, warning
@@ -38,18 +36,13 @@ def changes(request: Request, winner: Settings) -> list[Notice]:
     return found
 
 
-def on_checkpoints(request: Request, winner: Settings) -> list[Notice]:
-    base, own = request.base, request.baseline
-    if has_state(base):  # Even if its own count stays, the next tuning may pick another.
+def on_checkpoints(request: Request) -> list[Notice]:
+    """For a loader that saves its position in a way of its own. Even if its number of workers
+    stays, the next tuning may pick another."""
+    base = request.base
+    if has_state(base) and not request.is_corrected and not torchdata.is_stateful(base):
         return [warning("checkpointed-loader", kind=type(base).__name__)]
-    parts: dict[str, Any]
-    if is_stream(base):
-        parts = {"dataset": base.dataset} if winner.num_workers and not own.num_workers else {}
-    else:
-        order = {"sampler": base.sampler, "batch_sampler": base.batch_sampler}
-        parts = order if winner.queue_depth != own.queue_depth else {}
-    path = checkpointed_part(parts)
-    return [warning("checkpointed-data", path=path, own=own.num_workers)] if path else []
+    return []
 
 
 def on_differences(request: Request, winner: Settings, draws: bool, found: Findings) -> list[str]:
@@ -60,7 +53,9 @@ def on_differences(request: Request, winner: Settings, draws: bool, found: Findi
     is_seeded = request.reproducible and not (is_stream(request.base) or found.unseeded)
     redraws = draws and old.num_workers != new.num_workers and not is_seeded
     ends = "Each worker of a stream ends on its own short batch, so an epoch may have more batches."
-    more_ends = splits_anew and new.num_workers > max(1, old.num_workers) and new.batch_size != 1
+    are_ends_joined = request.is_corrected and old.num_workers <= 1
+    has_more_workers = new.num_workers > max(1, old.num_workers)
+    more_ends = splits_anew and has_more_workers and new.batch_size != 1 and not are_ends_joined
     reseeded = [RESEEDED] * (found.reseeded and new.num_workers > 0)
     return [DRAWS_DIFFER] * redraws + [ORDER_DIFFERS] * reorders + [ends] * more_ends + reseeded
 

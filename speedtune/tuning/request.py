@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from speedtune._compat.dataloader import Loader, copied
+from speedtune._compat import torchdata
+from speedtune._compat.dataloader import Loader, has_own_iterator
 from speedtune.common import parsers
+from speedtune.engine.epochs.start import is_run_by_torchdata
+from speedtune.engine.mark import mark_of, unmarked
 from speedtune.errors import UsageError
 from speedtune.loading import build, functions, wrappers
 from speedtune.loading.lengths import known_lengths
-from speedtune.loading.sample_cache.cache import uncached
 from speedtune.machine.device import Device, find_device
 from speedtune.machine.environment import Environment
 from speedtune.measure.step.runner import ObservedStep, Step
 from speedtune.records.budget import Budget
-from speedtune.settings import GROUPED, SEARCHABLE, TABLE, Settings
+from speedtune.settings import GROUPED, IN_PICK, SEARCHABLE, TABLE, Settings
 
 AUTO = "auto"
 _OPTIONS = (
@@ -30,7 +32,7 @@ _FIRST_BATCH_SIZE = 32  # The baseline when a bare dataset leaves the size to sp
 Choices = dict[str, tuple[Any, ...] | str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
     source: Any
     base: Loader  # For a loader function, that function.
@@ -49,7 +51,8 @@ class Request:
     epochs: int
     reproducible: bool = False
     wrapper: Any = None  # What the user passed, if `source` is the loader inside it.
-    is_corrected: bool = False  # Whether `speedtune run` will make up for what workers change.
+    # Whether the engine will read the sampler as the baseline does, and even out a stream's ends.
+    is_corrected: bool = False
 
     def values(self, name: str, auto: tuple[Any, ...]) -> tuple[Any, ...]:
         """The values that were given for a setting, or else `auto`."""
@@ -61,7 +64,14 @@ class Request:
 
     @property
     def had_workers(self) -> bool:
-        return isinstance(self.source, DataLoader) and self.source.num_workers > 0
+        """Whether the user wrote a loader with workers."""
+        return isinstance(self.source, DataLoader) and self.base.num_workers > 0
+
+    @property
+    def reseeds_transforms(self) -> bool:
+        """Workers of the user's own keep the draws that they have."""
+        mark = mark_of(self.source) if isinstance(self.source, DataLoader) else None
+        return not self.had_workers or bool(mark and mark.tuning.reseeds_transforms)
 
     @property
     def untuned(self) -> Settings:
@@ -131,9 +141,12 @@ def _base(source: Any, choices: Choices, plain: dict[str, Any]) -> tuple[Loader,
         size = sizes[0] if isinstance(sizes, tuple) else source.batch_size
         if (size is None) != (source.batch_size is None) and not build.has_own_batches(source):
             plain["batch_size"] = size
-        base = build.base_loader(source, plain)
+        base = build.base_loader(unmarked(source), plain)
         own = build.settings_of(base)
-        return copied(base, dataset=uncached(base.dataset)) if own.sample_cache else base, own
+        if mark := mark_of(source):  # It was tuned before, and starts from those settings.
+            tuned = mark.settings_in_force(source)
+            own = own.but(**{name: getattr(tuned, name) for name in IN_PICK})
+        return base, own
     if plain.get("batch_sampler") is not None:
         choices.pop("batch_size", None)
     elif sizes is None:
@@ -212,6 +225,12 @@ def _refuse_misfits(base: Loader, baseline: Settings, choices: Choices, lengths:
         raise UsageError(f"sampling={baseline.sampling!r} needs a sampler with a length.")
 
 
+def _engine_runs(base: Loader) -> bool:
+    """Whether the engine hands out its tasks."""
+    stock = torchdata.stateful_class() if torchdata.is_stateful(base) else DataLoader
+    return not has_own_iterator(base, stock) and not is_run_by_torchdata(base)
+
+
 def parse(source: Any, arguments: Mapping[str, Any], environment: Environment) -> Request:
     """`arguments` holds those of `tune`'s arguments that were given."""
     parsers.check_names(arguments, {*build.PLAIN_ARGUMENTS, *SEARCHABLE, *_OPTIONS}, "argument")
@@ -228,7 +247,8 @@ def parse(source: Any, arguments: Mapping[str, Any], environment: Environment) -
     source = wrappers.inner_loader(source)
     if callable(step) and not isinstance(wrapper, DataLoader | None):  # accelerate's only moves it.
         step = wrappers.WrappedStep(step, wrapper)
-    was_seeded = isinstance(source, DataLoader) and build.is_seeded(source)
+    mark = mark_of(source) if isinstance(source, DataLoader) else None
+    was_seeded = bool(mark and mark.tuning.reproducible)
     reproducible = parsers.boolean("reproducible", arguments.get("reproducible", was_seeded))
     if functions.is_function(source):
         if reproducible:
@@ -244,9 +264,23 @@ def parse(source: Any, arguments: Mapping[str, Any], environment: Environment) -
         baseline = _baseline(own, choices)
         _refuse_misfits(base, baseline, choices, lengths)
     device = environment.device(find_device(arguments.get("device"), restore))
-    cache = parsers.boolean("cache", arguments.get("cache", True))
-    storage = None if storage is None else os.fspath(storage)
-    loader = (source, base, own, baseline, choices, plain)
-    epochs = parsers.whole(1)("epochs", arguments.get("epochs", 10))
-    options = (lengths, environment, budget, cache, storage, epochs)
-    return Request(*loader, step, restore, device, *options, reproducible, wrapper)
+    return Request(
+        source=source,
+        base=base,
+        own=own,
+        baseline=baseline,
+        choices=choices,
+        others=plain,
+        step=step,
+        restore=restore,
+        device=device,
+        lengths=lengths,
+        environment=environment,
+        budget=budget,
+        cache=parsers.boolean("cache", arguments.get("cache", True)),
+        storage=None if storage is None else os.fspath(storage),
+        epochs=parsers.whole(1)("epochs", arguments.get("epochs", 10)),
+        reproducible=reproducible,
+        wrapper=wrapper,
+        is_corrected=isinstance(base, DataLoader) and _engine_runs(base),
+    )

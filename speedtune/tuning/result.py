@@ -10,10 +10,10 @@ from typing import Any
 
 import cattrs
 import optuna
-import torch
 
 from speedtune.config import Config
 from speedtune.distributed.messaging import own_rank
+from speedtune.engine.mark import script_is_seeded
 from speedtune.errors import SpeedtuneWarning
 from speedtune.notices import DISABLED, DRAWS_DIFFER, ORDER_DIFFERS
 from speedtune.records.results import Outcome
@@ -68,7 +68,7 @@ def announce(result: Result, verbose: bool, paste: str | None = None) -> None:
     elif verbose:
         print_summary(result, paste or paste_line(result.config, result.notes))
     else:
-        is_seeded = torch.initial_seed() < 2**32  # torch's own seeds have 64 bits.
+        is_seeded = script_is_seeded()
         differences = [n for n in result.notes if is_seeded and n in (DRAWS_DIFFER, ORDER_DIFFERS)]
         for text in (*result.warnings, *differences):
             warnings.warn(text, SpeedtuneWarning, stacklevel=3)

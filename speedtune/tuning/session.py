@@ -88,7 +88,8 @@ class Session:
             warnings=[each.text for each in warnings],
             seconds=self.budget.elapsed + self.budget.refunded,
         )
-        return Result(**vars(outcome), study=self._study, _build=workload.builder(winner)), warnings
+        builder = workload.builder(winner, outcome.notes)
+        return Result(**vars(outcome), study=self._study, _build=builder), warnings
 
     def _untuned(self) -> Conclusion:
         own = self.request.untuned

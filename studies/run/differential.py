@@ -2,33 +2,36 @@
 
     python -m studies.run.differential [PROGRAMS]
 
+Each program goes through `run`, `auto`, a saved config and a rebuild by accelerate.
 Tuning is real, down to its checks and its probe, but most programs' trials are timed on a simulated
 machine. That takes a fraction of a second, and gives a wide range of picks. Every 25th program has
 real trials. A run resumes from studies/results/differential.jsonl.
 """
 
 import collections
+import itertools
 import sys
 import warnings
 
 import programs
-from comparison import compare
+from comparison import ENTRIES, compare
 
 from studies.tools.stopwatch import Record
 
 
 def main(count):
-    record, rows = Record("differential"), []
-    for seed in range(count):
-        rows.append(record.once(str(seed), compare, programs.generate(seed), seed, seed % 25 == 0))
-        if rows[-1]["outcome"].startswith("violation"):
-            print(seed, rows[-1], flush=True)
-    by_outcome = collections.defaultdict(list)
-    for row in rows:
-        by_outcome[row["outcome"]].append(row["speedup"])
-    for outcome, speedups in [*sorted(by_outcome.items()), ("all", [r["speedup"] for r in rows])]:
-        faster, slower = sum(s > 1.1 for s in speedups), sum(s < 1 / 1.1 for s in speedups)
-        print(f"{outcome}: {len(speedups)} programs, {faster} faster and {slower} slower by 1.1x")
+    record = Record("differential")
+    speedups = collections.defaultdict(list)
+    for seed, entry in itertools.product(range(count), ENTRIES):
+        program, has_real_trials = programs.generate(seed), seed % 25 == 0
+        row = record.once(f"{seed}/{entry}", compare, program, entry, seed, has_real_trials)
+        speedups[entry, row["outcome"]].append(row["speedup"])
+        if row["outcome"].startswith("violation"):
+            print(seed, entry, row, flush=True)
+    for (entry, outcome), each in sorted(speedups.items()):
+        faster = sum(speedup > 1.1 for speedup in each)
+        slower = sum(speedup < 1 / 1.1 for speedup in each)
+        print(f"{entry}, {outcome}: {len(each)} programs, {faster} faster and {slower} slower")
 
 
 if __name__ == "__main__":

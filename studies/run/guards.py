@@ -22,8 +22,10 @@ import torch
 from torch.utils.data import DataLoader, dataloader
 from torchvision import transforms
 
-from speedtune.loading.added_workers import guard_added_workers
+import speedtune
+from speedtune._compat import workers
 from speedtune.script.hooks import Hooks
+from speedtune.script.monitor import Phase
 from studies.tools.stopwatch import Record
 
 BATCH_SECONDS, BATCHES, BATCH, REPEATS = 0.01, 400, 16, 7
@@ -72,8 +74,9 @@ def timing_torch() -> Iterator[list[float]]:
         return method
 
     kind = dataloader._MultiProcessingDataLoaderIter
-    methods = {name: timed(getattr(kind, name)) for name in ("_next_data", "_try_put_index")}
-    with mock.patch.multiple(kind, **methods):
+    methods = {name: timed(getattr(kind, name)) for name in ("_next_data", "_get_data")}
+    send_task = mock.patch.object(workers, "send_task", timed(workers.send_task))
+    with mock.patch.multiple(kind, **methods), send_task:
         yield times
 
 
@@ -97,9 +100,8 @@ def plain(dataset: Any, step: Step) -> float:
 
 
 def from_auto(dataset: Any, step: Step) -> float:
-    loader = DataLoader(dataset, BATCH, shuffle=True, num_workers=2)
-    guard_added_workers(loader, forks=True)
-    return seconds_in_next(loader, step)
+    config = speedtune.Config(2, batch_size=BATCH, sampling="random", baseline={"num_workers": 0})
+    return seconds_in_next(config.loader(dataset), step)
 
 
 def under_run(dataset: Any, step: Step) -> float:
@@ -107,8 +109,9 @@ def under_run(dataset: Any, step: Step) -> float:
     hooks.install()
     try:
         loader = DataLoader(dataset, BATCH, shuffle=True)
-        monitor = hooks.registry._find(loader).monitor
-        monitor.decided, monitor.settings = True, monitor.own.but(num_workers=2, prefetch_factor=2)
+        monitor = hooks.registry.reviewer_of(loader).monitor
+        monitor.apply(loader, monitor.own.but(num_workers=2), "set by the study")
+        monitor.enter(Phase.STEADY)
         seconds = seconds_in_next(loader, step)
         assert monitor.after.batches == BATCHES, "It did not keep its workers."
         return seconds

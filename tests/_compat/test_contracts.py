@@ -32,7 +32,7 @@ def test_a_copy_takes_frozen_attributes_and_has_its_own_workers():
     assert iter(twin) is not running and [batch.tolist() for batch in twin] == [[3, 2]]
     del running
     for each in (loader, twin):
-        dataloader.end_persistent_workers(each)
+        dataloader.keep_epoch(each, None)
     assert not multiprocessing.active_children()
 
 
@@ -84,23 +84,36 @@ def test_a_copy_without_workers_loads_any_batch_and_keeps_its_place():
     assert next(epoch).tolist() == [0, 1] and not multiprocessing.active_children()
 
 
-def test_workers_load_the_batches_that_they_are_handed():
+def test_workers_answer_the_tasks_that_they_are_sent():
     epoch = iter(DataLoader(range(9), batch_sampler=(), num_workers=2))
-    for index in ([4, 2], [8], [0]):
-        dataloader.ask_for_batch(epoch, index)
-    assert [batch.tolist() for batch in epoch] == [[4, 2], [8], [0]]
+    for task_id, index in {7: [4, 2], 3: [8], 5: [99]}.items():
+        workers.send_task(epoch, task_id % 2, task_id, index)
+    answers = dict(workers.receive_answer(epoch) for _ in range(3))
+    assert [answers[7].tolist(), answers[3].tolist()] == [[4, 2], [8]]
+    assert workers.is_batch((7, answers[7])) and not workers.is_batch((5, answers[5]))
+    with pytest.raises(IndexError):
+        workers.raise_if_error(answers[5])
+    dataloader.end_workers(epoch)
+    assert not multiprocessing.active_children()
 
 
-def test_a_sampler_can_wait_for_the_first_batch():
-    epoch, indices = iter(DataLoader(range(9), None, sampler=(), num_workers=1)), iter(range(6))
-    dataloader.read_sampler_lazily(epoch, range(6), indices, lambda own, get: -get(own))
-    assert next(indices) == 0 and len(epoch) == 6 and list(epoch) == [-1, -2, -3, -4, -5]
+def test_a_timeout_is_told_from_other_errors():
+    epoch = iter(DataLoader(range(9), batch_sampler=(), num_workers=1, timeout=0.01))
+    with pytest.raises(RuntimeError) as caught:
+        workers.receive_answer(epoch)
+    dataloader.end_workers(epoch)
+    assert workers.is_timeout(caught.value) and not workers.is_timeout(RuntimeError("other"))
 
 
-def test_a_replaced_start_finds_the_loader_that_calls_it():
-    loader = Doubling(range(3), None)
-    dataloader.replace_start(loader, lambda: iter(dataloader.starting_loader().sampler))
-    assert list(dataloader.copied(loader, sampler=[5])) == [10]
+def test_an_epoch_counts_the_batches_under_way():
+    epoch = iter(DataLoader(range(5), None, num_workers=2))
+    assert [dataloader.batches_under_way(epoch) for _ in epoch] == [4, 3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("generator", [None, torch.Generator()])
+def test_an_epochs_seed_can_be_seen_beforehand(generator):
+    loader = DataLoader(range(5), generator=generator)
+    assert dataloader.peek_seed(loader) == dataloader.seed_of(iter(loader))
 
 
 class Counting(IterableDataset):
@@ -306,11 +319,6 @@ def test_a_broken_contract_gives_the_settings_back_with_a_warning(name, changed,
     result = tune(loader, num_workers=[0, 2])
     assert result.loader() is loader and codes(result) == {"not-measured"}
     assert "private parts of torch" in result.warnings[0] and "Traceback" not in result.warnings[0]
-
-
-def test_the_running_epoch_is_found_from_inside_a_read():
-    epoch = iter(DataLoader([0], collate_fn=lambda _: dataloader.running_epoch()))
-    assert next(epoch) is epoch and dataloader.running_epoch() is None
 
 
 def test_a_workers_default_collate_stacks_into_the_storage_that_we_give():

@@ -1,48 +1,54 @@
-"""Generated training programs are the same plain and tuned. studies/differential.py runs more."""
+"""Generated programs train the same plain and tuned. studies/run/differential.py runs more."""
 
 import copy
 
 import comparison
 import programs
 import pytest
+from comparison import ENTRIES
 from programs import Program
 
 from speedtune.notices import DRAWS_DIFFER
 
 
-@pytest.mark.timed
-@pytest.mark.parametrize("seed", range(16))
-def test_a_generated_program_has_a_promised_outcome(seed):
-    found = comparison.compare(programs.generate(seed), seed, plain_seconds=0)
+@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("seed", range(8))
+def test_a_generated_program_has_a_promised_outcome(seed, entry):
+    found = comparison.compare(programs.generate(seed), entry, seed, seconds=0)
     assert found["outcome"] in ("same", "told", "kept"), found
 
 
-@pytest.mark.timed
-@pytest.mark.parametrize(
-    ("program", "outcome"),
-    [
-        (Program("run", "rows", "endless", "whole"), "same"),
-        (Program("run", "rows", "shuffled", "zip", workers=1), "same"),
-        (Program("run", "rows", "eager", "peek"), "same"),
-        (Program("run", "rows", "resuming", "break"), "same"),
-        (Program("run", "rows", "shuffled", "cycle", writes="array", when="now and then"), "same"),
-        (Program("run", "rows", "shuffled", "whole", writes="weights", when="later"), "kept"),
-        (Program("run", "rows", "fed", "whole"), "kept"),
-        (Program("run", "rows", "torch per batch", "evaluation"), "kept"),
-        (Program("run", "torch draws", "shuffled", "rebuilt"), "told"),
-        (Program("run", "sized stream", "sequential", "whole"), "told"),
-        (Program("auto", "rows", "shuffled", "zip"), "same"),
-    ],
-    ids=str,
-)
-def test_these_programs_get_workers_and_this_outcome(program, outcome):
-    found = comparison.compare(program, 1, plain_seconds=0)
+OUTCOMES = [
+    (Program("rows", "endless", "whole"), "same"),
+    (Program("rows", "shuffled", "zip", workers=1), "same"),
+    (Program("rows", "eager", "peek"), "same"),
+    (Program("rows", "resuming", "break"), "same"),
+    (Program("rows", "own generator", "break"), "same"),
+    (Program("rows", "shuffled", "cycle", writes="array", when="now and then"), "same"),
+    (Program("rows", "shuffled", "whole", writes="weights", when="later"), "kept"),
+    (Program("rows", "torch per batch", "evaluation"), "kept"),
+    (Program("torch draws", "shuffled", "rebuilt"), "told"),
+    (Program("sized stream", "sequential", "whole"), "told"),
+]
+
+
+@pytest.mark.parametrize("entry", ["run", "auto"])
+@pytest.mark.parametrize(("program", "outcome"), OUTCOMES, ids=str)
+def test_these_programs_get_workers_and_this_outcome(program, outcome, entry):
+    found = comparison.compare(program, entry, 1, seconds=0)
     assert found["outcome"] == outcome and found["workers"] > program.workers, found
 
 
+def test_a_sampler_that_the_loop_feeds_gets_its_own_settings_back():
+    found = comparison.compare(Program("rows", "fed", "whole"), "run", 1, seconds=0)
+    assert found["outcome"] == "kept" and "between batches" in found["said"], found
+
+
 def test_the_judge_knows_a_violation():
-    program = Program("run", "torch draws", "shuffled", "whole")
+    program = Program("torch draws", "shuffled", "whole")
     plain = programs.train(program)
+    assert "no more workers" in comparison.judge(program, plain, plain, "")
+    plain.workers = {3}
     redrawn, shorter, stale, repeating = (copy.deepcopy(plain) for _ in range(4))
     index, scale, draw = plain.epochs[0][0][0]
     redrawn.epochs[0][0][0] = index, scale, draw + 1

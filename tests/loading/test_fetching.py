@@ -23,8 +23,10 @@ def test_whole_batch_indexing_gives_identical_batches(dataset, workers):
     expected = list(DataLoader(dataset, 128, shuffle=True))
     torch.manual_seed(0)
     loader = config.loader(dataset)
-    assert type(loader.dataset) is not type(dataset)
-    torch.testing.assert_close(list(loader), expected, rtol=0, atol=0, check_stride=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(TensorDataset, "__getitem__")  # No sample is read on its own.
+        batches = list(loader)
+    torch.testing.assert_close(batches, expected, rtol=0, atol=0, check_stride=True)
 
 
 @pytest.mark.timed
@@ -43,8 +45,8 @@ def test_it_stays_off_for_a_subclass_or_another_collate_function():
             return 2 * self.tensors[1][index]
 
     config, doubled = Config(batch_size=4, batch_indexing=True), Doubled(*TENSORS.tensors)
-    assert config.loader(doubled).dataset is doubled
-    assert config.loader(TENSORS, collate_fn=list).dataset is TENSORS
+    assert next(iter(config.loader(doubled))).tolist() == [0, 2, 4, 6]
+    assert [row[1] for row in next(iter(config.loader(TENSORS, collate_fn=list)))] == [0, 1, 2, 3]
 
 
 def test_threads_fetch_side_by_side_and_in_order():

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from speedtune.loading.kept_batches import KeptBatches
+from speedtune.engine.workers.kept_batches import KeptBatches
 from speedtune.script.hooks import Hooks
 
 

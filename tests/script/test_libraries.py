@@ -37,7 +37,7 @@ def run_stream(source, folder):
     names |= {"torch": torch, "DataLoader": DataLoader}
     # These tests use state_dict themselves.
     with scripted(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("speedtune.script.state_use.is_users", lambda _, file: file == str(path))
+        patch.setattr("speedtune.engine.stream_state.is_users", lambda _, file: file == str(path))
         exec(compile(source, str(path), "exec"), names)
     assert all(sorted(indices) == list(range(400)) for indices, _ in names["epochs"])
     return [set(counts) for _, counts in names["epochs"]]
@@ -92,7 +92,7 @@ CUTS = {
 def test_a_stream_that_holds_rows_out_keeps_them_out(cut, choices, capsys):
     own = epoch_of(DataLoader(CUTS[cut](), 10))
     with scripted(choices=choices), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("speedtune.script.state_use.is_users", lambda *_: False)
+        patch.setattr("speedtune.engine.stream_state.is_users", lambda *_: False)
         loader = DataLoader(CUTS[cut](), 10)
         epochs = [epoch_of(loader) for _ in range(2)]
     assert epochs == [own, own] and "[stream-cut]" in capsys.readouterr().err

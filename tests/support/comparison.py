@@ -5,6 +5,7 @@ import gc
 import io
 import random
 import sys
+import tempfile
 import time
 import warnings
 from dataclasses import asdict, replace
@@ -24,6 +25,7 @@ from speedtune.tuning import session
 from speedtune.tuning.request import parse
 
 SAMPLE_SECONDS = 0.002
+ENTRIES = ("run", "auto", "config", "accelerate")
 
 
 class Simulated(SimulatedBench):
@@ -39,26 +41,29 @@ class Simulated(SimulatedBench):
 
 
 class Tuner:
-    """Tunes, and is the clock of `speedtune run`. That runs fast at first, so that a program of a
-    second seems worth tuning. If it stays fast, starting workers seems to cost too much."""
+    """Tunes, and is the clock of `speedtune run`. That ticks at each reading, so that any program
+    seems worth tuning. Mostly it then stops. If it speeds up, the pick seems to have failed."""
 
     def __init__(self, seed, real_trials):
-        self._rng, self._real = random.Random(seed), real_trials
-        self._now, self._read_at, self._rate = 0.0, time.perf_counter(), 50
-        self._later_rate = 50 if self._rng.random() < 0.1 else 1
-        self._stock, self._result = decision.tune, None
-        self.seconds, self.workers = 0.0, None
+        self._rng = random.Random(seed)
+        self._real = real_trials
+        self._now = 0.0
+        self._tick = 0.5
+        self._later_tick = 5 if self._rng.random() < 0.1 else 0
+        self._stock = decision.tune
+        self._result = None
+        self.seconds = 0.0
+        self.workers = None
 
     def __call__(self):
-        now = time.perf_counter()
-        self._now, self._read_at = self._now + self._rate * (now - self._read_at), now
+        self._now += self._tick
         return self._now
 
     @contextlib.contextmanager
     def _tuning(self):
         """Gives the environment, and the budget."""
-        wait = self._rng.choice([0.0015, 0.0025, 0.0035, 0.005])
-        bench = Simulated(World(4, 2000, wait=wait, step=0.001), 0, Limits(4, 2**33))
+        wait = self._rng.choice([0.002, 0.003, 0.005])
+        bench = Simulated(World(4, 2000, wait=wait, step=0.0005), 0, Limits(4, 2**33))
 
         class Workload(session.LoaderWorkload):
             def prepare(self, *given):
@@ -74,10 +79,9 @@ class Tuner:
             yield Environment(), 5
         else:
             with mock.patch.object(session, "LoaderWorkload", Workload):
-                yield Environment(bench.clock, lambda: bench.limits), 4
+                yield Environment(bench.clock, lambda: bench.limits), 10
         self.seconds += time.perf_counter() - start
-        self()
-        self._rate = self._later_rate
+        self._tick = self._later_tick
 
     def in_script(self, loader, batches, vote, options, device):
         with self._tuning() as (environment, budget):
@@ -88,17 +92,37 @@ class Tuner:
         self.workers = self.workers or tuned[0].config.num_workers
         return tuned
 
-    def auto(self, loader, step):
+    def result(self, loader, step):
+        """A program that makes its loader again tunes it only once."""
         if self._result is None:
             with self._tuning() as (environment, budget):
                 arguments = {"step": step, "restore": [], "budget": budget, "cache": False}
-                self._result = session.Session(parse(loader, arguments, environment), False).run()[
-                    0
-                ]
-            self.workers = self._result.config.num_workers
-            for kind, texts in (("warning", self._result.warnings), ("note", self._result.notes)):
-                print(*(f"{kind}: {text}" for text in texts), sep="\n", file=sys.stderr)
-        return self._result.loader()
+                request = parse(loader, arguments, environment)
+                self._result, _ = session.Session(request, False).run()
+            for text in self._result.warnings:
+                print(f"warning: {text}", file=sys.stderr)
+        return self._result
+
+    def auto(self, loader, step):
+        is_first = self._result is None
+        result = self.result(loader, step)
+        print(*result.notes * is_first, sep="\n", file=sys.stderr)
+        return result.loader()
+
+    def config(self, loader, step):
+        """As in a later run, which has not seen the tuning's notes."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.result(loader, step).config.save(f"{folder}/tuned.yaml")
+            return speedtune.load(f"{folder}/tuned.yaml").loader(loader)
+
+    def accelerate(self, loader, step):
+        return prepared(self.auto(loader, step))
+
+
+def prepared(loader, step=None):
+    from accelerate.data_loader import prepare_data_loader
+
+    return prepare_data_loader(loader, num_processes=1, process_index=0)
 
 
 def _timed(*arguments):
@@ -107,16 +131,22 @@ def _timed(*arguments):
     return trace, time.perf_counter() - start
 
 
-def _tuned(program, tuner, seconds):
-    if program.entry == "auto":
-        return _timed(program, seconds, tuner.auto)
+@contextlib.contextmanager
+def under_run(tuner):
     hooks = Hooks(cache=False, environment=Environment(tuner))
     with mock.patch.object(decision, "tune", tuner.in_script):
         hooks.install()
         try:
-            return _timed(program, seconds)
+            yield
         finally:
             hooks.uninstall()
+
+
+def _tuned(program, entry, tuner, seconds):
+    if entry != "run":
+        return _timed(program, seconds, getattr(tuner, entry))
+    with under_run(tuner):
+        return _timed(program, seconds)
 
 
 def _column(trace, column):
@@ -138,7 +168,6 @@ def judge(program, plain, tuned, said):
     lines = [line for line in said.splitlines() if "warning:" in line]
     warned = [line for line in lines if "[short-budget]" not in line]
     is_stream = program.dataset in STREAMS
-    reads_ahead = program.entry == "auto" and program.sampler not in PERMUTATIONS
     is_clean = program.dataset == "rows" and program.sampler in (*PERMUTATIONS, "weighted", "eager")
     if "tuning failed" in said:
         return "violation: tuning failed"
@@ -146,15 +175,17 @@ def judge(program, plain, tuned, said):
         return "violation: told twice"
     if warned and is_clean and not (program.writes and program.when != "between epochs"):
         return f"violation: a clean program got {warned[0]}"
+    if max(tuned.workers) <= program.workers and not warned:
+        return "violation: it got no more workers, and nothing was said"
     if plain == tuned:
         return "kept" if warned else "same"
-    if not (program.dataset in DRAWING or is_stream or reads_ahead):
+    if not (program.dataset in DRAWING or is_stream):
         return "violation: the training differs"
     if not any(notes):
         return "violation: the training differs, and nothing was said"
     # More workers may split a stream into more batches, if nothing depends on their number.
     depends = program.dataset == "sized stream" or program.drop_last
-    may_split = is_stream and not depends and (program.entry == "auto" or program.workers > 1)
+    may_split = is_stream and not depends and program.workers > 1
     if not may_split and list(map(len, plain.epochs)) != list(map(len, tuned.epochs)):
         return "violation: another number of batches"
     if not may_split and _scales(plain) != _scales(tuned):
@@ -168,19 +199,23 @@ def judge(program, plain, tuned, said):
     return "told"
 
 
-def compare(program, seed, real_trials=False, plain_seconds=SAMPLE_SECONDS):
-    plain, before = _timed(program, plain_seconds)
+def compare(program, entry, seed, real_trials=False, seconds=SAMPLE_SECONDS):
+    """`entry` is one of ENTRIES, and `seconds` is what a sample takes."""
+    plain, before = _timed(program, seconds, *[prepared] * (entry == "accelerate"))
     tuner, said = Tuner(seed, real_trials), io.StringIO()
     with contextlib.redirect_stderr(said), warnings.catch_warnings(record=True) as later:
         warnings.simplefilter("always", speedtune.SpeedtuneWarning)
-        tuned, after = _tuned(program, tuner, SAMPLE_SECONDS)
+        tuned, after = _tuned(program, entry, tuner, seconds)
     gc.collect()  # An endless loader's workers end only with it.
-    ours = (w.message for w in later if w.category is speedtune.SpeedtuneWarning)
-    text = said.getvalue() + "".join(f"warning: {message}\n" for message in ours)
+    ours = [str(w.message) for w in later if w.category is speedtune.SpeedtuneWarning]
+    if program.loop == "rebuilt":  # Each new loader speaks for itself, and Python shows it once.
+        ours = list(dict.fromkeys(ours))
+    kinds = ("warning" if text.endswith("]") else "note" for text in ours)
+    text = said.getvalue() + "".join(map("{}: {}\n".format, kinds, ours))
     return {
         "program": asdict(program),
         "outcome": judge(program, plain, tuned, text),
-        "workers": tuner.workers,
+        "workers": max(tuned.workers),
         "speedup": before / (after - tuner.seconds),
         "said": text,
     }

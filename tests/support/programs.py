@@ -149,20 +149,14 @@ class Repeating:
             yield from self.batches
 
 
-class EndlessLoader(data.DataLoader):
+class Endless:
     """Keeps one iterator for all epochs, as the loaders of timm and YOLO do."""
 
-    def __init__(self, *arguments, **named):
-        super().__init__(*arguments, **named)
-        object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
-        self.iterator = super().__iter__()
-
-    def __len__(self):
-        return len(self.batch_sampler.batches)
+    def __init__(self, loader):
+        self.iterator = iter(loader)
 
     def __iter__(self):
-        for _ in range(len(self)):
-            yield next(self.iterator)
+        return itertools.islice(self.iterator, -(-SIZE // BATCH))
 
 
 def _seeded():
@@ -174,7 +168,9 @@ SAMPLERS = {
     "shuffled": lambda rows: {"shuffle": True},
     "own generator": lambda rows: {"shuffle": True, "generator": _seeded()},
     "distributed": lambda rows: {"sampler": data.DistributedSampler(rows, 1, 0)},
-    "endless": lambda rows: {"shuffle": True},
+    "endless": lambda rows: {
+        "batch_sampler": Repeating(data.BatchSampler(data.RandomSampler(rows), BATCH, False))
+    },
     "weighted": lambda rows: {"sampler": data.WeightedRandomSampler(range(1, SIZE + 1), SIZE)},
     "resuming": lambda rows: {"sampler": Resuming()},
     "eager": lambda rows: {"batch_sampler": Eager()},
@@ -204,7 +200,6 @@ WHEN = {
 
 @dataclass(frozen=True)
 class Program:
-    entry: str  # "run" or "auto".
     dataset: str
     sampler: str
     loop: str
@@ -217,7 +212,6 @@ class Program:
 
 def generate(seed):
     rng = random.Random(seed)
-    entry = "auto" if rng.random() < 0.2 else "run"
     dataset = "rows" if rng.random() < 0.5 else rng.choice(list(DATASETS))
     sampler = "sequential" if dataset in STREAMS else rng.choice(list(SAMPLERS))
     workers = rng.choice([0, 0, 0, 0, 1, 2])
@@ -225,22 +219,23 @@ def generate(seed):
     loop, drop_last = rng.choice(LOOPS), rng.random() < 0.3
     writes = rng.choice(list(WRITES)) if rng.random() < 0.4 else None
     when = rng.choice(list(WHEN))
-    # What the docs list as beyond detection is left out.
-    if dataset in STREAMS and when == "later":
+    # Writes to a stream that begin once it has workers are beyond detection, as the docs say.
+    if dataset in STREAMS and when in ("later", "now and then"):
         when = "each step"
     if dataset == "unsharded stream":
         workers = min(workers, 1)  # With more, the script itself repeats samples.
-    if entry == "auto":
-        when = when if when == "between epochs" else "each step"
-        sampler = "shuffled" if sampler in ("own generator", "endless") else sampler
-        workers, persistent = 0, False
-    return Program(entry, dataset, sampler, loop, workers, persistent, drop_last, writes, when)
+    return Program(dataset, sampler, loop, workers, persistent, drop_last, writes, when)
 
 
 @dataclass
 class Trace:
     epochs: list = field(default_factory=list)  # Each one's batches, as lists of samples.
     numbers: list = field(default_factory=list)  # The script's own random numbers.
+    workers: set = field(default_factory=set, compare=False)  # The counts that loaded its batches.
+
+
+def _with_worker_count(samples):
+    return *data.default_collate(samples), getattr(data.get_worker_info(), "num_workers", 0)
 
 
 def _constant_seed(worker):
@@ -269,15 +264,17 @@ def train(program, seconds=0.0, tuned=lambda loader, step: loader):
 
     def make():
         sized = {"batch_size": BATCH, "drop_last": program.drop_last}
-        loader = (EndlessLoader if program.sampler == "endless" else data.DataLoader)(
+        loader = data.DataLoader(
             dataset,
             **order,
             **({} if "batch_sampler" in order else sized),
+            collate_fn=_with_worker_count,
             num_workers=program.workers,
             persistent_workers=program.persistent,
             worker_init_fn=_constant_seed if program.dataset == "dormant seed" else None,
         )
-        return tuned(loader, step)
+        loader = tuned(loader, step)
+        return Endless(loader) if program.sampler == "endless" else loader
 
     loader = None if program.loop == "rebuilt" else make()
     other = data.DataLoader(range(400), 2, shuffle=True)
@@ -297,7 +294,10 @@ def train(program, seconds=0.0, tuned=lambda loader, step: loader):
             batches = make() if program.loop == "rebuilt" else loader
         trace.epochs.append([])
         for batch in batches:
-            trace.epochs[-1].append(list(zip(*(part.tolist() for part in batch), strict=True)))
+            *columns, workers = batch
+            columns = [column.tolist() for column in columns]
+            trace.epochs[-1].append(list(zip(*columns, strict=True)))
+            trace.workers.add(workers)
             trace.numbers.append(torch.rand(1).item())
             step(batch, number := next(steps))
             if program.loop == "evaluation" and number % 14 == 13:

@@ -17,6 +17,7 @@ from hazards import Healthy
 from helpers import codes, tune
 from simulation import simulate
 from torch.utils.data import DataLoader, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from speedtune import SpeedtuneWarning
 from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS
@@ -42,6 +43,14 @@ class Pickable:
         return 160
 
 
+class InSharedMemory(Pickable):
+    def __init__(self):
+        self.order = torch.arange(160).share_memory_()
+
+    def __iter__(self):
+        return iter(self.order.tolist())
+
+
 class CountsAtItsEnd(programs.Stream):
     epoch = 0
 
@@ -63,6 +72,8 @@ ROWS, CROPS = programs.Rows(0), programs.DRAWING["NumPy draws"](0)
     [
         DataLoader(ROWS, 16, shuffle=True),
         DataLoader(ROWS, 16, sampler=Pickable()),
+        DataLoader(ROWS, 16, sampler=programs.Resuming()),
+        StatefulDataLoader(ROWS, 16),
         DataLoader(ROWS, 16, worker_init_fn=constant_seed),
         DataLoader(CROPS, 16, worker_init_fn=epoch_seed),
         DataLoader(programs.Stream(0), 16),
@@ -82,38 +93,54 @@ def test_a_clean_loader_gets_workers_and_no_warning(loader):
         (DataLoader(CountsAtItsEnd(0), 16), "carried-state"),
         (DataLoader(programs.Counting(0), 16), "carried-state"),
         (DataLoader(programs.ReshufflingStream(0), 16), "carried-state"),
-        (DataLoader(ROWS, 16, sampler=programs.Resuming()), "sampler-resumes"),
+        (
+            StatefulDataLoader(ROWS, 16, sampler=programs.Resuming(), num_workers=1),
+            "sampler-resumes",
+        ),
+        (DataLoader(ROWS, 16, sampler=InSharedMemory()), "own-settings"),
     ],
 )
 def test_workers_that_would_change_the_training_are_not_added(loader, code):
-    assert outcome(simulate(loader)) == (0, {code})
+    assert outcome(simulate(loader)) == (loader.num_workers, {code})
 
 
-def test_a_stream_with_a_length_keeps_its_number_of_batches():
-    result = simulate(DataLoader(programs.SizedStream(0), 16))
-    loader = result.loader()
-    assert outcome(result) == (1, {"stream-batch-count"}) and len(list(loader)) == len(loader)
+@pytest.mark.parametrize(("own", "codes"), [(0, set()), (2, {"stream-batch-count"})])
+def test_a_stream_with_a_length_keeps_its_number_of_batches(own, codes):
+    plain = DataLoader(programs.SizedStream(0), 16, num_workers=own)
+    result = simulate(plain)
+    workers, said = outcome(result)
+    assert said == codes and (workers == own if said else workers > 1)
+    assert len(list(result.loader())) == len(list(plain))
 
 
 def test_a_stream_keeps_its_number_of_batches_in_a_job_of_several_ranks(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert outcome(simulate(DataLoader(programs.Stream(0), 16))) == (1, {"stream-batch-count"})
+    loader = DataLoader(programs.Stream(0), 16, num_workers=2)
+    assert outcome(simulate(loader)) == (2, {"stream-batch-count"})
 
 
-def test_checkpoints_that_depend_on_the_workers_are_warned_of():
+def test_a_stream_whose_state_the_script_saves_gets_no_workers():
     import datasets
 
     stream = datasets.Dataset.from_dict({"id": range(400)}).to_iterable_dataset(num_shards=8)
     result = simulate(DataLoader(stream, 16))
-    assert outcome(result)[1] == {"checkpointed-data"} and "num_workers=0" in result.warnings[0]
+    assert outcome(result) == (0, {"checkpointed-data"}) and "may use it" in result.warnings[0]
     assert not outcome(simulate(DataLoader(stream, 16), num_workers=0))[1]
+    seen = [batch["id"] for batch in itertools.islice(result.loader(), 5)]
+    stream.load_state_dict(stream.state_dict())
+    seen += [batch["id"] for batch in result.loader()]
+    assert torch.cat(seen).tolist() == list(range(400))
 
 
-@pytest.mark.timed
-def test_a_loader_that_saves_its_position_is_warned_of():
-    from torchdata.stateful_dataloader import StatefulDataLoader
+def test_a_loader_that_saves_its_position_in_its_own_way_is_warned_of():
+    class Saving(DataLoader):
+        def _get_iterator(self):
+            return super()._get_iterator()
 
-    assert "checkpointed-loader" in codes(tune(StatefulDataLoader(Healthy(400), 16)))
+        def state_dict(self):
+            return {}
+
+    assert "checkpointed-loader" in codes(simulate(Saving(Healthy(400), 16)))
 
 
 @pytest.mark.parametrize(
@@ -132,13 +159,13 @@ class Scaled(Healthy):
         return index, self.scale, get_worker_info() is not None
 
 
-def test_a_write_that_added_workers_would_miss_ends_them():
+def test_writes_that_added_workers_keep_missing_end_them():
     loader = simulate(DataLoader(Scaled(800), 16)).loader()
     with warnings.catch_warnings():
         warnings.simplefilter("error", SpeedtuneWarning)
         for loader.dataset.scale in (2, 3):  # Between epochs, workers see it.
             assert all(batch[1][0] == loader.dataset.scale and batch[2][0] for batch in loader)
-    with pytest.warns(SpeedtuneWarning, match=r"dataset.scale changed .*\[stale-batches\]"):
+    with pytest.warns(SpeedtuneWarning, match=r"dataset.scale changes .*\[stale-batches\]"):
         seen = []
         for indices, scale, _ in loader:
             assert scale[0] == loader.dataset.scale
@@ -164,17 +191,24 @@ def test_a_copy_of_a_tuned_loader_gives_the_users_batches(twin):
     assert tuned.num_workers and len(iter(tuned)) == 10 and epoch(tuned) == epoch(own)
 
 
-def test_a_sampler_that_the_loop_feeds_is_reported():
+def test_a_sampler_that_the_loop_feeds_is_followed():
     class Curriculum(Pickable):
         limit = 9
 
         def __iter__(self):
             return (index % self.limit for index in range(1600))
 
-    loader = simulate(DataLoader(ROWS, 16, sampler=(sampler := Curriculum()))).loader()
-    with pytest.warns(SpeedtuneWarning, match="limit changed .* missed the change"):
-        for _ in loader:
-            sampler.limit += 1
+    def epoch(loader):
+        loader.sampler.limit, seen = 9, []
+        for batch in loader:
+            loader.sampler.limit += 1
+            seen += batch[0].tolist()
+        return seen
+
+    own = DataLoader(ROWS, 16, sampler=Curriculum())
+    tuned = simulate(own).loader()
+    with pytest.warns(SpeedtuneWarning, match="its sampler depends on what the script does"):
+        assert epoch(tuned) == epoch(own)
 
 
 def test_added_workers_end_at_a_break():

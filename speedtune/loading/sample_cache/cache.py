@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from speedtune._compat.dataloader import running_epoch
 from speedtune.common.identity import hashed
 from speedtune.common.stand_in import StandIn
 from speedtune.errors import SpeedtuneWarning
@@ -19,7 +18,6 @@ from speedtune.loading.sample_cache.entries import values_of
 from speedtune.loading.sample_cache.recorder import Recorder
 from speedtune.loading.sample_cache.store import Store, open_store
 from speedtune.loading.sample_cache.watched_read import WRITES, Fact
-from speedtune.loading.seeding import unseeded
 from speedtune.notices import warning
 from speedtune.state.digests import digest, digests_of, numbers_of
 
@@ -59,6 +57,7 @@ class SampleCache:
         self._store: Store | None = None
         self._pid, self._is_worker = os.getpid(), False
         self._epochs, self._count = weakref.WeakSet[Any](), 0
+        self._is_new_epoch = False
         self._numbers: dict[str, Any] | None = None  # From before a worker's `worker_init_fn`.
         self._start_anew()
 
@@ -87,11 +86,12 @@ class SampleCache:
             for path in changed
         )
 
-    def _begin(self, epoch: Any) -> None:
-        """`epoch` is any object that is new for each one."""
-        if epoch in self._epochs:
-            return
-        self._epochs.add(epoch)
+    def begin_epoch_in_place(self) -> None:
+        """For an epoch without workers. The data is looked at when its first sample is read."""
+        self._is_new_epoch = True
+
+    def _begin(self) -> None:
+        self._is_new_epoch = False
         self._pid = os.getpid()
         self._start_anew()
         if self.failed_at is not None or not can_reuse_buffers():
@@ -105,7 +105,10 @@ class SampleCache:
         self._digests, self._count = digests, len(self._dataset)
 
     def ticket(self, epoch: Any) -> Ticket:
-        self._begin(epoch)
+        """`epoch` is any object that the workers of one epoch have in common."""
+        if epoch not in self._epochs:
+            self._epochs.add(epoch)
+            self._begin()
         return Ticket(self._store, frozenset(self.facts))
 
     def join(self, ticket: Ticket) -> None:
@@ -138,10 +141,8 @@ class SampleCache:
     def _is_ready(self) -> bool:
         if self._pid != os.getpid() and get_worker_info():  # It was started without a ticket.
             return False
-        if not self._is_worker:
-            if (epoch := running_epoch()) is None:
-                return False
-            self._begin(epoch)
+        if self._is_new_epoch and not self._is_worker:
+            self._begin()
         if self._numbers is not None:  # One that has changed since may be a seed.
             self._is_paused, self._numbers = self._numbers != numbers_of(self._dataset), None
         if self._store and not self._is_paused:
@@ -185,7 +186,7 @@ def _is_below(path: str, other: str) -> bool:
 
 
 class Cached(StandIn):
-    """`Cached(dataset)` gives a loader its samples through a cache. Other readers bypass it."""
+    """`Cached(dataset)` gives its samples through a cache, once an epoch has been begun on that."""
 
     __getitems__ = None
 
@@ -197,14 +198,9 @@ class Cached(StandIn):
         return vars(self)["_sample_cache"].read(index)
 
 
-def cache_in(things: tuple[Any, ...]) -> SampleCache | None:
-    """The cache of the dataset among `things`. torch hands a worker its dataset in a list."""
-    for thing in things:
-        for each in thing[:1] if type(thing) is list else [thing]:
-            if type(each := unseeded(each)) is Cached:
-                cache: SampleCache = vars(each)["_sample_cache"]
-                return cache
-    return None
+def cache_of(dataset: Any) -> SampleCache | None:
+    cache: SampleCache | None = vars(dataset)["_sample_cache"] if type(dataset) is Cached else None
+    return cache
 
 
 def uncached(dataset: Any) -> Any:

@@ -49,6 +49,9 @@ class BatchLog:
     def counts(self) -> Any:
         return self.workers["batches"].astype(int)
 
+    def note_unsent(self, error: object) -> None:
+        self.workers["unsent"] = first_sentence(error).encode()[:200] or b"?"
+
     def queued_seconds(self) -> Seconds:
         """How long each batch waited for a core, with the samples that a stride left out."""
         rows, clock = self.batches, self.batches["queue_clock"]
@@ -130,7 +133,7 @@ class BatchTimer:
 
         def unsent(error: Exception, batch: Any) -> None:
             if type(batch) is tuple and len(batch) == 2 and type(batch[0]) is int:  # DataLoader's.
-                self.log.workers["unsent"] = first_sentence(error).encode()[:200] or b"?"
+                self.log.note_unsent(error)
 
         Queue._on_queue_feeder_error = staticmethod(unsent)  # type: ignore[attr-defined]
         self.install()

@@ -20,7 +20,6 @@ from torch.utils.data import DataLoader
 from speedtune._compat.dataloader import Loader, copied
 from speedtune._compat.fork_server import server_pid
 from speedtune.checks.batch_counts import CountMatters, why_count_matters
-from speedtune.checks.checkpoints import has_state
 from speedtune.checks.sample_costs import private_bytes
 from speedtune.checks.sharding import Sharding, find_sharding
 from speedtune.common.nested import leaves
@@ -30,7 +29,7 @@ from speedtune.isolation.parcel import NotSendable
 from speedtune.isolation.processes import start_method
 from speedtune.isolation.reader_process import Reader, dumps
 from speedtune.loading import functions
-from speedtune.loading.build import is_stream
+from speedtune.loading.build import has_state, is_stream
 from speedtune.loading.functions import Function
 from speedtune.machine.limits import Limits
 from speedtune.machine.neighbours import Neighbours, run_queue_seconds

@@ -1,12 +1,10 @@
 """The loading half of a trial without workers. A child loads, and hands its batches on."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -24,6 +22,7 @@ from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable
 from speedtune.isolation.read_samples import raise_if_batch_fails
 from speedtune.loading.build import is_stream, settings_of, with_fetching
+from speedtune.loading.sample_cache.cache import cache_of
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import copying_seconds
 from speedtune.measure.bench.slow_batches import SampleStride, packed
@@ -56,11 +55,19 @@ def trial_loader(
 
 def _starts_as_usual(loader: Loader) -> bool:
     """Whether a subclass takes its batches from DataLoader's own epoch. It is given none."""
-    starter = mock.Mock(side_effect=[iter(()), RuntimeError])  # Some start again without end.
-    replace_start(loader, starter)
+    starts = 0
+
+    def start_empty() -> Iterator[Any]:
+        nonlocal starts
+        starts += 1
+        if starts > 1:
+            raise RuntimeError("It starts again without end.")
+        return iter(())
+
+    replace_start(loader, start_empty)
     with suppress(Exception):
         next(iter(loader))
-    return starter.called
+    return starts > 0
 
 
 def unpinned_kind(batch: Any) -> str | None:
@@ -127,8 +134,16 @@ def _load(
 ) -> Loaded:
     loader = trial_loader(base, settings, plan, pace.gives_filler)
     log, loaded = BatchLog(1), Loaded()
-    starter = mock.Mock(side_effect=partial(start_epoch, loader))
-    replace_start(loader, starter)
+    has_started = False
+
+    def start_noted() -> Iterator[Any]:
+        nonlocal has_started
+        has_started = True
+        if cache := cache_of(loader.dataset):
+            cache.begin_epoch_in_place()
+        return start_epoch(loader)
+
+    replace_start(loader, start_noted)
     uninstall = BatchTimer(log, pace).install()
     wall, cpu, spent, kept_bytes = list[float](), list[float](), 0.0, 0
     try:
@@ -168,7 +183,7 @@ def _load(
         uninstall()
     if not wall:
         raise Unmeasurable("the loader gave no batch when it was read again.")
-    as_usual = starter.called and log.counts[0]
+    as_usual = has_started and log.counts[0]
     if as_usual and type(loader).__iter__ is not type(base).__iter__:
         as_usual = _starts_as_usual(trial_loader(base, settings, plan))
     if not as_usual:

@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 from speedtune._compat.dataloader import Loader, copied
-from speedtune.loading.sample_cache.cache import Cached, SampleCache, cache_in
+from speedtune.loading.sample_cache.cache import Cached, SampleCache, cache_of
 from speedtune.measure.bench import no_workers
 from speedtune.measure.survey.sample_picker import Plan
 
@@ -17,7 +17,7 @@ def _cached(loader: Loader) -> Loader:
 
 
 def _cache_of(loader: Loader | None) -> SampleCache:
-    cache = None if loader is None else cache_in((loader.dataset,))
+    cache = None if loader is None else cache_of(loader.dataset)
     assert cache
     return cache
 

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from speedtune._compat import workers
-from speedtune._compat.dataloader import Loader, copied, replace_start, start_epoch
+from speedtune._compat.dataloader import Loader, copied, replace_start
+from speedtune.engine.trial import TrialEpoch
+from speedtune.engine.workers.pool import UnsendableBatch
+from speedtune.engine.workers.worker import WorkerSetup
 from speedtune.errors import last_line
 from speedtune.isolation.deadlocks import AFTER_FORK, DeadlockWatch
 from speedtune.isolation.processes import ChildProcesses
 from speedtune.isolation.signals import shielded
-from speedtune.loading.context import started_by
 from speedtune.measure.bench.batch_timer import BatchLog
 from speedtune.measure.step.runner import unpinnable
 from speedtune.records.measurements import Fault, TrialFailed
@@ -33,6 +35,7 @@ class WatchedWorkers:
     """`patience` is how long one batch may take before the workers count as hung."""
 
     loader: Loader
+    setup: WorkerSetup
     processes: ChildProcesses
     log: BatchLog
     deadline: float
@@ -40,7 +43,8 @@ class WatchedWorkers:
     launched: float = 0.0
     arrived: int = 0  # Batches received so far, those that came before their turn too.
     shutdown_seconds: float = 0.0
-    _iterator: Any = None
+    _epoch: TrialEpoch | None = None
+    _iterator: Any = None  # torch's own.
     _death: str | None = None
     _pin_thread_error: str = ""
     _hung_at: float = math.inf
@@ -50,8 +54,7 @@ class WatchedWorkers:
 
     @contextmanager
     def running(self) -> Iterator[Iterator[Any]]:
-        context = started_by(self.loader.multiprocessing_context, self.processes)
-        self.loader = copied(self.loader, multiprocessing_context=context)
+        self.loader = copied(self.loader, multiprocessing_context=self.processes)
         undo = replace_start(self.loader, self._start)
         clean, over = False, threading.Event()
         self._watchdog = threading.Thread(target=self._watch, args=(over,), daemon=True)
@@ -76,7 +79,8 @@ class WatchedWorkers:
                     over.set()
                     if self._watchdog.ident:
                         self._watchdog.join()
-                    threading.excepthook, self._iterator = self._stock_hook, None
+                    threading.excepthook = self._stock_hook
+                    self._epoch = self._iterator = None
 
     def _thread_raised(self, raised: threading.ExceptHookArgs) -> None:
         """The pin thread receives the batches, so it is the first to meet a worker's failure."""
@@ -141,22 +145,26 @@ class WatchedWorkers:
                 batch = [next(batches)]
             except StopIteration:
                 return
+            except UnsendableBatch as error:
+                self.log.note_unsent(error.cause)
+                raise
             finally:
                 self._stuck_at = math.inf
             yield batch.pop()  # Holds no reference, so the caller decides when it is freed.
 
     def _start(self) -> Any:
         try:
-            self._iterator = start_epoch(self.loader)
+            self._epoch = TrialEpoch(self.loader, self.setup)
         except BaseException as error:
             self._iterator = workers.half_started_epoch(error)
             raise
+        self._iterator = self._epoch.torch_iterator
         workers.watch_workers(self._iterator, self._polled)
         self.launched = time.perf_counter()
         # A subclass may start its workers only when it is asked for a batch.
         self._hung_at, self._stuck_at = self.launched + self.patience, math.inf
         self._watchdog.start()
-        return self._iterator
+        return self._epoch
 
     def _polled(self, arrived: bool) -> None:
         self.arrived += arrived
@@ -190,3 +198,5 @@ class WatchedWorkers:
             self._stuck_at = start + 1 + 0.1 * len(states)
         workers.stop_workers(iterator, None if idle else self.processes.kill)
         self.shutdown_seconds = time.perf_counter() - start
+        if self._epoch:
+            self._epoch.drop_batches()

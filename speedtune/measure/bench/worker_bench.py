@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from speedtune._compat.dataloader import copied
+from speedtune.engine.workers.worker import WorkerSetup
 from speedtune.errors import WorkloadError, last_line
 from speedtune.isolation.processes import ChildProcesses
 from speedtune.isolation.read_samples import raise_if_batch_fails
-from speedtune.loading.build import settings_of
 from speedtune.machine.neighbours import Neighbours
 from speedtune.machine.nvml import Reading
 from speedtune.measure.bench import no_workers
@@ -45,6 +44,18 @@ class WorkerBench:
         self._survey, self._runner, self._steps, self._pacer = survey, runner, steps, pacer
         self._neighbours, self._cpus, self._stream_has_raised = neighbours, cpus, False
 
+    def _setup(self, settings: Settings) -> WorkerSetup:
+        """As the engine will have it. Its checks cost time only beside the baseline's workers."""
+        survey = self._survey
+        has_other_count = settings.num_workers != survey.own.num_workers
+        is_on_engine = survey.use.is_corrected and has_other_count and settings.in_order
+        return WorkerSetup(
+            reuse_buffers=settings.reuse_buffers,
+            reseeds_transforms=not survey.use.had_workers,
+            reports=is_on_engine,
+            watches_writes=is_on_engine and not survey.own.num_workers,
+        )
+
     def run(
         self,
         probe: Probe,
@@ -75,9 +86,6 @@ class WorkerBench:
         tried = settings.but(pin_memory=settings.pin_memory and runner.device.pins)
         base = cache.loader if cache else survey.loader
         loader = no_workers.trial_loader(base, tried, batches, pace.gives_filler)
-        if survey.use.had_workers and settings == settings_of(base) and not cache:
-            # If these win, the user's own loader comes back as it is.
-            loader = copied(loader, multiprocessing_context=base.multiprocessing_context)
         prepare = BatchTimer(log, pace).install_in_worker
         try:
             with (
@@ -85,7 +93,9 @@ class WorkerBench:
                 ChildProcesses(survey.method, survey.inherited, prepare, deadline) as processes,
                 runner.trial(),
             ):
-                running = WatchedWorkers(loader, processes, log, deadline, patience)
+                running = WatchedWorkers(
+                    loader, self._setup(settings), processes, log, deadline, patience
+                )
                 take = runner.take if real else runner.stand_in
                 trace = run_with_workers(running, runner, take, seconds, step if real else 0.0)
         except LoaderRaised as error:

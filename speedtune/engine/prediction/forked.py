@@ -1,9 +1,8 @@
-"""Predicts a running sampler, by letting a forked copy of it run ahead.
+"""Predicts any running sampler, by letting a forked copy of it run ahead.
 
 Only a fork can copy a generator in the middle of its work, along with the random state it uses.
 """
 
-import collections
 import logging
 import multiprocessing
 import os
@@ -11,8 +10,8 @@ import pickle
 import random
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,26 +20,21 @@ import torch
 from speedtune._compat.dataloader import Loader
 from speedtune.isolation import descriptors
 from speedtune.isolation.processes import ChildProcesses
-from speedtune.isolation.read_samples import digest
 from speedtune.isolation.reader_process import dumps
 from speedtune.loading.build import order_name
 from speedtune.state.reachable import Reachable
 
-_PATIENCE_SECONDS = 1.0
-_MESSAGE_SECONDS, _MESSAGE_ITEMS = 0.002, 32
+logger = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 1.0  # A copy that is silent for longer is given up.
+# The copy sends what it has once it has so many batches, or after so long.
+_MESSAGE_ITEMS = 32
+_MESSAGE_SECONDS = 0.002
 _ANY_DESCRIPTOR = range(2**31)
 _CHANGES = {f"os.{name}" for name in ("rename", "remove", "rmdir", "mkdir", "truncate", "system")}
 
 
-def why_no_copy(loader: Loader) -> str | None:
-    """Why its sampler can't be predicted, if that is known beforehand."""
-    if "fork" not in multiprocessing.get_all_start_methods():
-        return "this system can't fork, so the sampler can't be predicted. Use speedtune.auto()"
-    path = shared_with_copies(loader)
-    return path and f"{path} is shared between processes, so the sampler can't be predicted"
-
-
-def shared_with_copies(loader: Loader) -> str | None:
+def shared_with_forks(loader: Loader) -> str | None:
     """The path of something in the sampler that a fork would share, and so could change."""
     name = order_name(loader)
     for found in Reachable({name: getattr(loader, name)}, skip=[loader.dataset]).objects:
@@ -50,19 +44,6 @@ def shared_with_copies(loader: Loader) -> str | None:
         if in_shared_memory or in_file or kind.__module__.startswith("multiprocessing"):
             return found.path
     return None
-
-
-def is_same_index(one: Any, other: Any) -> bool:
-    if type(one) is type(other) is list and one and type(one[0]) is type(one[-1]) is int:
-        with suppress(Exception):
-            return bool(one == other)
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(is_same_index, one, other))
-    if isinstance(one, dict):
-        return is_same_index(list(one.items()), list(other.items()))
-    return getattr(one, "shape", 0) == getattr(other, "shape", 0) and digest(one) == digest(other)
 
 
 def _refuse_changes(event: str, _: Any) -> None:
@@ -97,35 +78,26 @@ def _run_ahead(pipe: Any, indices: Iterator[Any], random_state: Any) -> None:
     os._exit(0)  # Without flushing the script's files.
 
 
-class SamplerCopy:
-    """Gives what `indices` would give if nothing disturbed it. It may end early."""
-
-    def __init__(self, indices: Iterator[Any]) -> None:
-        self._items, self._stack = collections.deque[bytes](), ExitStack()
-        self._ended = False
-        inherited = descriptors.inherited(_ANY_DESCRIPTOR)
-        with ExitStack() as stack:
-            processes = stack.enter_context(ChildProcesses("fork", inherited))
-            self._pipe, far = processes.Pipe(duplex=False)
-            stack.callback(self._pipe.close)
-            with far:
-                child = processes.Process(_run_ahead, (far, indices, random.getstate()))
+def _received(indices: Iterator[Any]) -> Generator[Any, None, None]:
+    """Forks, yields None, and then yields what the copy sends. Closing it ends the copy."""
+    with ChildProcesses("fork", descriptors.inherited(_ANY_DESCRIPTOR)) as processes:
+        pipe, far_end = processes.Pipe(duplex=False)
+        with pipe:
+            with far_end:
+                child = processes.Process(_run_ahead, (far_end, indices, random.getstate()))
                 child.daemon = True
                 child.start()
-            self._stack = stack.pop_all()
+            yield None
+            with suppress(EOFError, OSError):  # The copy has ended.
+                while pipe.poll(_PATIENCE_SECONDS):
+                    yield from map(pickle.loads, pipe.recv())
 
-    def __iter__(self) -> "SamplerCopy":
-        return self
 
-    def __next__(self) -> Any:
-        if not self._items and not self._ended:
-            with suppress(EOFError, OSError):
-                self._items.extend(self._pipe.recv() if self._pipe.poll(_PATIENCE_SECONDS) else ())
-            self._ended = not self._items
-        if not self._items:
-            raise StopIteration
-        return pickle.loads(self._items.popleft())
-
-    def close(self) -> None:
-        self._ended = True
-        self._stack.close()
+def forked_prediction(indices: Iterator[Any]) -> Generator[Any, None, None]:
+    """What `indices` would give from here on if nothing disturbed it. It may end early."""
+    prediction = _received(indices)
+    try:
+        next(prediction)  # The fork has to happen now, before the real sampler moves on.
+    except OSError as error:
+        logger.info("no process could be had to predict the sampler: %s", error)
+    return prediction

@@ -1,45 +1,55 @@
-"""Scripts that do something which workers would get wrong, run plain and under `speedtune run`."""
+"""Scripts that do something which workers would get wrong, run plain and on the engine."""
 
 import gc
 import multiprocessing
-import time
-from unittest import mock
+import warnings
 
 import numpy as np
 import pytest
 import torch
-from comparison import Tuner
+from comparison import Tuner, under_run
 from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
 
-from speedtune.machine.environment import Environment
+from speedtune import Config, SpeedtuneWarning
+from speedtune.engine.prediction.forked import forked_prediction
+from speedtune.engine.workers.prefetcher import is_same_index
 from speedtune.notices import ROUNDING_DIFFERS
-from speedtune.script import decision
-from speedtune.script.hooks import Hooks
-from speedtune.script.sampler_copy import SamplerCopy, is_same_index
 
 
-@pytest.fixture
-def both(capsys):
-    """Gives what a program returns alone, what it returns when tuned, and what speedtune said."""
+@pytest.fixture(params=["run", "config"])
+def both(request, capsys):
+    """Gives what a program returns alone, what it returns when tuned, and what speedtune said.
+
+    The program makes its loaders by calling its argument, which takes DataLoader's.
+    """
+
+    def from_config(*arguments, **named):
+        own = DataLoader(*arguments, **named)
+        persists = own.persistent_workers
+        baseline = {"num_workers": own.num_workers}
+        return Config(3, batch_size=None, persistent_workers=persists, baseline=baseline).loader(
+            own
+        )
 
     def run(program):
-        plain, tuner = program(), Tuner(1, False)
-        hooks = Hooks(cache=False, environment=Environment(tuner))
-        with mock.patch.object(decision, "tune", tuner.in_script):
-            hooks.install()
-            try:
-                tuned = program()
-            finally:
-                hooks.uninstall()
+        plain = program(DataLoader)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", SpeedtuneWarning)
+            if request.param == "config":
+                torch.manual_seed(0)  # Only a seeded script is told that it may differ.
+                tuned = program(from_config)
+            else:
+                with under_run(tuner := Tuner(1, False)):
+                    tuned = program(DataLoader)
+                assert tuner.workers > 1
         gc.collect()
-        said = capsys.readouterr().err
-        assert tuner.workers > 1, said
-        return plain, tuned, said
+        ours = (each.message for each in caught if each.category is SpeedtuneWarning)
+        return plain, tuned, capsys.readouterr().err + "".join(map("warning: {}".format, ours))
 
     return run
 
 
-class Slow:
+class Reading:
     def __init__(self, read=int, size=320):
         self.read, self.size = read, size
 
@@ -47,29 +57,25 @@ class Slow:
         return self.size
 
     def __getitem__(self, index):
-        time.sleep(0.002)
         return self.read(index)
 
 
 def share(size):
     me = get_worker_info()
-    for index in range(me.id, size, me.num_workers) if me else range(size):
-        time.sleep(0.002)
-        yield index
+    return iter(range(me.id, size, me.num_workers) if me else range(size))
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize("kind", ["records", "array", "memmap"])
 def test_a_few_rows_of_a_large_table_are_never_stale(both, kind, tmp_path):
-    def program():
+    def program(make):
         if kind == "records":
             table = [[0] for _ in range(50_000)]
         elif kind == "array":
             table = np.zeros((50_000, 200))
         else:
             table = np.memmap(tmp_path / "rows", float, "w+", shape=(50_000, 200))
-        rows, seen = Subset(Slow(lambda at: table[at][0], 50_000), range(40_001, 40_321)), []
-        for number, batch in enumerate(DataLoader(rows, 4)):
+        rows, seen = Subset(Reading(lambda at: table[at][0], 50_000), range(40_001, 40_321)), []
+        for number, batch in enumerate(make(rows, 4)):
             seen += batch.tolist()
             if number in (30, 60):
                 table[40_006 + 4 * number][0] = number
@@ -79,11 +85,10 @@ def test_a_few_rows_of_a_large_table_are_never_stale(both, kind, tmp_path):
     assert plain == tuned and sum(tuned) == 90 and "warning" not in said
 
 
-@pytest.mark.timed
 def test_what_a_workers_first_batch_writes_reaches_the_script(both):
-    def program():
+    def program(make):
         broken, skipped = set(), []
-        loader = DataLoader(Slow(lambda at: int(at in broken and not skipped.append(at))), 4)
+        loader = make(Reading(lambda at: int(at in broken and not skipped.append(at))), 4)
         for _ in range(2):
             list(loader), broken.update((1, 6))
         return skipped
@@ -91,57 +96,53 @@ def test_what_a_workers_first_batch_writes_reaches_the_script(both):
     assert both(program)[:2] == ([1, 6], [1, 6])
 
 
-@pytest.mark.timed
 def test_a_handle_for_each_process_keeps_its_workers(both):
-    def program():
+    def program(make):
         handles = {}
 
         def read(index):
             return handles.setdefault(pid := multiprocessing.current_process().pid, pid)
 
-        return len({pid for batch in DataLoader(Slow(read), 4) for pid in batch.tolist()})
+        return len({pid for batch in make(Reading(read), 4) for pid in batch.tolist()})
 
     plain, tuned, said = both(program)
     assert plain == 1 and tuned > 2 and "warning" not in said
 
 
-@pytest.mark.timed
 def test_a_batch_that_cannot_be_pickled_is_loaded_in_place(both):
-    dataset = Slow(lambda at: memoryview(b"rare") if at == 300 else at)
-    plain, tuned, said = both(lambda: list(DataLoader(dataset, 4, collate_fn=list)))
+    dataset = Reading(lambda at: memoryview(b"rare") if at == 300 else at)
+    plain, tuned, said = both(lambda make: list(make(dataset, 4, collate_fn=list)))
     assert plain == tuned and "can't send its batch" in said
 
 
-@pytest.mark.timed
+@pytest.mark.parametrize("both", ["run"], indirect=True)
 def test_a_peek_is_not_taken_for_a_short_epoch(both):
-    def program():
-        next(iter(loader := DataLoader(Slow(lambda _: bool(get_worker_info())), 4)))
+    def program(make):
+        next(iter(loader := make(Reading(lambda _: bool(get_worker_info())), 4)))
         return bool(list(loader)[-1].all())
 
     assert both(program)[:2] == (False, True)
 
 
-@pytest.mark.timed
 def test_other_rounding_in_workers_is_told(both):
-    dataset = Slow(lambda at: torch.tensor(1 + 1e-6 * torch.get_num_threads()))
+    dataset = Reading(lambda at: torch.tensor(1 + 1e-6 * torch.get_num_threads()))
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        assert both(lambda: list(DataLoader(dataset, 4)))[2].count(ROUNDING_DIFFERS) == 1
+        assert both(lambda make: list(make(dataset, 4)))[2].count(ROUNDING_DIFFERS) == 1
     finally:
         torch.set_num_threads(threads)
 
 
-@pytest.mark.timed
 def test_a_stream_goes_on_after_an_error_that_the_script_catches(both):
     class Stream(IterableDataset):
         def __iter__(self):
             return share(320)
 
-    def program():
+    def program(make):
         fails, given = [], 0
-        loader = DataLoader(Stream(), 4, collate_fn=lambda rows: 1 // (not set(fails) & set(rows)))
-        list(loader), fails.append(40)
+        loader = make(Stream(), 4, collate_fn=lambda rows: 1 // (not set(fails) & set(rows)))
+        list(loader), list(loader), fails.append(40)
         epoch = iter(loader)
         for _ in range(80):
             try:
@@ -153,33 +154,32 @@ def test_a_stream_goes_on_after_an_error_that_the_script_catches(both):
     assert both(program)[:2] == (79, 79)
 
 
-@pytest.mark.timed
+@pytest.mark.parametrize("both", ["run"], indirect=True)
 def test_a_stream_that_loses_samples_in_workers_gets_its_settings_back(both):
     class Packing(IterableDataset):
         def __iter__(self):
             return zip(*[share(319)] * 11, strict=False)
 
-    def program():
-        loader = DataLoader(Packing(), 1)
+    def program(make):
+        loader = make(Packing(), 1)
         return [len(list(loader)) for _ in range(3)]
 
     plain, tuned, said = both(program)
     assert plain[2] == tuned[2] > tuned[1] and f"gave {tuned[1]} batches" in said
 
 
-@pytest.mark.timed
 def test_persistent_workers_that_get_their_settings_back_draw_no_new_seed(both):
-    class Drawing(Slow):
+    class Drawing(Reading):
         def __iter__(self):
             return (int(torch.randint(160, ())) for _ in range(160))
 
-    def program():
+    def program(make):
         torch.manual_seed(0)
-        loader = DataLoader(Slow(), 4, sampler=Drawing(), num_workers=1, persistent_workers=True)
+        loader = make(Reading(), 4, sampler=Drawing(), num_workers=1, persistent_workers=True)
         return [(batch.tolist(), torch.rand(1).item()) for _ in range(4) for batch in loader]
 
     plain, tuned, said = both(program)
-    assert plain == tuned and "keeps its settings" in said
+    assert plain == tuned and "its sampler depends on" in said
 
 
 def test_a_samplers_copy_changes_no_file(tmp_path):
@@ -193,9 +193,7 @@ def test_a_samplers_copy_changes_no_file(tmp_path):
 
     with (tmp_path / "log").open("w") as log:
         for change in (lambda: saved.write_text("2"), saved.unlink):
-            copy = SamplerCopy(indices(log, change))
-            assert list(copy) == [1]
-            copy.close()
+            assert list(forked_prediction(indices(log, change))) == [1]
     assert saved.read_text() == "0" and not (tmp_path / "log").read_text()
 
 

@@ -13,13 +13,24 @@ from typing import Any
 
 import torch
 
-from speedtune.checks.checkpoints import has_state
-from speedtune.script.call_sites import is_users, parsed
+from speedtune._compat import torchdata
+from speedtune._compat.dataloader import Loader
+from speedtune.common.user_code import is_users, parsed
+from speedtune.loading.build import has_state, is_stream
+from speedtune.state.reachable import Found, Reachable
 
 _METHODS = ("state_dict", "load_state_dict")
 # For a name that has no value yet, such as a parameter of the function that saves.
 _NO_DATA = re.compile(r"model|module|net$|optim|(^|_)opt($|_)|sched|scaler|(^|_)ema|^self$|^super$")
 _WATCHED: dict[int, Callable[[], None]] = {}
+
+
+def unfollowed_part(loader: Loader) -> Found | None:
+    """The part of a stream whose `state_dict` would stand still once it had workers."""
+    if loader.num_workers or not is_stream(loader) or torchdata.is_stateful(loader):
+        return None
+    parts = Reachable({"dataset": loader.dataset}).objects
+    return next((each for each in parts if has_state(each.thing)), None)
 
 
 def _owners(tree: ast.AST) -> Iterator[ast.expr]:
@@ -47,7 +58,7 @@ def _may_be_data(owner: ast.expr, scopes: list[Any]) -> bool:
     return is_wrapper or not (is_known or _NO_DATA.search(name.lower()))
 
 
-def in_source() -> str | None:
+def line_that_may_use_it() -> str | None:
     """The first line of the user's own code that may. What can't be ruled out counts."""
     frames = [frame for frame, _ in walk_stack(sys._getframe(1))]
     own = [f for f in frames if is_users(str(f.f_globals.get("__name__")), f.f_code.co_filename)]

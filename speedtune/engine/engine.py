@@ -1,0 +1,113 @@
+"""What the epochs of one loader share: the baseline, the settings in force, and what is known."""
+
+import collections
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from speedtune._compat.dataloader import Loader, copied
+from speedtune.engine import reasons
+from speedtune.engine.events import Event, Note, Reason, Reverted, Scope
+from speedtune.engine.lazy_handles import LazyHandles
+from speedtune.engine.workers.kept_batches import KeptBatches
+from speedtune.isolation.processes import start_method
+from speedtune.loading.build import with_fetching
+from speedtune.loading.sample_cache.cache import Cached, uncached
+from speedtune.settings import Settings
+from speedtune.state.module_state import ModuleState, changed, module_state
+
+logger = logging.getLogger(__name__)
+
+
+def globals_to_keep(loader: Loader) -> ModuleState:
+    """The globals that loading reads, if added workers would miss a later change to them."""
+    is_forked = start_method(loader.multiprocessing_context) == "fork"
+    return {} if is_forked or loader.num_workers else module_state(loader)
+
+
+class Engine:
+    """One for each loader. `epochs.start.start_epoch(loader, engine)` runs an epoch with it.
+
+    Whatever `settings` are, an epoch gives the batches that `baseline` would give. Where it can't,
+    it calls `revert_to_baseline`. An epoch takes up new settings as soon as that is safe: at the
+    next batch if the dataset has indices, and otherwise at the next epoch.
+
+    Args:
+        baseline: the settings of the loader as the user wrote it.
+        on_event: is told of notes and of a return to the baseline.
+        reproducible: whether each batch draws from a seed of its own.
+        reseeds_transforms: whether even the baseline's workers reseed the generators that
+            transforms keep. Workers that speedtune adds always do.
+    """
+
+    def __init__(
+        self,
+        baseline: Settings,
+        on_event: Callable[[Event], None],
+        *,
+        reproducible: bool = False,
+        reseeds_transforms: bool = False,
+    ) -> None:
+        self.baseline = baseline
+        self.settings = baseline
+        self.on_event = on_event
+        self.reproducible = reproducible
+        self.reseeds_transforms = reseeds_transforms or not baseline.num_workers
+        # Whether `use` may still be called. If so, epochs keep what a switch would need.
+        self.may_switch = False
+
+        self.handles = LazyHandles()
+        self.kept_batches = KeptBatches()
+        self.seed_uses = collections.Counter[int]()  # For `reproducible`: epochs by their seed.
+        self.has_loaded_in_place = False
+        self.has_checked_rounding = False
+        self.setup_writes: set[str] = set()  # What a new worker writes, and the script does not.
+        # The batches of a stream's epoch under the baseline, and the stream that gave them.
+        self.stream_batches: int | None = None
+        self.counted_stream: weakref.ref[Any] | None = None
+        self.imported: ModuleState = {}  # `globals_to_keep`, when the settings passed their checks.
+        self._cached: Any = None
+        self._notes: set[str] = set()
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.settings != self.baseline
+
+    @property
+    def changes_workers(self) -> bool:
+        return self.settings.num_workers != self.baseline.num_workers
+
+    def use(self, settings: Settings, imported: ModuleState) -> None:
+        """Switches to settings that have passed the checks. `imported` is `globals_to_keep`."""
+        logger.info("a loader goes from %s to %s", self.settings.describe(), settings.describe())
+        self.settings = self.baseline if settings == self.baseline else settings
+        self.imported = imported
+
+    def revert_to_baseline(
+        self, reason: Reason, *, warn: bool = True, scope: Scope = "this pick"
+    ) -> None:
+        logger.info("back to %s, as %s", self.baseline.describe(), reason.text)
+        self.settings = self.baseline
+        self.on_event(Reverted(reason, warn, scope))
+
+    def note(self, text: str) -> None:
+        """Tells the user, once."""
+        if text not in self._notes:
+            self._notes.add(text)
+            self.on_event(Note(text))
+
+    def check_globals(self, loader: Loader) -> None:
+        """Before added workers start. Unless they are forked, they miss changes to globals."""
+        if self.imported and self.settings.num_workers:
+            paths = changed(self.imported, module_state(loader))
+            if paths:
+                self.revert_to_baseline(reasons.not_imported(paths[0]))
+
+    def copy_with(self, loader: Loader, settings: Settings) -> Loader:
+        """A copy of the loader that fetches as `settings` say. One sample cache serves them all."""
+        if settings.sample_cache:
+            if uncached(self._cached) is not loader.dataset:
+                self._cached = Cached(loader.dataset)
+            loader = copied(loader, dataset=self._cached)
+        return with_fetching(loader, settings)

@@ -1,0 +1,148 @@
+"""What all kinds of epoch have in common."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from speedtune._compat import dataloader, workers
+from speedtune._compat.dataloader import Loader
+from speedtune.common.ranks import own_rank
+from speedtune.engine.engine import Engine
+from speedtune.engine.seeding import BatchSeed
+from speedtune.engine.workers.context import with_setup
+from speedtune.engine.workers.pool import WorkerPool
+from speedtune.engine.workers.prefetcher import Prefetcher
+from speedtune.engine.workers.worker import Report, SeedsByPosition, WorkerSetup
+from speedtune.loading.build import order_name, order_of
+from speedtune.loading.sample_cache.cache import cache_of
+from speedtune.notices import DRAWS_DIFFER
+from speedtune.settings import Settings
+
+_WORTHWHILE_RUN = 6  # Batches between two misses. With fewer, loading ahead gains nothing.
+_MOST_SHORT_RUNS = 3
+
+
+class MissCounter:
+    """A *miss* is a batch that was loaded ahead in vain. A few are fine, if they are far apart."""
+
+    def __init__(self) -> None:
+        self._hits = 0  # Since the last miss.
+        self._short_runs = 0
+
+    def record_hit(self) -> None:
+        self._hits += 1
+
+    def record_miss(self) -> None:
+        self._short_runs = 0 if self._hits >= _WORTHWHILE_RUN else self._short_runs + 1
+        self._hits = 0
+
+    @property
+    def are_too_many(self) -> bool:
+        return self._short_runs >= _MOST_SHORT_RUNS
+
+
+class Epoch:
+    """What a script iterates in place of torch's iterator.
+
+    Each kind starts one of torch's own iterators, as `torch_iterator`. That draws the epoch's seed
+    when the baseline would, and answers a script that asks its iterator for anything but batches.
+    """
+
+    torch_iterator: Any
+
+    def __init__(self, loader: Loader, engine: Engine) -> None:
+        """`loader` is a private copy with the baseline's settings."""
+        self._loader = loader
+        self._engine = engine
+        self.settings = engine.baseline  # Those that load the batches now.
+
+    def start(self) -> None:
+        """Does what `iter(loader)` would."""
+        raise NotImplementedError
+
+    def adopt(self, running: Any) -> None:
+        """In place of `start`: goes on with an epoch that torch has begun with the baseline."""
+        self.torch_iterator = running
+
+    def restart(self, loader: Loader) -> None:
+        """Begins another epoch. A loader with persistent workers has one iterator for them all."""
+        dataloader.reset_epoch(self.torch_iterator, loader)
+
+    def __next__(self) -> Any:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __len__(self) -> int:
+        return len(order_of(self._loader))
+
+    def _reset(self, loader: Loader) -> None:
+        """DataLoader's name for `restart`."""
+        self.restart(loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("torch_iterator"), name)
+
+    def _start_torch_iterator(self, settings: Settings, **setup: Any) -> Any:
+        """An iterator that reads the real sampler or stream, and hands out its own tasks."""
+        loader = self._engine.copy_with(self._loader, settings)
+        cache = cache_of(loader.dataset)
+        if cache and not settings.num_workers:
+            cache.begin_epoch_in_place()
+        return dataloader.start_epoch(with_setup(loader, self._worker_setup(settings, **setup)))
+
+    def _start_idle_iterator(self, settings: Settings) -> Any:
+        """An iterator without workers or a sampler, to load single batches in this process."""
+        loader = self._engine.copy_with(self._loader, settings)
+        cache = cache_of(loader.dataset)
+        if cache:
+            cache.begin_epoch_in_place()
+        idle: dict[str, Any] = {"generator": torch.Generator(), order_name(loader): ()}
+        return dataloader.start_epoch(dataloader.without_workers(loader, **idle))
+
+    def _start_prefetcher(self, **setup: Any) -> Prefetcher:
+        """With new workers and this epoch's settings. They get the seed that torch's would have."""
+        epoch_seed = dataloader.seed_of(self.torch_iterator)
+        pool = WorkerPool(
+            self._engine.copy_with(self._loader, self.settings),
+            self._worker_setup(self.settings, epoch_seed=epoch_seed, reports=True, **setup),
+        )
+        workers.end_workers_at_exit(pool.torch_iterator)
+        return Prefetcher(pool, self.settings.queue_depth)
+
+    def _worker_setup(self, settings: Settings, **more: Any) -> WorkerSetup:
+        engine = self._engine
+        return WorkerSetup(
+            reuse_buffers=settings.reuse_buffers,
+            reseeds_transforms=engine.reseeds_transforms,
+            own_files=settings.num_workers != engine.baseline.num_workers,
+            **more,
+        )
+
+    def _seeds_by_position(self, first_batch: int = 0) -> SeedsByPosition | None:
+        if not self._engine.reproducible:
+            return None
+        seed_uses = dict(self._engine.seed_uses)
+        return SeedsByPosition(rank=own_rank(), seed_uses=seed_uses, first_batch=first_batch)
+
+    def _first_batch_seed(self, batch_index: int = 0) -> BatchSeed | None:
+        """For `reproducible`, once in each epoch.
+
+        A seed comes again with persistent workers, and with a generator that is made anew, and the
+        draws must then be new. A script that reseeds torch itself wants the repeat.
+        """
+        if not self._engine.reproducible:
+            return None
+        epoch_seed = dataloader.seed_of(self.torch_iterator)
+        reuses = self._engine.seed_uses[epoch_seed]
+        if self._loader.persistent_workers or self._loader.generator is not None:
+            self._engine.seed_uses[epoch_seed] += 1
+        return BatchSeed(epoch_seed, own_rank(), reuses, batch_index)
+
+    def _hand_over(self, batch: Any, report: Report, *, draws_differ: bool = True) -> Any:
+        """Makes a batch from a worker ready for the script."""
+        if report.drew and draws_differ and not self._engine.reproducible:
+            self._engine.note(DRAWS_DIFFER)
+        return self._engine.kept_batches.release(batch)

@@ -1,0 +1,238 @@
+"""An epoch of a dataset with indices, whose baseline has no workers.
+
+That baseline asks its sampler for one batch at a time, and loads it *in place*, in the training
+process, from the data as it is at that moment. So does this epoch, except that workers may have
+loaded the batch already. Theirs is used only if the sampler named the predicted indices and the
+data has not changed. Otherwise the batch is loaded again.
+"""
+
+import logging
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from speedtune._compat import dataloader, workers
+from speedtune.common.nested import leaves
+from speedtune.engine import reasons
+from speedtune.engine.epochs.epoch import Epoch, MissCounter
+from speedtune.engine.events import BatchesDiscarded, Reason
+from speedtune.engine.prediction.predictor import Predictor
+from speedtune.engine.seeding import AddedDraws, as_in_a_worker
+from speedtune.engine.workers.pool import open_answer
+from speedtune.engine.workers.prefetcher import Prefetcher
+from speedtune.engine.workers.sample_rows import SampleRows
+from speedtune.engine.writes import DataWatch
+from speedtune.errors import last_line
+from speedtune.notices import ROUNDING_DIFFERS
+from speedtune.state.generators import TransformGenerators
+from speedtune.state.state_watch import data_of
+
+logger = logging.getLogger(__name__)
+
+_NO_BATCH = object()  # None can be a batch.
+_ROUNDING_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AddedWorkers:
+    """Workers, and the watches on the data that they took a copy of when they started."""
+
+    prefetcher: Prefetcher
+    watch: DataWatch
+    rows: SampleRows
+    draws: AddedDraws
+
+
+class InPlaceEpoch(Epoch):
+    def start(self) -> None:
+        self.adopt(self._start_torch_iterator(self._engine.baseline))
+
+    def adopt(self, running: Any) -> None:
+        self.torch_iterator = running
+        self._fetch = dataloader.fetch_of(running)  # Loads a batch in place.
+        self._pins = dataloader.pins(running)  # Whether that batch has to be pinned.
+        self._named = dataloader.batches_given(running)  # The batches that the sampler has named.
+        self._seed = self._first_batch_seed(self._named)
+        self._transforms = TransformGenerators(data_of(self._loader) if self._seed else {})
+        self._predictor = Predictor(self._loader)
+        self._workers: _AddedWorkers | None = None
+        self._misses = MissCounter()
+
+    def __next__(self) -> Any:
+        engine = self._engine
+        if self._named == 0 and (engine.may_switch or engine.settings.num_workers):
+            self._predictor.note_start()
+        if self.settings is not engine.settings:
+            self._switch_settings()
+        try:
+            if self.settings is engine.baseline and not self._seed:
+                engine.has_loaded_in_place = True
+                return next(self.torch_iterator)
+            # torch's iterator asks the real sampler, and calls `_batch_for` with its answer.
+            return dataloader.next_through(self.torch_iterator, self._batch_for)
+        except StopIteration:
+            self._stop_workers()
+            raise
+        finally:
+            self._named += 1
+
+    def _switch_settings(self) -> None:
+        self._stop_workers()
+        self.settings = self._engine.settings
+        loads_in_place = self._start_idle_iterator(
+            self._engine.baseline if self.settings.num_workers else self.settings
+        )
+        self._fetch = dataloader.fetch_of(loads_in_place)
+        self._pins = dataloader.pins(loads_in_place)
+
+    def _batch_for(self, index_list: Any) -> Any:
+        if not self.settings.num_workers:
+            return self._load_in_place(index_list)
+        try:
+            batch = self._from_workers(index_list)
+        except Exception as error:
+            self._stop_workers()
+            if workers.is_timeout(error):  # The user has asked not to wait any longer.
+                raise
+            failure = f"{type(error).__name__}: {last_line(error)}"
+        else:
+            return self._load_in_place(index_list) if batch is _NO_BATCH else batch
+        batch = self._load_in_place(index_list)  # If the data is at fault, this raises its error.
+        self._engine.revert_to_baseline(reasons.worker_failed(failure))
+        return batch
+
+    def _load_in_place(self, index_list: Any) -> Any:
+        self._engine.has_loaded_in_place = True
+        seeded: Any = nullcontext()
+        if self._seed:
+            seeded = as_in_a_worker(self._seed.at(self._named), self._transforms)
+        with self._engine.handles.noting(self._loader.dataset), seeded:
+            batch = self._fetch(index_list)
+        return dataloader.pin_batch(batch) if self._pins else batch
+
+    def _from_workers(self, index_list: Any) -> Any:
+        """The batch that the sampler has just named, or `_NO_BATCH` if it is to be loaded here."""
+        self._stop_workers_if_stale()
+        added = self._workers_with(index_list)
+        if added is None:
+            return _NO_BATCH
+        added.prefetcher.wait()
+        batch, report = open_answer(added.prefetcher.take())
+
+        changed_table = added.rows.changed(index_list, report.rows)
+        if changed_table:
+            self._stop_workers()
+            self._record_miss(reasons.loop_writes(changed_table))
+            return _NO_BATCH
+        known = self._engine.setup_writes if report.is_first else set()
+        wrote = [path for path in report.wrote if path not in known]
+        if wrote:
+            return self._load_again_for_writes(index_list, added, wrote, report.is_first)
+
+        self._misses.record_hit()
+        if not self._seed:
+            added.draws.record(report.drew)
+        if report.filled and not self._engine.has_loaded_in_place:
+            self._load_in_vain(index_list, added)  # The script may look at what a first read sets.
+        if not report.drew and not self._engine.has_checked_rounding:
+            self._check_rounding(index_list, added, batch)
+        return self._hand_over(batch, report)
+
+    def _stop_workers_if_stale(self) -> None:
+        writes = self._workers.watch.before_batch() if self._workers else []
+        if writes:
+            self._stop_workers()
+            seen_late = all(write.late for write in writes)
+            reason = reasons.loop_writes(writes[0].path, seen_late=seen_late)
+            self._record_miss(reason, is_final=seen_late)
+
+    def _workers_with(self, index_list: Any) -> _AddedWorkers | None:
+        """Workers whose next batch is this one. None once the baseline's settings are back."""
+        engine = self._engine
+        if self._workers is None:
+            engine.check_globals(self._loader)
+            if not engine.is_tuned:
+                return None
+            self._workers = self._start_workers()
+            self._workers.prefetcher.confirm([index_list])
+        elif self._workers.prefetcher.confirm([index_list]):
+            return self._workers
+        else:
+            self._predictor.forget_start()
+            self._record_miss(reasons.UNPREDICTABLE)
+            if not engine.is_tuned:
+                return None
+        prefetcher = self._workers.prefetcher
+        prefetcher.submit_more()  # So that they have work while the prediction starts.
+        running = dataloader.indices_of(self.torch_iterator)
+        prefetcher.predict(self._predictor.predict(running, self._named + 1))
+        return self._workers
+
+    def _start_workers(self) -> _AddedWorkers:
+        engine = self._engine
+        watch = DataWatch(self._loader, thorough=True)
+        rows = SampleRows(self._loader.dataset, watch.reached.objects)
+        epoch_seed = dataloader.seed_of(self.torch_iterator)
+        draws = AddedDraws(self._loader, epoch_seed, first_batch=self._named)
+        with engine.handles.hidden():
+            prefetcher = self._start_prefetcher(salt=draws.salt, watches_writes=True, rows=rows)
+        # The script can do without these workers, so a death must not raise in its step.
+        workers.stop_torch_watching(prefetcher.pool.torch_iterator)
+        prefetcher.next_seed = self._seed and self._seed.at(self._named)
+        return _AddedWorkers(prefetcher=prefetcher, watch=watch, rows=rows, draws=draws)
+
+    def _stop_workers(self) -> None:
+        added, self._workers = self._workers, None
+        if added:
+            added.prefetcher.close()
+
+    def _record_miss(self, reason: Reason, *, is_final: bool = False) -> None:
+        """Counts a discarded batch. Three in quick succession restore the baseline's settings."""
+        self._misses.record_miss()
+        if is_final or self._misses.are_too_many:
+            self._engine.revert_to_baseline(reason)
+        self._engine.on_event(BatchesDiscarded())
+        if not self._engine.is_tuned:
+            self._stop_workers()
+
+    def _load_again_for_writes(
+        self, index_list: Any, added: _AddedWorkers, wrote: list[str], is_first: bool
+    ) -> Any:
+        """The script has to see what loading this batch writes, so it loads the batch itself."""
+        batch = self._load_in_place(index_list)
+        if not added.watch.all_writes() and is_first:  # That was only the worker setting itself up.
+            self._engine.setup_writes.update(wrote)
+        else:
+            self._stop_workers()
+            self._record_miss(reasons.loading_writes(wrote[0]))
+        return batch
+
+    def _load_in_vain(self, index_list: Any, added: _AddedWorkers) -> Any:
+        """Loads a batch that a worker has given already. What that writes makes no batch stale."""
+        batch = self._load_in_place(index_list)
+        added.watch.all_writes()
+        return batch
+
+    def _check_rounding(self, index_list: Any, added: _AddedWorkers, from_worker: Any) -> None:
+        """Sums round differently on a worker's one thread than on several."""
+        self._engine.has_checked_rounding = True
+        theirs = _float_tensors(from_worker)
+        if not theirs or torch.get_num_threads() == 1:
+            return
+        try:
+            pairs = zip(theirs, _float_tensors(self._load_in_vain(index_list, added)), strict=True)
+            if any(_differ_by_rounding(one, other) for one, other in pairs):
+                self._engine.note(ROUNDING_DIFFERS)
+        except Exception as error:  # The worker's batch is good, whatever this one does.
+            logger.debug("a batch could not be loaded again to compare its rounding: %r", error)
+
+
+def _float_tensors(batch: Any) -> list[torch.Tensor]:
+    tensors = (leaf for leaf in leaves(batch) if type(leaf) is torch.Tensor)
+    return [tensor for tensor in tensors if tensor.is_floating_point() and not tensor.is_sparse]
+
+
+def _differ_by_rounding(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return not one.equal(other) and one.allclose(other, _ROUNDING_TOLERANCE, _ROUNDING_TOLERANCE)

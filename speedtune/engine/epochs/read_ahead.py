@@ -1,0 +1,219 @@
+"""An epoch of a dataset with indices, whose baseline has workers.
+
+That baseline asks its sampler a fixed number of batches early, and its workers see the data as it
+was when they started. This epoch asks the sampler just as early, and starts its workers on the
+same data. It can be in one of three modes:
+
+- torch's own iterator runs it, for as long as the workers are as many as the baseline's;
+- a `Prefetcher` runs it, and may load further ahead from a prediction;
+- it loads in place, if the tuned settings have no workers.
+"""
+
+import collections
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from speedtune._compat import dataloader
+from speedtune._compat.dataloader import Loader
+from speedtune.common.ranks import own_rank
+from speedtune.engine import reasons
+from speedtune.engine.engine import Engine
+from speedtune.engine.epochs.epoch import Epoch, MissCounter
+from speedtune.engine.prediction.predictor import Predictor, can_fork
+from speedtune.engine.prediction.replayed import can_replay
+from speedtune.engine.seeding import BatchSeed, as_in_a_worker
+from speedtune.engine.workers.pool import open_answer
+from speedtune.engine.workers.prefetcher import Prefetcher
+from speedtune.engine.writes import DataWatch
+from speedtune.loading.build import order_of
+from speedtune.loading.sample_cache.cache import cache_of
+from speedtune.state.generators import TransformGenerators
+from speedtune.state.state_watch import data_of
+
+
+class ReadAheadEpoch(Epoch):
+    def __init__(self, loader: Loader, engine: Engine) -> None:
+        super().__init__(loader, engine)
+        self._prefetcher: Prefetcher | None = None
+        self._idle_iterator: Any = None  # Loads in place.
+        self._watch: DataWatch | None = None  # None once new workers would see other data.
+        self._is_run_by_torch = True
+        self._is_draining = False  # Whether torch's workers still have batches to give.
+        self._sampler: Iterator[Any] = iter(())
+        self._named = collections.deque[Any]()  # By the real sampler, and not yet given.
+        self._given = 0
+        self._epochs = 1
+        self._seed: BatchSeed | None = None
+        self._predictor = Predictor(loader)
+        self._misses = MissCounter()
+
+    def start(self) -> None:
+        engine = self._engine
+        if engine.may_switch or self._loader.persistent_workers or not engine.settings.num_workers:
+            self._watch = DataWatch(self._loader, thorough=False)
+        if self._needs_prefetcher():
+            # This draws the seed, and makes the first of torch's two calls of iter(sampler).
+            no_workers = dataloader.without_workers(self._loader, pin_memory=False)
+            self.torch_iterator = dataloader.start_epoch(no_workers)
+            self._seed = self._first_batch_seed()
+            self._start_sampler()
+            self._start_loading()
+        else:
+            self.settings = engine.settings
+            same_depth = self.settings.but(prefetch_factor=engine.baseline.prefetch_factor)
+            seeds = self._seeds_by_position()
+            self.torch_iterator = self._start_torch_iterator(same_depth, seeds_by_position=seeds)
+            self._seed = self._first_batch_seed()
+
+    def _needs_prefetcher(self) -> bool:
+        """With the baseline's number of workers, every draw has to stay as it is. A batch that is
+        loaded in vain would shift a worker's later draws, so a longer queue is used only where
+        that is unlikely: torch's own samplers, and workers that end with the epoch."""
+        engine = self._engine
+        if engine.changes_workers:
+            return True
+        has_other_depth = engine.settings.prefetch_factor != engine.baseline.prefetch_factor
+        is_safe = can_replay(order_of(self._loader)) and not self._loader.persistent_workers
+        return has_other_depth and is_safe
+
+    def restart(self, loader: Loader) -> None:
+        self._epochs += 1
+        self._given = 0
+        self._misses = MissCounter()
+        self._seed = self._first_batch_seed()
+        if self._is_run_by_torch:
+            super().restart(loader)
+            return
+        assert self._prefetcher  # Only workers persist.
+        self._is_draining = False
+        dataloader.end_workers(self.torch_iterator)  # The baseline's, if it began with those.
+        self._start_sampler()
+        if self.settings != self._engine.settings and self._data_is_unchanged():
+            self._start_loading()
+            return
+        cache = cache_of(self._engine.copy_with(self._loader, self.settings).dataset)
+        if cache:
+            cache.resume()
+        self._predict()
+
+    def _start_sampler(self) -> None:
+        self._named.clear()
+        self._sampler = iter(order_of(self._loader))
+        self._predictor.note_start()
+        for _ in range(self._engine.baseline.queue_depth):
+            self._ask_sampler()
+
+    def _ask_sampler(self) -> None:
+        with suppress(StopIteration):
+            self._named.append(next(self._sampler))
+
+    def _start_loading(self) -> None:
+        """With the engine's settings, from the first batch that is named and not yet given."""
+        if self._prefetcher:
+            self._prefetcher.close()
+        self.settings = self._engine.settings
+        self._is_run_by_torch = False
+        if not self.settings.num_workers:
+            self._idle_iterator = self._start_idle_iterator(self.settings)
+            self._transforms = TransformGenerators(data_of(self._loader) if self._seed else {})
+            return
+        # Workers that start late must not repeat the draws of those that they replace.
+        is_late = self._given > 0 or self._epochs > 1
+        salt = (own_rank(), self._epochs, self._given) if is_late else ()
+        self._prefetcher = self._start_prefetcher(salt=salt)
+        self._predict()
+
+    def _predict(self) -> None:
+        assert self._prefetcher
+        first = self._given
+        if self._is_draining:
+            first += dataloader.batches_under_way(self.torch_iterator)
+        self._prefetcher.drop_from(0)
+        self._prefetcher.next_seed = self._seed and self._seed.at(first)
+        self._prefetcher.confirm(self._named)
+        self._prefetcher.submit_more()
+        self._prefetcher.predict(self._predictor.predict(self._sampler, first + len(self._named)))
+
+    def __next__(self) -> Any:
+        if self.settings is not self._engine.settings:
+            self._switch_if_safe()
+        if self._is_run_by_torch:
+            self._given += 1
+            return next(self.torch_iterator)
+        if self._is_draining:
+            if dataloader.batches_under_way(self.torch_iterator):
+                self._count_batch()
+                return next(self.torch_iterator)
+            self._is_draining = False
+            dataloader.end_workers(self.torch_iterator)
+        if not self._named:
+            self._end()
+            raise StopIteration
+        return self._from_workers() if self._prefetcher else self._load_in_place()
+
+    def _count_batch(self) -> None:
+        """torch asks the sampler for one more batch each time that it gives one, or its error."""
+        self._given += 1
+        self._ask_sampler()
+
+    def _switch_if_safe(self) -> None:
+        """Only other workers are worth a switch in mid-epoch. Anything else waits for the next."""
+        engine = self._engine
+        is_worth_it = engine.changes_workers and engine.settings.num_workers > 0
+        if not is_worth_it or not can_fork() or not self._data_is_unchanged():
+            return
+        if self._is_run_by_torch:
+            self._sampler = dataloader.indices_of(self.torch_iterator)
+            dataloader.replace_indices(self.torch_iterator, iter(()))
+            self._is_draining = True
+        self._start_loading()
+
+    def _data_is_unchanged(self) -> bool:
+        """Whether new workers would get the same data as the baseline's have."""
+        writes = self._watch.all_writes() if self._watch else []
+        if writes:
+            self._watch = None
+            if self._loader.persistent_workers and self._is_run_by_torch:
+                reason = reasons.frozen_in_workers(writes[0].path)
+                self._engine.revert_to_baseline(reason)
+        return self._watch is not None
+
+    def _from_workers(self) -> Any:
+        prefetcher, engine = self._prefetcher, self._engine
+        assert prefetcher
+        if not prefetcher.confirm(self._named) and engine.is_tuned:
+            self._misses.record_miss()
+            self._predictor.forget_start()
+            if self._misses.are_too_many:
+                engine.revert_to_baseline(reasons.UNPREDICTABLE)
+            else:
+                named = self._given + len(self._named)
+                prefetcher.predict(self._predictor.predict(self._sampler, named))
+        prefetcher.wait()
+        self._misses.record_hit()
+        self._named.popleft()
+        answer = prefetcher.take()
+        self._count_batch()
+        has_own_count = self.settings.num_workers == engine.baseline.num_workers
+        draws_differ = not has_own_count or prefetcher.has_wasted_work
+        return self._hand_over(*open_answer(answer), draws_differ=draws_differ)
+
+    def _load_in_place(self) -> Any:
+        writes = self._watch.before_batch() if self._watch else []
+        if writes:
+            self._watch = None
+            self._engine.revert_to_baseline(reasons.unseen_by_own_workers(writes[0].path))
+        seeded: Any = nullcontext()
+        if self._seed:
+            seeded = as_in_a_worker(self._seed.at(self._given), self._transforms)
+        index_list = self._named.popleft()
+        self._count_batch()
+        with seeded:
+            return dataloader.load_batch(self._idle_iterator, index_list)
+
+    def _end(self) -> None:
+        if self._prefetcher and self._loader.persistent_workers:
+            self._prefetcher.drop_from(0)
+        elif self._prefetcher:
+            self._prefetcher.close()

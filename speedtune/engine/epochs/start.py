@@ -1,0 +1,48 @@
+"""Starts the kind of epoch that imitates a loader's baseline."""
+
+from typing import Any
+
+from speedtune._compat import dataloader, torchdata
+from speedtune._compat.dataloader import Loader
+from speedtune.engine.engine import Engine
+from speedtune.engine.epochs.epoch import Epoch
+from speedtune.engine.epochs.in_place import InPlaceEpoch
+from speedtune.engine.epochs.read_ahead import ReadAheadEpoch
+from speedtune.engine.epochs.stateful import StatefulEpoch
+from speedtune.engine.epochs.stream import StreamEpoch
+from speedtune.loading.build import is_stream
+
+
+def is_run_by_torchdata(loader: Loader) -> bool:
+    """Whether its checkpoints have to come from torchdata's iterator. It has the baseline's
+    settings. If so, its sampler is read as far ahead as the tuned settings say."""
+    return torchdata.is_stateful(loader) and (loader.num_workers > 0 or is_stream(loader))
+
+
+def _kind_of_epoch(loader: Loader) -> type[Epoch]:
+    if is_run_by_torchdata(loader):
+        return StatefulEpoch
+    if is_stream(loader):
+        return StreamEpoch
+    return ReadAheadEpoch if loader.num_workers else InPlaceEpoch
+
+
+def start_epoch(loader: Loader, engine: Engine, running: Any = None) -> Epoch:
+    """Does what `iter(loader)` would, with the engine's settings. It never changes the loader.
+
+    Args:
+        loader: one with the baseline's settings. Its subclass plays no part.
+        running: an iterator that torch has already begun on it, to go on with.
+    """
+    if torchdata.is_stateful(loader):
+        private = torchdata.for_one_epoch(loader)
+    else:
+        private = dataloader.without_subclass(loader)
+    epoch = _kind_of_epoch(private)(private, engine)
+    if running is not None:
+        epoch.adopt(running)
+        return epoch
+    if is_stream(private):  # With indices, this is checked whenever workers start.
+        engine.check_globals(private)
+    epoch.start()
+    return epoch

@@ -1,0 +1,156 @@
+"""An epoch of a stream, which is an IterableDataset.
+
+A stream can't be taken up in the middle, so its settings change only between epochs. Each worker
+reads its own share, and torch hands out the tasks.
+"""
+
+import pickle
+import weakref
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from speedtune._compat import dataloader, workers
+from speedtune._compat.dataloader import Loader
+from speedtune.engine import reasons, stream_state
+from speedtune.engine.engine import Engine
+from speedtune.engine.epochs.epoch import Epoch
+from speedtune.engine.events import StreamCounted
+from speedtune.engine.seeding import AddedDraws
+from speedtune.engine.workers.context import with_setup
+from speedtune.engine.workers.pool import open_answer
+from speedtune.engine.writes import DataWatch
+from speedtune.notices import ORDER_DIFFERS
+
+
+def _state_was_taken(engine: Engine, path: str, has_workers: bool) -> None:
+    harm = ". Until then, a checkpoint from this epoch repeats samples" if has_workers else ""
+    reason = reasons.state_is_used(path, "the script has called it", harm)
+    is_at_stake = has_workers or engine.settings.num_workers > 0
+    engine.revert_to_baseline(reason, warn=is_at_stake, scope="every run")
+
+
+class StreamEpoch(Epoch):
+    def __init__(self, loader: Loader, engine: Engine) -> None:
+        super().__init__(loader, engine)
+        self._has_other_workers = False  # If so, each batch comes with a report.
+        self._watch: DataWatch | None = None
+        self._draws: AddedDraws | None = None
+        self._given: int | None = None  # It is unknown for an epoch that was adopted.
+        self._drew = False
+        self._rest: list[Any] = []  # The samples on which workers have ended, not yet batched.
+
+    def start(self) -> None:
+        engine = self._engine
+        self._given = 0
+        self.settings = engine.settings
+        if max(1, self.settings.num_workers) != max(1, engine.baseline.num_workers):
+            engine.note(ORDER_DIFFERS)
+        if engine.changes_workers and self.settings.num_workers:
+            self._start_other_workers(self._loader)
+        else:
+            settings = self.settings
+            if settings.persistent_workers:  # What they read ahead of a `break` may be lost.
+                settings = settings.but(prefetch_factor=engine.baseline.prefetch_factor)
+            self.torch_iterator = self._start_torch_iterator(settings)
+            if self._loader.persistent_workers and engine.may_switch:
+                self._watch = DataWatch(self._loader, thorough=False)
+        part = stream_state.unfollowed_part(self._loader)
+        if part:
+            taken = partial(_state_was_taken, engine, part.path, self._has_other_workers)
+            with suppress(TypeError):  # It allows no weak reference.
+                stream_state.watch(part.thing, taken)
+
+    def restart(self, loader: Loader) -> None:
+        engine = self._engine
+        self._given = 0
+        self._rest = []
+        if engine.changes_workers and not self._has_other_workers:
+            if self._watch is None:
+                engine.revert_to_baseline(reasons.UNWATCHED_WORKERS)
+            elif writes := self._watch.all_writes():
+                engine.revert_to_baseline(reasons.frozen_in_workers(writes[0].path))
+        if self._has_other_workers or not engine.changes_workers:
+            super().restart(loader)
+            return
+        # The baseline's workers would have gone on without drawing a seed.
+        generator = torch.Generator().manual_seed(dataloader.seed_of(self.torch_iterator))
+        dataloader.end_workers(self.torch_iterator)
+        self.settings = engine.settings
+        self._start_other_workers(dataloader.copied(self._loader, generator=generator))
+
+    def _start_other_workers(self, loader: Loader) -> None:
+        engine = self._engine
+        are_added = engine.baseline.num_workers == 0
+        tuned = engine.copy_with(loader, self.settings)
+        # One reader ends on one short batch, so the samples that several end on are put together.
+        whole_batch = (loader.batch_size or 0) if engine.baseline.num_workers <= 1 else 0
+        if whole_batch:
+            tuned = dataloader.copied(tuned, drop_last=False)
+        self._draws = AddedDraws(loader, dataloader.peek_seed(loader)) if are_added else None
+        setup = self._worker_setup(
+            self.settings,
+            salt=self._draws.salt if self._draws else (),
+            reports=True,
+            watches_writes=are_added,
+            whole_batch=whole_batch,
+        )
+        with engine.handles.hidden():
+            self.torch_iterator = dataloader.start_epoch(with_setup(tuned, setup))
+        workers.end_workers_at_exit(self.torch_iterator)
+        self._has_other_workers = True
+        self._watch = DataWatch(loader, thorough=True) if are_added else None
+
+    def __next__(self) -> Any:
+        try:
+            batch = self._from_workers() if self._has_other_workers else next(self.torch_iterator)
+        except StopIteration:
+            self._compare_count()
+            raise
+        if self._given is not None:
+            self._given += 1
+        return batch
+
+    def _from_workers(self) -> Any:
+        engine = self._engine
+        writes = self._watch.before_batch() if self._watch else []
+        if writes and engine.is_tuned:
+            engine.revert_to_baseline(reasons.loop_writes(writes[0].path, seen_late=True))
+        size = self._loader.batch_size or 1
+        while len(self._rest) < size:
+            try:
+                batch, report = open_answer(next(self.torch_iterator))
+            except StopIteration:
+                if self._rest and not self._loader.drop_last:
+                    break
+                raise
+            self._drew |= bool(report.drew)
+            if self._draws:
+                self._draws.record(report.drew)
+            if report.wrote and not report.is_first and engine.is_tuned:
+                engine.revert_to_baseline(reasons.loading_writes(report.wrote[0]))
+            batch = self._hand_over(batch, report)
+            if report.rest is None:
+                return batch
+            self._rest += pickle.loads(report.rest)
+        samples, self._rest = self._rest[:size], self._rest[size:]
+        return self._loader.collate_fn(samples)
+
+    def _compare_count(self) -> None:
+        """A stream that packs its samples into blocks drops what is left over in each worker."""
+        engine, stream = self._engine, self._loader.dataset
+        if self._given is None:
+            return
+        if self.settings.num_workers == engine.baseline.num_workers:
+            engine.stream_batches = self._given
+            engine.counted_stream = weakref.ref(stream)
+            engine.on_event(StreamCounted(self._given))
+            return
+        is_same_stream = engine.counted_stream is None or engine.counted_stream() is stream
+        should_match = engine.baseline.num_workers <= 1 < self.settings.num_workers
+        own = engine.stream_batches
+        differs = is_same_stream and should_match and own is not None and own != self._given
+        if own and differs and engine.is_tuned and not self._drew:
+            engine.revert_to_baseline(reasons.other_batch_count(own=own, tuned=self._given))

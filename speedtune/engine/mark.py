@@ -1,0 +1,256 @@
+"""Has the loaders from `auto` and `Config.loader` run their epochs on the engine.
+
+Such a loader is the user's own, with tuned values for DataLoader's arguments and a *mark*. The mark
+holds the baseline and the settings that DataLoader has no argument for. A hook on the DataLoader
+class starts the epochs of marked loaders, and leaves all others alone.
+
+accelerate, Lightning and Ray build a new DataLoader from a loader's arguments, so the mark has to
+be one of those. It is the `timeout`, as a number that equals the user's own. No other argument is
+passed on by all three, is allowed without workers, and is of no interest to a script.
+"""
+
+import functools
+import logging
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+import wrapt
+from torch.utils.data import DataLoader
+
+from speedtune._compat import dataloader, torchdata
+from speedtune._compat.contracts import check_contracts
+from speedtune._compat.dataloader import Loader
+from speedtune._compat.lightning import keep_through_rebuild
+from speedtune.engine.engine import Engine, globals_to_keep
+from speedtune.engine.epochs.start import start_epoch
+from speedtune.engine.events import Event, Note, Reason, Reverted
+from speedtune.engine.obstacles import why_no_other_workers
+from speedtune.errors import SpeedtuneWarning, Unmeasurable
+from speedtune.loading import build
+from speedtune.loading.samplers import Indices
+from speedtune.notices import DIFFERENCES, ROUNDING_DIFFERS, keeps_own_settings
+from speedtune.settings import IN_LOADER, IN_PICK, Settings
+from speedtune.state.module_state import ModuleState
+
+logger = logging.getLogger(__name__)
+
+_BESIDE_LOADER = [name for name in IN_PICK if name not in IN_LOADER]
+_hooked: set[type] = set()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """What a mark holds. Pickles store these fields by name, so a new one needs a default."""
+
+    num_workers: int  # The tuned number.
+    baseline: Mapping[str, Any] | None = None  # `num_workers` and `prefetch_factor` to imitate.
+    beside_loader: Mapping[str, Any] = field(default_factory=dict)  # Such as `reuse_buffers`.
+    reproducible: bool = False
+    reseeds_transforms: bool = False
+    told: tuple[str, ...] = ()  # The notes that the user has had from the tuning.
+    imported: ModuleState = field(default_factory=dict)  # See `Engine.imported`.
+
+
+class Mark(float):
+    """A loader's timeout. It keeps the engine too, which so lasts through a rebuild."""
+
+    tuning: Tuning
+    _engine: Engine | None
+    _made_for: tuple[Settings, Any] | None  # The settings and the dataset.
+
+    def __new__(cls, timeout: float, tuning: Tuning) -> "Mark":
+        mark = super().__new__(cls, timeout)
+        mark.tuning = tuning
+        mark._engine = None
+        mark._made_for = None
+        return mark
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore_mark, (float(self), asdict(self.tuning))
+
+    def settings_of(self, loader: Loader) -> Settings:
+        """The tuned settings, with any that the script has since set on the loader."""
+        return build.settings_of(loader).but(**build.usable(self.tuning.beside_loader, loader))
+
+    def baseline_of(self, loader: Loader) -> Settings:
+        """A script that sets `num_workers` afterwards, or has threads for workers, gets what it
+        would from torch. So does a loader whose baseline is unknown."""
+        settings, tuning = self.settings_of(loader), self.tuning
+        has_threads = "thread" in type(loader.multiprocessing_context).__name__.lower()
+        if tuning.baseline is None or loader.num_workers != tuning.num_workers or has_threads:
+            return settings
+        return settings.but(**tuning.baseline)
+
+    def engine_for(self, loader: Loader) -> Engine:
+        settings = self.settings_of(loader)
+        if self._engine and self._made_for:
+            earlier_settings, earlier_dataset = self._made_for
+            if earlier_settings == settings and earlier_dataset is loader.dataset:
+                return self._engine
+        tuning, baseline = self.tuning, self.baseline_of(loader)
+        engine = Engine(
+            baseline,
+            _Warnings(tuning.told),
+            reproducible=tuning.reproducible and not build.is_stream(loader),
+            reseeds_transforms=tuning.reseeds_transforms,
+        )
+        if settings != baseline:
+            engine.use(settings, dict(tuning.imported))
+        obstacle = engine.changes_workers and why_no_other_workers(_with_queue(loader, baseline))
+        if obstacle:
+            engine.revert_to_baseline(obstacle)
+        self._engine = engine
+        self._made_for = settings, loader.dataset
+        return engine
+
+    def settings_in_force(self, loader: Loader) -> Settings:
+        """The baseline's once an epoch has gone back to them, and otherwise the tuned ones."""
+        has_reverted = self._engine is not None and not self._engine.is_tuned
+        return self.baseline_of(loader) if has_reverted else self.settings_of(loader)
+
+
+def restore_mark(timeout: float, fields: dict[str, Any]) -> Mark:
+    """Pickles name this function."""
+    _install_hook()
+    return Mark(timeout, Tuning(**fields))
+
+
+class _Warnings:
+    """Tells the engine's events as warnings, each of them once."""
+
+    def __init__(self, told: tuple[str, ...]) -> None:
+        self._told = set(told)
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Reverted) and event.warn:
+            self._warn(keeps_own_settings(event.reason.code, event.reason.text).text)
+        elif isinstance(event, Note):
+            is_about_seeded_runs = event.text in (*DIFFERENCES, ROUNDING_DIFFERS)
+            if script_is_seeded() or not is_about_seeded_runs:
+                self._warn(event.text)
+
+    def _warn(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            warnings.warn(text, SpeedtuneWarning, stacklevel=1)
+
+
+def script_is_seeded() -> bool:
+    return torch.initial_seed() < 2**32  # torch's own seeds have 64 bits.
+
+
+def mark_of(loader: Any) -> Mark | None:
+    timeout = vars(loader).get("timeout")
+    return timeout if isinstance(timeout, Mark) else None
+
+
+def _with_queue(loader: Loader, settings: Settings) -> Loader:
+    """A private copy without the mark, with these settings' workers and prefetch factor."""
+    is_stateful = torchdata.is_stateful(loader)
+    twin: Loader = object.__new__(torchdata.stateful_class() if is_stateful else DataLoader)
+    vars(twin).update(vars(loader), _iterator=None, timeout=float(loader.timeout))
+    vars(twin).update(num_workers=settings.num_workers, prefetch_factor=settings.prefetch_factor)
+    return twin
+
+
+def _hook(kind: type) -> None:
+    if kind in _hooked:
+        return
+    _hooked.add(kind)
+    stock = getattr(kind, dataloader.START)
+
+    @functools.wraps(stock)
+    def start(loader: Loader) -> Any:
+        mark = mark_of(loader)
+        if mark is None:
+            return stock(loader)
+        engine = mark.engine_for(loader)
+        as_written = _with_queue(loader, engine.baseline)
+        if torchdata.is_stateful(loader):
+            torchdata.resume_from(loader, None)  # The copy has it, and it serves one epoch.
+        return start_epoch(as_written, engine)
+
+    setattr(kind, dataloader.START, start)
+
+
+@functools.cache
+def _hook_torchdata_once_imported() -> None:
+    """Its loader has a start of its own, and accelerate may turn a marked loader into one."""
+    wrapt.register_post_import_hook(lambda _: _hook(torchdata.stateful_class()), torchdata.MODULE)
+
+
+def _install_hook() -> Reason | None:
+    """Gives the reason if that can't be done."""
+    try:
+        check_contracts()
+    except Unmeasurable as error:
+        return Reason(str(error).rstrip("."))
+    _hook(DataLoader)
+    _hook_torchdata_once_imported()
+    return None
+
+
+def marked(
+    loader: Loader,
+    settings: Settings,
+    *,
+    baseline: Mapping[str, Any] | None,
+    lengths: Indices | None = None,
+    reproducible: bool = False,
+    reseeds_transforms: bool = False,
+    told: tuple[str, ...] = (),
+) -> Loader:
+    """A copy of `loader` whose epochs load with `settings`, and give the batches of `baseline`.
+
+    `loader` has no mark. The other arguments are those of `build.configure` and of `Tuning`.
+    """
+    if baseline is not None and not _can_imitate(baseline, settings):
+        baseline = None
+    failure = _install_hook()
+    if failure:
+        text = keeps_own_settings(failure.code, failure.text).text
+        warnings.warn(text, SpeedtuneWarning, stacklevel=3)
+        return build.configure(loader, settings.but(**baseline or {}), lengths)
+    tuned = build.configure(loader, settings, lengths)
+    adds_workers = baseline is not None and not baseline["num_workers"] and settings.num_workers
+    tuning = Tuning(
+        num_workers=settings.num_workers,
+        baseline=baseline and dict(baseline),
+        beside_loader={name: getattr(settings, name) for name in _BESIDE_LOADER},
+        reproducible=reproducible,
+        reseeds_transforms=reseeds_transforms,
+        told=told,
+        imported=globals_to_keep(loader) if adds_workers else {},
+    )
+    tuned.timeout = Mark(tuned.timeout, tuning)
+    keep_through_rebuild(tuned, loader)
+    return tuned
+
+
+def _can_imitate(baseline: Mapping[str, Any], settings: Settings) -> bool:
+    """Workers that persist have no likeness without workers, and nor has an order by arrival."""
+    return settings.in_order if baseline["num_workers"] else not settings.persistent_workers
+
+
+def unmarked(loader: Loader) -> Loader:
+    """The loader with its baseline's workers, as the user wrote it. Any other is returned as is."""
+    mark = mark_of(loader)
+    if mark is None:
+        return loader
+    baseline = mark.baseline_of(loader)
+    return dataloader.copied(
+        loader,
+        timeout=float(mark) or 0,
+        num_workers=baseline.num_workers,
+        prefetch_factor=baseline.prefetch_factor,
+    )
+
+
+def queue_of(loader: Loader | Settings) -> dict[str, Any]:
+    """As a `baseline`."""
+    if not loader.num_workers:
+        return {"num_workers": 0}
+    return {"num_workers": loader.num_workers, "prefetch_factor": loader.prefetch_factor}

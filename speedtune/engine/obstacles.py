@@ -1,0 +1,68 @@
+"""What rules other workers out, and can be seen without reading a sample."""
+
+import ast
+import re
+import sys
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from traceback import walk_stack
+from typing import Any
+
+from speedtune._compat import torchdata
+from speedtune._compat.dataloader import Loader
+from speedtune.engine import reasons, stream_state
+from speedtune.engine.events import Reason
+from speedtune.engine.prediction.predictor import why_unpredictable
+from speedtune.isolation.processes import start_method
+from speedtune.loading.build import is_stream
+
+_resumed_streams = weakref.WeakValueDictionary[int, Any]()  # By id, as some can't be hashed.
+
+
+def note_resumed_in_place(loader: Loader) -> None:
+    """Its stream now holds a checkpoint's position, which every worker would copy."""
+    with suppress(TypeError):  # It allows no weak reference.
+        _resumed_streams[id(loader.dataset)] = loader.dataset
+
+
+def why_no_other_workers(loader: Loader) -> Reason | None:
+    """`loader` has the baseline's settings."""
+    if _would_run_script_again(loader):
+        return reasons.NO_MAIN_GUARD
+    return why_data_needs_own_workers(loader)
+
+
+def why_data_needs_own_workers(loader: Loader) -> Reason | None:
+    """The obstacles that lie in the loader's sampler and dataset."""
+    if id(loader.dataset) in _resumed_streams and not loader.num_workers:
+        return reasons.RESUMED_IN_PLACE
+    if is_stream(loader):
+        part = stream_state.unfollowed_part(loader)
+        line = part and stream_state.line_that_may_use_it()
+        return reasons.state_is_used(part.path, f"{line} may use it") if part and line else None
+    if torchdata.is_stateful(loader) and hasattr(loader.dataset, "state_dict"):
+        return reasons.STATE_IN_WORKERS
+    return why_unpredictable(loader)
+
+
+def _is_main_guard(statement: ast.stmt, line: int) -> bool:
+    """Whether this is an `if __name__ == ...` that has `line` under it."""
+    return (
+        isinstance(statement, ast.If)
+        and "__name__" in ast.unparse(statement.test)
+        and statement.lineno <= line <= (statement.end_lineno or 0)
+    )
+
+
+def _would_run_script_again(loader: Loader) -> bool:
+    """Whether a worker that is not forked would get to this point by importing the script."""
+    if loader.num_workers or start_method(loader.multiprocessing_context) == "fork":
+        return False
+    for frame, line in walk_stack(sys._getframe()):
+        code = frame.f_code
+        is_top_level = code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
+        if is_top_level and re.search(r"(?<!__main__)\.py$", code.co_filename):
+            script = ast.parse(Path(code.co_filename).read_bytes())
+            return not any(_is_main_guard(statement, line) for statement in script.body)
+    return False

@@ -1,0 +1,1 @@
+"""Guesses the batches that a sampler will name, without advancing that sampler."""

@@ -1,0 +1,87 @@
+"""The reasons for which a loader goes back to its own settings. Each names a way out."""
+
+from speedtune.engine.events import Reason
+
+UNPREDICTABLE = Reason(
+    "its sampler depends on what the script does between batches, so no batch can be loaded "
+    "ahead. If it only shares a random generator with the script, give it its own, such as "
+    "generator=torch.Generator().manual_seed(0)"
+)
+CANNOT_FORK = Reason(
+    "this system can't fork, so only torch's own samplers can be predicted. To use workers with "
+    "this one, set num_workers yourself"
+)
+NO_MAIN_GUARD = Reason(
+    "workers would run the script again; put it under `if __name__ == '__main__':`"
+)
+RESUMED_IN_PLACE = Reason(
+    "its stream resumed from a checkpoint without workers, and workers would each copy that "
+    "position. To use workers, train from the start with the tuned settings"
+)
+STATE_IN_WORKERS = Reason(
+    "its checkpoints hold the dataset's state_dict() from each of its own workers"
+)
+UNWATCHED_WORKERS = Reason(
+    "its persistent workers were running before speedtune looked at its data"
+)
+
+
+def shared_sampler(path: str) -> Reason:
+    return Reason(f"{path} is shared between processes, so the sampler can't be predicted")
+
+
+def worker_failed(failure: str) -> Reason:
+    return Reason(f"a worker failed where the script does not ({failure})")
+
+
+def loop_writes(path: str, *, seen_late: bool = False) -> Reason:
+    harm = "which workers saw late in this epoch" if seen_late else "and workers have only a copy"
+    return Reason(
+        f"{path} changes during an epoch, {harm}. To use workers, change it between epochs, or "
+        "move the work that needs it into the loop",
+        "stale-batches",
+    )
+
+
+def loading_writes(path: str) -> Reason:
+    return Reason(
+        f"{path} changes during an epoch as samples are loaded, and workers would change only "
+        "their copies. To use workers, fill it before training, or return it with the sample"
+    )
+
+
+def other_batch_count(*, own: int, tuned: int) -> Reason:
+    return Reason(
+        f"its stream gave {tuned} batches with more workers and {own} without, as one does that "
+        "packs samples itself. To use more workers, set num_workers yourself"
+    )
+
+
+def not_imported(path: str) -> Reason:
+    return Reason(
+        f"{path} has changed, and workers that are not forked get it by importing the script "
+        "again. To use workers, store the value on the dataset object",
+        "module-state",
+    )
+
+
+def frozen_in_workers(path: str) -> Reason:
+    return Reason(
+        f"{path} has changed since its persistent workers started, and new ones would see that"
+    )
+
+
+def state_is_used(path: str, evidence: str, harm: str = "") -> Reason:
+    return Reason(
+        f"{path}.state_dict() would not follow workers, and {evidence}. To use workers, load it "
+        f"with torchdata's StatefulDataLoader, and save that loader's state_dict(){harm}",
+        "checkpointed-data",
+    )
+
+
+def unseen_by_own_workers(path: str) -> Reason:
+    return Reason(
+        f"{path} changes during an epoch, which its own workers would not have seen, and the rest "
+        "of this epoch does. Change it between epochs, or set num_workers=0 yourself",
+        "stale-batches",
+    )

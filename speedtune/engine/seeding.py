@@ -1,0 +1,122 @@
+"""Which random numbers the data draws, when it is loaded elsewhere than the baseline loads it."""
+
+import collections
+import ctypes
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from speedtune._compat.dataloader import Loader
+from speedtune.common.ranks import own_rank
+from speedtune.state.generators import TransformGenerators
+from speedtune.state.random_state import NUMPY, PYTHON, TORCH, RandomState
+from speedtune.state.state_watch import data_of
+
+_REMEMBERED_SEEDS = 64  # Each takes about 40 KB.
+_DRAW_ONCE: dict[str, Callable[[], object]] = {
+    PYTHON: random.random,
+    NUMPY: np.random.random,
+    TORCH: partial(torch.rand, (), device="cpu"),
+}
+
+
+class BatchSeed(NamedTuple):
+    """For `reproducible`: what a batch's random numbers are made from, in any process."""
+
+    epoch_seed: int  # The one that DataLoader draws for each epoch.
+    rank: int
+    seed_reuses: int  # The earlier epochs that had the same seed.
+    batch_index: int
+
+    def at(self, batch_index: int) -> "BatchSeed":
+        return self._replace(batch_index=batch_index)
+
+    def later(self, batches: int = 1) -> "BatchSeed":
+        return self.at(self.batch_index + batches)
+
+
+def seed_batch(seed: BatchSeed, transforms: TransformGenerators) -> None:
+    # NumPy's and Python's generators are the same algorithm, so each gets other words.
+    words = np.random.SeedSequence(seed).generate_state(8)
+    random.seed(words[:3].tobytes())
+    np.random.seed(words[3:6])
+    torch.default_generator.manual_seed(int(words[6]))
+    transforms.seed(int(words[7]))
+
+
+@cache
+def _thread_setter() -> Callable[[int], object]:
+    """torch.set_num_threads would also rebuild its pools, and drop the step's cached kernels."""
+    with suppress(AttributeError, OSError, TypeError):
+        return ctypes.CDLL(None).omp_set_num_threads
+    return lambda count: None
+
+
+@contextmanager
+def as_in_a_worker(seed: BatchSeed, transforms: TransformGenerators) -> Iterator[None]:
+    """Seeds a batch that the training process loads. Its own random numbers go on afterwards.
+
+    The block runs on one thread, since sums round differently on more than a worker's one.
+    """
+    state = RandomState()
+    threads = torch.get_num_threads()
+    try:
+        _thread_setter()(1)
+        seed_batch(seed, transforms)
+        yield
+    finally:
+        _thread_setter()(threads)
+        state.restore()
+
+
+@dataclass
+class _SeedUse:
+    random_state: RandomState  # The script's, when added workers first started from that seed.
+    repeats: int = 0
+
+
+# For the whole process, since a script may make a new loader with the same seed for each epoch.
+_SEED_USES = collections.OrderedDict[int, _SeedUse]()
+
+
+def _count_repeats(epoch_seed: int, *, always: bool) -> int:
+    """The earlier starts from this seed. Unless `always`, it is 0 after the script has reseeded."""
+    use = _SEED_USES.get(epoch_seed)
+    if use is None:
+        _SEED_USES[epoch_seed] = _SeedUse(RandomState())
+        if len(_SEED_USES) > _REMEMBERED_SEEDS:
+            _SEED_USES.popitem(last=False)
+        return 0
+    use.repeats = use.repeats + 1 if always or use.random_state.changed() else 0
+    return use.repeats
+
+
+class AddedDraws:
+    """Has added workers repeat their draws only where the baseline would repeat its own.
+
+    Workers are seeded from the epoch's seed. A baseline without workers never uses that seed, so a
+    script may well give it the same one twice, or on every rank, and its data still draws new
+    numbers. Workers then get a `salt`. If the script has put all the global generators back to
+    where they were, it wants the same draws again, and the salt is the same too.
+    """
+
+    def __init__(self, loader: Loader, epoch_seed: int, first_batch: int = 0) -> None:
+        # No seeding of the global generators rewinds those that transforms keep.
+        has_own_generators = bool(TransformGenerators(data_of(loader)))
+        repeats = _count_repeats(epoch_seed, always=has_own_generators)
+        self.salt = (own_rank(), repeats, first_batch)
+        # Drawing the epoch's seed has moved torch's, unless the loader has a generator of its own.
+        self._moved = {TORCH} if loader.generator is None else set()
+
+    def record(self, drew: frozenset[str]) -> None:
+        """Moves each global generator that workers have drawn from, as the baseline would have.
+        Otherwise it would look as if the script had put it back."""
+        for name in drew - self._moved:
+            _DRAW_ONCE[name]()
+        self._moved |= drew

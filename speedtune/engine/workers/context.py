@@ -1,0 +1,262 @@
+"""Starts worker processes with speedtune's part in them, and carries their batches back.
+
+torch asks a loader's multiprocessing context for each worker. `WorkerContext` answers with a
+process that runs `_WorkerMain`, which is the only code of ours that a worker starts from.
+"""
+
+import ctypes
+import gc
+import itertools
+import logging
+import multiprocessing
+import os
+import pickle
+import socket
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.context import BaseContext
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from speedtune._compat.dataloader import Loader, copied
+from speedtune._compat.workers import (
+    LoopArguments,
+    confirms_another_epoch,
+    is_batch,
+    replace_shared_storage,
+)
+from speedtune.engine.workers.worker import Report, Worker, WorkerSetup
+from speedtune.errors import last_line
+from speedtune.loading import pipelines
+from speedtune.loading.buffers import packing
+from speedtune.loading.buffers.pool import Borrower, Pool, can_reuse_buffers
+from speedtune.loading.sample_cache.cache import Ticket, cache_of
+
+logger = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD = -1  # These two are glibc's numbers for `mallopt`.
+_M_MMAP_THRESHOLD = -3
+_RUNNING: "weakref.WeakValueDictionary[int, _WorkerProcess]" = weakref.WeakValueDictionary()
+_PROCESS_NUMBERS = itertools.count()
+
+
+def _keep_heap() -> None:
+    """Otherwise glibc returns each batch's memory to the system, and faults it in again."""
+    with suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # The most that it allows.
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def _collate_into(buffers: Pool) -> None:
+    def storage(size: int) -> torch.UntypedStorage:
+        with suppress(OSError):
+            if size >= packing.LENT_BYTES:
+                return buffers.storage(size)
+        return torch.UntypedStorage(size)
+
+    replace_shared_storage(storage)
+
+
+@dataclass(kw_only=True)
+class _Delivery:
+    """A worker's message on its way. Unpickling it, in the training process, gives the message."""
+
+    sender: int
+    message: Any
+    packed: tuple[bytes, bytes, list[int]] | None = None  # In its place, if it is in buffers.
+    cache_news: list[Any]
+    starts_epoch: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unwrap, (vars(self),)
+
+
+def _unwrap(fields: dict[str, Any]) -> Any:
+    delivery = _Delivery(**fields)
+    sender = _RUNNING[delivery.sender]
+    if delivery.cache_news:
+        sender.cache.learn(delivery.cache_news)
+    if delivery.starts_epoch:
+        sender.cache.resume()
+    if delivery.packed:
+        return packing.unpack(sender.borrower, *delivery.packed)
+    return delivery.message
+
+
+@dataclass
+class _AlwaysAnswers:
+    """A queue drops what it can't pickle, and the receiver would wait for good. This says why."""
+
+    message: tuple[int, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return pickle.loads, (bytes(ForkingPickler.dumps(self.message)),)
+        except Exception as error:
+            task_id, _ = self.message
+            return tuple, ((task_id, [None, Report(unsendable=last_line(error))]),)
+
+
+@dataclass(kw_only=True)
+class _WorkerMain:
+    """Runs in a new worker, around torch's own `loop`."""
+
+    loop: Callable[..., object]
+    setup: WorkerSetup
+    number: int
+    parent_pid: int
+    buffer_channel: socket.socket | None
+    cache_ticket: Ticket | None
+
+    def __call__(self, *args: Any) -> None:
+        arguments = LoopArguments(args)
+        if os.getpid() != self.parent_pid:  # Some libraries' contexts start threads.
+            gc.freeze()  # A full collection would write to every inherited object, and so copy it.
+            self._stand_at_queues(arguments)
+        self.loop(*arguments.as_tuple())
+
+    def _open_buffers(self) -> Pool | None:
+        if not self.buffer_channel:
+            return None
+        buffers = Pool(self.buffer_channel)
+        _keep_heap()
+        _collate_into(buffers)
+        pipelines.fuse_normalising()
+        return buffers
+
+    def _stand_at_queues(self, arguments: LoopArguments) -> None:
+        worker = Worker(self.setup, arguments)
+        buffers = self._open_buffers()
+        cache = cache_of(arguments.dataset)
+        if cache and self.cache_ticket:
+            cache.join(self.cache_ticket)
+        is_first_worker = arguments.worker_id == 0
+        get = arguments.task_queue.get
+        put = arguments.result_queue.put
+
+        def receive(*args: Any, **kwargs: Any) -> Any:
+            return worker.before_loading(get(*args, **kwargs))
+
+        def send(message: Any, *args: Any, **kwargs: Any) -> None:
+            message = worker.after_loading(message)
+            packed = _packed(message, buffers) if buffers else None
+            news = cache.news() if cache else []
+            starts_epoch = bool(cache) and is_first_worker and confirms_another_epoch(message)
+            if packed:
+                message = None
+            elif self.setup.reports and is_batch(message):
+                message = _AlwaysAnswers(message)
+            if packed or news or starts_epoch:
+                message = _Delivery(
+                    sender=self.number,
+                    message=message,
+                    packed=packed,
+                    cache_news=news,
+                    starts_epoch=starts_epoch,
+                )
+            put(message, *args, **kwargs)
+
+        arguments.task_queue.get = receive
+        arguments.result_queue.put = send
+
+
+def _packed(message: Any, buffers: Pool) -> tuple[bytes, bytes, list[int]] | None:
+    try:
+        return packing.pack(message, buffers)
+    except Exception as error:  # It travels, or fails, as it would have without reused buffers.
+        logger.debug("a batch can't go into reused buffers: %r", error)
+        return None
+
+
+class _WorkerProcess:
+    """The training process's end of one worker. It passes for a `multiprocessing.Process`."""
+
+    def __init__(
+        self, context: "WorkerContext", loop: Callable[..., object], args: tuple[Any, ...]
+    ) -> None:
+        arguments = LoopArguments(args)
+        cache = cache_of(arguments.dataset)
+        near_end = far_end = None
+        if context.setup.reuse_buffers and can_reuse_buffers():
+            near_end, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        main = _WorkerMain(
+            loop=loop,
+            setup=context.setup,
+            number=next(_PROCESS_NUMBERS),
+            parent_pid=os.getpid(),
+            buffer_channel=far_end,
+            cache_ticket=cache.ticket(arguments.result_queue) if cache else None,
+        )
+        borrower = Borrower(near_end) if near_end else None
+        close = weakref.finalize(self, borrower.close if borrower else lambda: None)
+        close.atexit = False
+        vars(self).update(
+            process=(context.base or multiprocessing).Process(target=main, args=args),
+            far_end=far_end,
+            cache=cache,
+            borrower=borrower,
+            close_buffers=close,
+        )
+        _RUNNING[main.number] = self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.process, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.process, name, value)
+
+    def start(self) -> None:
+        try:
+            self.process.start()
+        finally:
+            if self.far_end:
+                self.far_end.close()
+
+    def join(self, timeout: float | None = None) -> None:
+        self.process.join(timeout)
+        self.close_buffers()
+
+
+def _close_inherited_buffers() -> None:
+    """A new process would keep the buffers of its parent's workers alive."""
+    for worker in list(_RUNNING.values()):
+        worker.close_buffers()
+
+
+@dataclass(frozen=True)
+class WorkerContext(BaseContext):
+    """Starts workers as `base` does, or as multiprocessing does by default."""
+
+    base: Any
+    setup: WorkerSetup
+
+    @property
+    def _name(self) -> Any:  # type: ignore[override, unused-ignore]
+        return self.get_start_method()
+
+    def get_context(self, method: str | None = None) -> Any:
+        return (self.base or multiprocessing).get_context(method)
+
+    def get_start_method(self, allow_none: bool = False) -> Any:
+        return (self.base or multiprocessing).get_start_method(allow_none)
+
+    def Process(self, *, target: Callable[..., object], args: tuple[Any, ...]) -> Any:
+        return _WorkerProcess(self, target, args)
+
+
+def with_setup(loader: Loader, setup: WorkerSetup) -> Loader:
+    """A copy whose workers are set up so. If that asks for nothing, they are torch's own."""
+    is_stock = setup == WorkerSetup() and cache_of(loader.dataset) is None
+    if is_stock or not loader.num_workers:
+        return loader
+    context = WorkerContext(loader.multiprocessing_context, setup)
+    return copied(loader, multiprocessing_context=context)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_buffers)

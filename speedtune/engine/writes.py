@@ -1,0 +1,27 @@
+"""Workers have only a copy of the data, so each epoch watches for writes to the original."""
+
+from speedtune._compat.dataloader import Loader
+from speedtune.state.state_watch import BRIEF, THOROUGH, StateWatch, Write, data_of
+
+_FULL_CHECKS = 2  # A loop that writes in every step shows in these, however large the data is.
+
+
+class DataWatch:
+    """Watches what a loader's dataset and collate function read, from now on.
+
+    A `thorough` watch covers about 60 MB of arrays, and any other a few MB.
+    """
+
+    def __init__(self, loader: Loader, *, thorough: bool) -> None:
+        self._watch = StateWatch(data_of(loader), THOROUGH if thorough else BRIEF)
+        self.reached = self._watch.reached
+        self._full_checks_left = _FULL_CHECKS
+
+    def before_batch(self) -> list[Write]:
+        """The writes since the last check. It is cheap, since large parts are compared in turns."""
+        is_full = self._full_checks_left > 0
+        self._full_checks_left -= is_full
+        return self._watch.writes(everything=is_full)
+
+    def all_writes(self) -> list[Write]:
+        return self._watch.writes(everything=True)
