@@ -1,9 +1,9 @@
 """Each worker of a stream forms its own batches, so their number depends on the workers."""
 
-from collections.abc import Sized
 from dataclasses import dataclass
 
 from speedtune._compat.dataloader import Loader
+from speedtune.checks.order import length_of
 from speedtune.common.ranks import expects_peers
 
 
@@ -14,13 +14,6 @@ class CountMatters:
     code: str
     cause: str = ""
     fix: str = ""
-
-
-def _has_length(dataset: object) -> bool:
-    try:
-        return isinstance(dataset, Sized) and len(dataset) >= 0
-    except (TypeError, NotImplementedError):
-        return False
 
 
 def why_count_matters(loader: Loader, ends_are_merged: bool = False) -> CountMatters | None:
@@ -35,7 +28,7 @@ def why_count_matters(loader: Loader, ends_are_merged: bool = False) -> CountMat
     if loader.drop_last:
         return CountMatters("stream-drops-last")
     short = "each of them would end on a short batch, and"
-    if _has_length(loader.dataset):
+    if length_of(loader.dataset) is not None:
         return CountMatters(code, f"{short} len(loader) would be wrong", f"{fix} nothing uses len")
     if expects_peers():
         cause = f"{short} ranks could get unequal numbers"

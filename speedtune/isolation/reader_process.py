@@ -24,12 +24,12 @@ from speedtune.isolation.parcel import (
     too_many_tensors,
 )
 from speedtune.isolation.processes import ChildProcesses
+from speedtune.isolation.retries import try_twice
 from speedtune.machine.device import is_accelerator_error
 from speedtune.records.measurements import TrialFailed
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_RETRY_PAUSE_SECONDS = 0.1
 
 
 class _Pickler(pickle.Pickler):
@@ -177,17 +177,9 @@ class Reader:
     def call(
         self, function: Callable[Concatenate[Loader, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        self.submit(function, *args, **kwargs)
-        try:
-            result: T = self.collect()
-        except WorkloadError as error:
-            if not self.retries:
-                raise
-            time.sleep(_RETRY_PAUSE_SECONDS)
+        def attempt() -> T:
             self.submit(function, *args, **kwargs)
-            try:
-                result = self.collect()
-            except (WorkloadError, TrialFailed, Unmeasurable):
-                raise error from None
-            self.passed.append(last_line(error))
-        return result
+            result: T = self.collect()
+            return result
+
+        return try_twice(attempt, self.passed) if self.retries else attempt()

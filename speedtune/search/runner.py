@@ -1,5 +1,6 @@
 """Runs the study's trials on a bench."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,8 @@ from speedtune.search.model.intervals import rate_of
 from speedtune.search.model.resources import MEMORY
 from speedtune.search.study import SearchStudy
 from speedtune.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -48,20 +51,28 @@ class TrialRunner:
         An error from the dataset may be passing, so each setting has a second try after its first.
         """
         settings, run = self._trial(phase, settings, extra)
-        history = self.history
         if run:
             return run
-        failures = dict(history.failures)
-        failure = failures.pop(settings)
+        failure = self.history.failures[settings]
+        if self._may_try_again(settings, failure):
+            logger.debug("Trying %s again after: %s", settings.describe(), failure)
+            self._forget_failure(settings)
+            retried = {**self.history.retried, settings: str(failure)}
+            self.history = replace(self.history, retried=retried)
+            return self._trial(phase, settings, 0.0)[1]
         if extra and failure.fault == "time":  # That says nothing of a run of the usual length.
-            self.history = replace(history, failures=failures)
-        if failure.fault != "error" or settings in history.retried:
-            return None
-        if history.seconds_for(settings) > history.budget.left:
-            return None
-        retried = {**history.retried, settings: str(failure)}
-        self.history = replace(history, failures=failures, retried=retried)
-        return self._trial(phase, settings, 0.0)[1]
+            self._forget_failure(settings)
+        return None
+
+    def _may_try_again(self, settings: Settings, failure: TrialFailed) -> bool:
+        history = self.history
+        is_first_error = failure.fault == "error" and settings not in history.retried
+        return is_first_error and history.seconds_for(settings) <= history.budget.left
+
+    def _forget_failure(self, settings: Settings) -> None:
+        failures = dict(self.history.failures)
+        del failures[settings]
+        self.history = replace(self.history, failures=failures)
 
     def _trial(
         self, phase: str, settings: Settings | None, extra: float

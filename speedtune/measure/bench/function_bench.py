@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
-from unittest import mock
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import psutil
@@ -23,6 +22,7 @@ from speedtune.checks.batch_counts import CountMatters, why_count_matters
 from speedtune.checks.sample_costs import private_bytes
 from speedtune.checks.sharding import Sharding, find_sharding
 from speedtune.common.nested import leaves
+from speedtune.common.patching import replaced
 from speedtune.errors import Unmeasurable, UsageError, WorkloadError, last_line
 from speedtune.isolation import descriptors
 from speedtune.isolation.parcel import NotSendable
@@ -87,16 +87,21 @@ def _rows(batch: Any) -> list[Any]:
     return [repr(row) for row in zip(*picks, strict=True)] or [sample_digest(batch)]
 
 
-def _clocks() -> np.ndarray:
-    """The time, the CPU time of this process and those under it, that of this thread, and the time
-    that they all waited for a core."""
+class _Clocks(NamedTuple):
+    wall: float
+    cpu: float  # Of this process and those under it.
+    own_cpu: float  # Of this thread.
+    queued: float  # What all those processes waited for a core.
+
+
+def _clocks() -> _Clocks:
     cpu = time.process_time() + sum(os.times()[2:4])  # With the children that have ended.
     queued = run_queue_seconds()
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             cpu += sum(child.cpu_times()[:2])
             queued += run_queue_seconds(child.pid)
-    return np.array([time.perf_counter(), cpu, time.thread_time(), queued])
+    return _Clocks(time.perf_counter(), cpu, time.thread_time(), queued)
 
 
 def _watch(batches: Any, workers: int, seconds: float, keep: bool) -> _Seen:
@@ -107,16 +112,17 @@ def _watch(batches: Any, workers: int, seconds: float, keep: bool) -> _Seen:
     _RUNNING.append(iterator)
     for count, batch in enumerate(iterator, 1):
         samples += _size(batch)
-        seen.first_seconds = seen.first_seconds or time.perf_counter() - began[0]
+        seen.first_seconds = seen.first_seconds or time.perf_counter() - began.wall
         if count <= skip:
             seen.rows += _rows(batch)
             seen.loaded.weigh(batch)
-            seen.loaded.kept += [dumps(batch)] if keep else []
+            if keep:
+                seen.loaded.kept.append(dumps(batch))
         if count == skip:
             opened = _clocks()
             children = psutil.Process(server_pid()).children()  # Our own, if there is no server.
             seen.worker_bytes = private_bytes(children[-1]) if children else 0
-        elif count > skip and not count % workers and time.perf_counter() > opened[0] + seconds:
+        elif count > skip and not count % workers and time.perf_counter() > opened.wall + seconds:
             closed = _clocks()
             break
     else:
@@ -124,9 +130,12 @@ def _watch(batches: Any, workers: int, seconds: float, keep: bool) -> _Seen:
         opened, skip = began, 0  # A whole epoch needs no projection.
     if not count:
         raise UsageError("The loader function's iterable is empty. Check its source.")
-    each = (closed - opened) / (count - skip)
-    seen.pace_seconds, seen.cpu_seconds, seen.own_cpu_seconds, seen.queued_seconds = each
-    seen.start_seconds = max(0.0, opened[0] - began[0] - skip * seen.pace_seconds)
+    timed_batches = count - skip
+    seen.pace_seconds = (closed.wall - opened.wall) / timed_batches
+    seen.cpu_seconds = (closed.cpu - opened.cpu) / timed_batches
+    seen.own_cpu_seconds = (closed.own_cpu - opened.own_cpu) / timed_batches
+    seen.queued_seconds = (closed.queued - opened.queued) / timed_batches
+    seen.start_seconds = max(0.0, opened.wall - began.wall - skip * seen.pace_seconds)
     seen.loaded.samples_per_batch = samples / count
     with suppress(TypeError, NotImplementedError):
         seen.epoch_samples = seen.epoch_samples or round(len(batches) * samples / count)
@@ -169,10 +178,11 @@ def _look_inside(carrier: Loader, settings: Settings, seconds: float) -> Made:
     made, stock = list[Loader](), DataLoader.__setattr__
 
     def noting(loader: Loader, name: str, value: Any) -> None:
-        made.extend([loader] * (name == "dataset"))
+        if name == "dataset":
+            made.append(loader)
         stock(loader, name, value)
 
-    with mock.patch.object(DataLoader, "__setattr__", noting):
+    with replaced(DataLoader, "__setattr__", noting):
         _build(carrier, settings)
     found = []
     for loader in {id(each): each for each in made if is_stream(each)}.values():
@@ -243,14 +253,15 @@ class FunctionBench:
     def _run(self, settings: Settings, seen: _Seen, step: Stepped, workers: int) -> Run:
         fetch = np.array([max(1, workers) * seen.pace_seconds])
         step = step if settings.num_workers else step.less_overlap(seen.pace_seconds)
+        receive_seconds = seen.own_cpu_seconds if settings.num_workers else 0.0
         run = Run(
-            settings,
-            seen.loaded.samples_per_batch,
-            fetch,
-            step.seconds + (seen.own_cpu_seconds if settings.num_workers else 0.0) + 1e-9,
-            seen.cpu_seconds + step.cpu_seconds + 1e-9,
-            fetch,
-            seen.start_seconds,
+            settings=settings,
+            samples_per_batch=seen.loaded.samples_per_batch,
+            fetch_seconds=fetch,
+            consume_seconds=step.seconds + receive_seconds + 1e-9,
+            cpu_seconds=seen.cpu_seconds + step.cpu_seconds + 1e-9,
+            first_fetch_seconds=fetch,
+            overhead_seconds=seen.start_seconds,
             worker_memory_bytes=seen.worker_bytes,
             cold=not self._probes,
             estimated=bool(step.seconds.any()),
@@ -258,7 +269,8 @@ class FunctionBench:
         )
         if not seen.crowding:
             return run
-        queued, cpu = np.array([[seen.queued_seconds], [seen.cpu_seconds]])
+        queued = np.array([seen.queued_seconds])
+        cpu = np.array([seen.cpu_seconds])
         return without_queueing(run, queued, cpu, self.limits.cpus)
 
     def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
@@ -272,10 +284,18 @@ class FunctionBench:
                 step = time_steps(runner, loaded.kept, seconds, left, math.inf)
             step = replace(step, seconds=step.seconds + runner.given_seconds)
             run = replace(self._run(batching, seen, step, self._fewest), gpu=step.gpu)
-            costs = (seen.cpu_seconds + 1e-9, step.seconds + 1e-9, step.cpu_seconds)
-            weights = (loaded.batch_bytes, loaded.shared_bytes, loaded.tensors)
-            took, queued = limit - left.left, step.queued_seconds
-            self._probes[batching] = Probe(run, *costs, *weights, took, queued_seconds=queued), seen
+            probe = Probe(
+                run=run,
+                load_cpu_seconds=seen.cpu_seconds + 1e-9,
+                step_seconds=step.seconds + 1e-9,
+                step_cpu_seconds=step.cpu_seconds,
+                batch_bytes=loaded.batch_bytes,
+                shared_bytes=loaded.shared_bytes,
+                tensors=loaded.tensors,
+                seconds=limit - left.left,
+                queued_seconds=step.queued_seconds,
+            )
+            self._probes[batching] = probe, seen
         return self._probes[batching][0]
 
     def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:

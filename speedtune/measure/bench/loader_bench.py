@@ -25,7 +25,7 @@ from speedtune.measure.bench.trial_plan import for_an_epoch, plan_trial
 from speedtune.measure.bench.worker_bench import WorkerBench, raised_in_parallel
 from speedtune.measure.step.compiling import TimeLimit
 from speedtune.measure.step.runner import StepRunner
-from speedtune.measure.survey.sample_picker import draw, spread
+from speedtune.measure.survey.sample_picker import spread
 from speedtune.measure.survey.survey import Survey
 from speedtune.records.budget import Share
 from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
@@ -90,7 +90,7 @@ class LoaderBench:
         """Loads in the child. The run that this returns has no step in it yet."""
         survey, pace = self.survey, self._pacer.pace(settings)
         plan = plan_trial(survey, settings, rate * pace.stride * seconds, cache)
-        errors = len(survey.reader.passed)
+        errors = len(survey.passed_errors)
         with self._neighbours.watch(survey.reader.pid) as crowding:
             arguments = settings, plan.batches if plan else None, pace, seconds, keep
             if cache and plan:
@@ -98,7 +98,7 @@ class LoaderBench:
                 cache.note_read(plan, [*range(loaded.batches_read)])
             else:
                 loaded = survey.reader.call(no_workers.load, *arguments)
-        if plan and self.traits.warms_up and len(survey.reader.passed) > errors:
+        if plan and self.traits.warms_up and len(survey.passed_errors) > errors:
             survey.picker.mark_read(plan.slots[: loaded.batches_read])  # By the first try.
         if loaded.on_device:
             raise survey.on_device("a batch")
@@ -109,11 +109,11 @@ class LoaderBench:
         sampler_seconds = survey.order.seconds_per_sample * loaded.samples_per_batch
         cpu = float(loaded.cpu_seconds.mean())
         run = Run(
-            settings,
-            loaded.samples_per_batch,
-            loaded.fetch_seconds,
-            np.array([sampler_seconds]),
-            cpu + sampler_seconds,
+            settings=settings,
+            samples_per_batch=loaded.samples_per_batch,
+            fetch_seconds=loaded.fetch_seconds,
+            consume_seconds=np.array([sampler_seconds]),
+            cpu_seconds=cpu + sampler_seconds,
             samples_read=loaded.samples_read,
             slow_seconds=loaded.slow_seconds,
             load_cpu_seconds=cpu,
@@ -164,7 +164,7 @@ class LoaderBench:
             return self._probes[batching]
         runner, left = self.runner, TimeLimit(limit, self.runner.compiling)
         if self.survey.picker.needs_longer_order(batching):
-            self.survey.picker.follow(self.survey.reader.call(draw, 2 * (batching.batch_size or 1)))
+            self.survey.draw_longer_order(2 * (batching.batch_size or 1))
         if self._edits_dataset is None:
             self._edits_dataset = self._protect_samples(batching)
         self._pacer.prepare(batching, left.deadline, self.steps.has_stepped)
@@ -173,34 +173,41 @@ class LoaderBench:
         rate = self._guessed_rate(batching)
         loaded, run = self._load(batching, seconds, rate, runner.needs_batches and not left_out)
         self.survey.refuse_if_device_started()
-        steps, costs, load = self.steps, NO_STEP, float(run.fetch_seconds.mean())
+        steps = self.steps
+        costs = NO_STEP
         if loaded.kept:
-            longest, more = (
-                self._longest(batching, left.deadline),
-                self._batches(batching, loaded.kept, rate),
-            )
+            longest = self._longest(batching, left.deadline)
+            more = self._batches(batching, loaded.kept, rate)
             may_pin = self._may_pin and not self.unpinned
             costs = steps.probe(run, loaded.kept, longest, more, seconds, left, may_pin)
-        ceiling, pinned = steps.with_given(costs.ceiling), costs.pinned
+        in_loop = steps.with_given(costs.in_loop, float(run.fetch_seconds.mean()))
+        ceiling = steps.with_given(costs.ceiling)
         step = float(costs.ceiling.seconds.mean()) + runner.sleep_seconds + 1e-9
+        step_too_slow = runner.step is not None and step > self._slow_seconds
+        pinned_step_seconds = None
+        if costs.pinned:
+            pinned_step_seconds = steps.with_given(costs.pinned).seconds + run.consume_seconds
+        dropped_samples = 0
+        if self.survey.loader.drop_last:
+            dropped_samples = self.survey.picker.short_token_batch(batching)
         self._probes[batching] = Probe(
-            steps.with_given(costs.in_loop, load).added_to(run),
-            run.load_cpu_seconds,
-            ceiling.seconds + run.consume_seconds,
-            ceiling.cpu_seconds,
-            loaded.batch_bytes,
-            loaded.shared_bytes,
-            loaded.tensors,
-            limit - left.left,
-            pace.stride,
-            0.0 if left_out or (runner.step and step > self._slow_seconds) else step,
-            costs.warmed,
-            not pace.gives_filler,
-            left_out,
-            self.survey.picker.short_token_batch(batching) if self.survey.loader.drop_last else 0,
-            self.steps.with_given(pinned).seconds + run.consume_seconds if pinned else None,
-            loaded.pinned_bytes if runner.device.can_pin and not self.unpinned else 0,
-            ceiling.queued_seconds,
+            run=in_loop.added_to(run),
+            load_cpu_seconds=run.load_cpu_seconds,
+            step_seconds=ceiling.seconds + run.consume_seconds,
+            step_cpu_seconds=ceiling.cpu_seconds,
+            batch_bytes=loaded.batch_bytes,
+            shared_bytes=loaded.shared_bytes,
+            tensors=loaded.tensors,
+            seconds=limit - left.left,
+            stride=pace.stride,
+            trial_step_seconds=0.0 if left_out or step_too_slow else step,
+            warmed=costs.warmed,
+            whole_batch=not pace.gives_filler,
+            step_left_out=left_out,
+            dropped_samples=dropped_samples,
+            pinned_step_seconds=pinned_step_seconds,
+            pinned_bytes=loaded.pinned_bytes if runner.device.can_pin and not self.unpinned else 0,
+            queued_seconds=ceiling.queued_seconds,
         )
         return self._probes[batching]
 

@@ -1,16 +1,13 @@
 """Chooses each trial's batches: ones that training could form, and unread while there are any."""
 
 import itertools
-import time
-from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
-from speedtune._compat.dataloader import Loader
-from speedtune.loading import build
+from speedtune.checks.order import Order, item_size, some_slots
+from speedtune.checks.order import draw as draw
 from speedtune.loading.samplers import SAMPLERS, Indices, mix_blocks
 from speedtune.measure.survey.order_costs import GOLDEN, OrderCosts
 from speedtune.settings import BY_LENGTH, Settings
@@ -23,60 +20,6 @@ def spread(sizes: Any) -> Indices:
     """An order in which every prefix holds a fair mix of small and large."""
     steps = (0.5 + GOLDEN * np.arange(len(sizes))) % 1
     return np.asarray(np.argsort(sizes, kind="stable")[steps.argsort().argsort()])
-
-
-@dataclass(frozen=True)
-class Order:
-    """What the user's sampler gives. `items` is None where that is just the dataset's indices."""
-
-    items: list[Any] | None
-    epoch_samples: int | None
-    seconds_per_sample: float = 0.0
-    cut_short: bool = False  # Whether the sampler had more to give than `items`.
-
-
-def _length(thing: Any) -> int | None:
-    try:
-        return len(thing) if isinstance(thing, Sized) else None
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def item_size(item: Any) -> int:
-    return len(item) if type(item) is list else 1
-
-
-def draw(loader: Loader, least: int = 1) -> Order:
-    """Runs in a child, which keeps the user's sampler as it was. Even a slow sampler is asked for
-    `least` items."""
-    if build.is_stream(loader):
-        return Order(None, _length(loader.dataset))
-    count = _length(loader.sampler)
-    if sampling := build.sampling_of(loader):
-        stock = RandomSampler if sampling == "random" else SequentialSampler
-        sampler = stock(range(min(count or 1, 30_000)))
-        start = time.perf_counter()
-        drawn = sum(map(len, BatchSampler(sampler, loader.batch_size or 1, False)))
-        return Order(None, count, (time.perf_counter() - start) / drawn)
-
-    batched = build.has_own_batches(loader)
-    source: Any = loader.batch_sampler if batched else loader.sampler
-    iterator, items, samples, ended = iter(source), list[Any](), 0, False
-    items += itertools.islice(iterator, 1)  # Many samplers do all their work here.
-    start = time.perf_counter()
-    while not ended:
-        if len(items) >= least and (
-            samples >= _MOST_SAMPLES / 2 or time.perf_counter() - start >= 0.2
-        ):
-            break
-        more = list(itertools.islice(iterator, 16))
-        items += more
-        samples, ended = samples + (sum(map(len, more)) if batched else len(more)), len(more) < 16
-    seconds = (time.perf_counter() - start) / max(1, samples)
-    items = [list(item) for item in items] if batched else items
-    count = len(items) if ended else _length(source)
-    mean_size = sum(map(item_size, items)) / max(1, len(items))
-    return Order(items, None if count is None else round(count * mean_size), seconds, not ended)
 
 
 @dataclass(frozen=True)
@@ -99,8 +42,9 @@ class SamplePicker:
         self._rng = np.random.default_rng()
 
     def follow(self, order: Order) -> None:
-        self.items, self._cut_short = order.items, order.cut_short
-        self.count = len(order.items) if order.items is not None else order.epoch_samples or 0
+        self.order = order
+        self.items = order.items
+        self.count = order.slot_count
         self.typical_item_size = max(1, item_size(order.items[0])) if order.items else 1
         self._read = np.zeros(min(self.count, 2**22), bool)  # Slots share these, by remainder.
         self.costs: OrderCosts | None = None
@@ -123,16 +67,7 @@ class SamplePicker:
 
     def needs_longer_order(self, settings: Settings) -> bool:
         """Whether too little of the sampler's order was drawn to fill one batch."""
-        return self._cut_short and self.count < (settings.batch_size or 1)
-
-    def _candidates(self, total: int, pool: int, shuffled: bool) -> Indices:
-        """Up to `pool` different numbers below `total`."""
-        if not shuffled:
-            return (self._rng.integers(total) + np.arange(min(pool, total))) % total
-        wide = total > pool
-        return self._rng.permutation(
-            np.unique(self._rng.integers(total, size=pool)) if wide else total
-        )
+        return self.order.cut_short and self.count < (settings.batch_size or 1)
 
     def _choose(self, rows: Indices, count: int, expected: int, least: int = 1) -> Indices:
         """Up to `count` of these rows of slots, and no fewer than `least` if there are as many."""
@@ -152,11 +87,12 @@ class SamplePicker:
     ) -> Indices:
         """Up to `count` different slots, of which the trial should get to read about `expected`."""
         count = max(1, least, min(count, self.count, _MOST_SAMPLES))
-        slots = self._candidates(self.count, max(2 * count, 50_000), shuffled and not self.items)
+        pool = max(2 * count, 50_000)
+        slots = some_slots(self._rng, self.count, pool, shuffled=shuffled and not self.items)
         return self._choose(slots[:, None], min(count, self.count), expected or 0, least).ravel()
 
     def keys(self, slots: Indices) -> list[Any]:
-        return slots.tolist() if self.items is None else [self.items[s] for s in slots.tolist()]
+        return self.order.keys(slots)
 
     def plan(self, settings: Settings, samples: int, expected: int) -> Plan:
         """Batches of about `samples` in all, or of one epoch. They are whole ones, since a short
@@ -206,7 +142,7 @@ class SamplePicker:
         # Blocks come from all over the dataset: one stretch would stay in the reader's cache.
         pool = max(2 * count, 50_000 // size)
         if (numbers := self._tour(settings, size, pool)) is None:
-            numbers = self._candidates(self.count // size, pool, blocks)
+            numbers = some_slots(self._rng, self.count // size, pool, shuffled=blocks)
         rows = self._stretches(settings, numbers, int(self._rng.integers(size)) if blocks else 0)
         rows = self._choose(rows, count, expected)
         return list(mix_blocks(rows, self._rng) if blocks else rows)

@@ -1,0 +1,241 @@
+"""Runs the checks that decide how many workers a loader can have. Only children read samples."""
+
+import logging
+import multiprocessing
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from speedtune._compat.dataloader import Loader
+from speedtune.checks.batch_counts import why_count_matters
+from speedtune.checks.findings import Findings
+from speedtune.checks.order import draw, some_slots
+from speedtune.checks.sample_costs import SampleCosts, time_samples
+from speedtune.checks.sharding import find_cut
+from speedtune.checks.worker_checks import WorkerChecks
+from speedtune.errors import Unmeasurable, UsageError, WorkloadError
+from speedtune.isolation import descriptors
+from speedtune.isolation.processes import start_method
+from speedtune.isolation.read_samples import become_worker
+from speedtune.isolation.reader_process import Reader
+from speedtune.isolation.retries import try_twice
+from speedtune.loading.build import is_stream, reseeds_transforms, why_fixed
+from speedtune.loading.samplers import Indices
+from speedtune.machine.device import accelerator_is_started
+from speedtune.machine.limits import Limits
+from speedtune.records.budget import Budget, Share
+from speedtune.settings import Settings
+from speedtune.state.module_state import module_state
+from speedtune.state.shared_state import find_shared_state
+
+logger = logging.getLogger(__name__)
+
+FIRST_LOOK_SAMPLES = 1000  # At most.
+_FIRST_LOOK_SECONDS = 0.15  # Likewise.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Use:
+    """How the loader is used, which decides what has to be checked."""
+
+    workers_are_searched: bool = True  # Otherwise their effects are what the user asked for.
+    had_workers: bool = False
+    in_script: bool = False
+    # `speedtune run` reads the sampler as the script would, and evens out a stream's batches.
+    is_corrected: bool = False
+    reproducible: bool = False
+
+
+class SampleKeys(NamedTuple):
+    """The keys of single samples, and the slot of each in the order, where they have one."""
+
+    keys: Sequence[Any]
+    slots: Indices | None = None
+
+    def first(self, count: int) -> "SampleKeys":
+        return SampleKeys(self.keys[:count], None if self.slots is None else self.slots[:count])
+
+
+def _device_is_started(loader: Loader) -> bool:
+    return accelerator_is_started()
+
+
+class Inspection:
+    """`check` fills in `findings`. It starts the child `reader`, which lasts as long as `stack`.
+
+    `own` are the user's settings.
+    """
+
+    def __init__(
+        self, stack: ExitStack, loader: Loader, own: Settings, budget: Budget, use: Use
+    ) -> None:
+        self.loader = loader
+        self.own = own
+        self.budget = budget
+        self.use = use
+        self.method = start_method(loader.multiprocessing_context)
+        self.findings = Findings()
+        self.passed_errors: list[str] = []  # Of reads that worked when they were tried again.
+        self.init_seconds = 0.0  # What the worker_init_fn took.
+        self._stack = stack
+        if own.num_workers and (loader.worker_init_fn or own.persistent_workers or use.in_script):
+            self.findings.least_workers = 1
+
+    def check(self, limits: Limits, may_persist: bool) -> None:
+        """Raises `Unmeasurable` if no child can read the dataset."""
+        self._start()
+        self.order = self.reader.call(draw)
+        if self.order.epoch_samples == 0:
+            raise UsageError("The loader gives no samples. Check the dataset and the sampler.")
+        self.seen, self.samples_read = self._first_look()
+        if self.seen.on_device:
+            raise self.on_device("a sample")
+
+        checks = WorkerChecks(
+            loader=self.loader,
+            own=self.own,
+            shared=self.shared,
+            seen=self.seen,
+            keys=self.samples_read.keys,
+            reader=self.reader,
+            new_reader=self.new_reader,
+            findings=self.findings,
+        )
+        use = self.use
+        if self.method == "fork":
+            self._try_twice(checks.handles)
+        else:
+            checks.module_state(self._imported, use.had_workers)
+        if is_stream(self.loader):
+            self._check_stream(checks)
+        checks.generators(use.reproducible or reseeds_transforms(self.loader))
+        if use.workers_are_searched:
+            if self.loader.worker_init_fn and not use.had_workers:
+                checks.worker_init()
+            self._try_twice(checks.carried_state)
+            if not (use.is_corrected or is_stream(self.loader)):
+                checks.sampler()
+        # Whether a sample that one process has read is then quicker in every other.
+        self.warms_up = checks.repeats(self.order.epoch_samples, limits.memory_bytes, may_persist)
+        logger.debug("Checked %s: %s", type(self.loader.dataset).__name__, self.findings)
+
+    def _check_stream(self, checks: WorkerChecks) -> None:
+        use = self.use
+        if cut := find_cut(self.loader):
+            self.findings.stay(self.own.num_workers, "stream-cut", cut=cut)
+            return
+        count_matters = None
+        if use.workers_are_searched or self.loader.drop_last:
+            ends_are_merged = use.is_corrected and self.own.num_workers <= 1
+            count_matters = why_count_matters(self.loader, ends_are_merged)
+        seconds = Share.STREAM_CHECK * self.budget.seconds
+        is_sized = self.order.epoch_samples is not None
+        self._try_twice(partial(checks.stream, seconds, is_sized, count_matters))
+        if use.reproducible and use.workers_are_searched:  # A stream's order follows its workers.
+            workers = int(min(self.own.num_workers, self.findings.most_workers))
+            self.findings.least_workers = self.findings.most_workers = workers
+
+    def _try_twice(self, check: Callable[[], None]) -> None:
+        """For checks that start children of their own."""
+        try_twice(check, self.passed_errors)
+
+    def _start(self) -> None:
+        if reason := why_fixed(self.loader):
+            raise Unmeasurable(reason)
+        if multiprocessing.current_process().daemon:
+            raise Unmeasurable("a daemon process can't start workers. Tune outside the pool.", True)
+        self.shared = find_shared_state(self.loader)
+        forks = self.method == "fork"
+        self.inherited = descriptors.inherited(self.shared.connections) if forks else {}
+        self._start_reader()
+
+    def new_reader(self) -> Reader:
+        reader = Reader(self.loader, self.method, self.inherited, self.budget.deadline)
+        reader.on_device = self.on_device("a tensor in loading")
+        return reader
+
+    def _start_reader(self) -> None:
+        self.reader = self._stack.enter_context(self.new_reader())
+        self.reader.retries = not self.shared.connections  # Those fail once, and connect anew.
+        self.reader.passed = self.passed_errors
+        self._device_was_started = self.reader.call(_device_is_started)
+        self._imported = {} if self.method == "fork" else self.reader.call(module_state)
+        if self.loader.worker_init_fn and self.own.num_workers:
+            began = time.perf_counter()
+            self.reader.call(become_worker)
+            self.init_seconds = time.perf_counter() - began
+
+    def on_device(self, seen: str) -> Unmeasurable:
+        return Unmeasurable(
+            f"{next(iter(self.shared.on_device), seen)} is on a device, which forked workers can't "
+            "use. Load and collate with CPU tensors, and move the batch in the step."
+        )
+
+    def refuse_if_device_started(self) -> None:
+        """Loading that uses the accelerator works in a child only until the caller starts it."""
+        if not self._device_was_started and self.reader.call(_device_is_started):
+            raise self.on_device("a tensor in loading")
+
+    @property
+    def has_own_batches(self) -> bool:
+        """Whether the slots of `order` hold batches."""
+        return self.own.batch_size is None and self.loader.batch_sampler is not None
+
+    def keys_in(self, slots: Indices, most: int) -> SampleKeys:
+        """Up to `most` of the samples in these slots of `order`."""
+        keys = self.order.keys(slots[:most])
+        if self.has_own_batches:
+            return SampleKeys([key for batch in keys for key in batch][:most])
+        return SampleKeys(keys, slots[:most])
+
+    def look_at(self, samples: SampleKeys, seconds: float) -> SampleCosts:
+        """Reads `samples` for about `seconds`."""
+        at_most = Share.SLOWEST_LOOK * self.budget.seconds
+
+        def attempt() -> SampleCosts:
+            self.reader.submit(time_samples, samples.keys, seconds, at_most, list(self.inherited))
+            seen: SampleCosts = self.reader.collect()
+            return seen
+
+        if not self.reader.retries:
+            return attempt()
+        # What the first reads change is evidence, so a second try needs a child that made none.
+        return try_twice(attempt, self.passed_errors, between=self._start_reader)
+
+    def _first_keys(self) -> SampleKeys:
+        if is_stream(self.loader):
+            return SampleKeys(range(FIRST_LOOK_SAMPLES))
+        # A sampler's own order is read as it comes.
+        shuffled = self.own.sampling != "sequential" and not self.order.items
+        rng = np.random.default_rng()
+        slots = some_slots(rng, self.order.slot_count, 2 * FIRST_LOOK_SAMPLES, shuffled=shuffled)
+        return self.keys_in(slots, FIRST_LOOK_SAMPLES)
+
+    def _first_look(self) -> tuple[SampleCosts, SampleKeys]:
+        """What the first reads show, and the samples that they got to."""
+        samples = self._first_keys()
+        seconds = min(_FIRST_LOOK_SECONDS, Share.FIRST_LOOK * self.budget.seconds)
+        connection = next(iter(self.shared.connections.values()), None)
+        severed = Unmeasurable(
+            f"reading needs the open connection {connection}, which no other process may use. "
+            "Connect on first use inside the dataset."
+        )
+        try:
+            seen = self.look_at(samples, seconds)
+        except WorkloadError as error:
+            if connection and self.method == "fork":
+                raise severed from None
+            if not self.own.num_workers or "NoneType" not in str(error):
+                raise
+            logger.debug("Reading as a worker, since the dataset may count on get_worker_info().")
+            self.reader.call(become_worker)
+            seen = self.look_at(samples, seconds)
+            self.findings.least_workers = 1
+        if not seen.seconds:
+            raise severed if connection else UsageError("The stream is empty. Check its source.")
+        return seen, samples.first(len(seen.seconds))
