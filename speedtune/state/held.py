@@ -80,8 +80,10 @@ class _Held(Walk):
                 if type(member) is types.MemberDescriptorType:
                     with suppress(AttributeError):  # The slot is empty.
                         self._queue.append(Visit(f"{path}.{name}", member.__get__(thing)))
-                elif id(value := function_in(member) or member) not in self._seen:
-                    self._queue.append(Visit(f"{path}.{name}", value))
+                elif id(member) not in self._seen:
+                    function = function_in(member)  # The user's properties may read globals too.
+                    is_users = function is not None and is_users_code(function)
+                    self._queue.append(Visit(f"{path}.{name}", function if is_users else member))
 
 
 def is_dataset(thing: object) -> bool:

@@ -20,7 +20,7 @@ from speedtune.state.generators import TransformGenerators
 from speedtune.state.held import datasets_in, held_by
 from speedtune.state.module_state import changed, module_state
 from speedtune.state.reachable import Reachable
-from speedtune.state.shared_state import find_shared_state, reseeding_line
+from speedtune.state.shared_state import SharedState, find_shared_state, reseeding_line
 
 GLOBAL = random.Random(0)
 
@@ -77,6 +77,10 @@ def test_handles_and_generators_are_found_where_no_code_names_them(path, tmp_pat
         assert found(file).files == {file.fileno(): path}
     assert found(sqlite3.connect(":memory:")).databases == [f"{path} (sqlite3.Connection)"]
     assert list(found(np.random.default_rng()).generators) == [path]
+
+
+def test_nothing_is_found_in_the_classes_that_every_dataset_inherits():
+    assert find_shared_state(DataLoader(Subset(Holds(), [0]))) == SharedState()
 
 
 def test_a_generator_in_a_global_is_found_but_the_stock_ones_are_not():
