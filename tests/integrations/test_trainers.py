@@ -1,18 +1,20 @@
 """Real fits of tiny models with Lightning, transformers and accelerate."""
 
-import time
+import itertools
 
 import hazards
+import numpy as np
 import pytest
 import torch
-from helpers import tune, unhurried, using
+from simulation import rehearse, simulated_times
+from simulator import World
 
 from speedtune import SpeedtuneError
 
-pytestmark = pytest.mark.timed
+pytestmark = pytest.mark.slow
 
 LIGHTNING = """
-    import os, time, torch, lightning, hazards, helpers, speedtune
+    import os, time, torch, lightning, hazards, helpers, scripted, simulation, speedtune
     from torch.utils.data import DataLoader, get_worker_info
     from speedtune.integrations.lightning import TuneLoaders
     RANKS = int(os.environ["WORLD_SIZE"])  # Lightning removes the variable after a fit.
@@ -20,7 +22,6 @@ LIGHTNING = """
 
     class Texts(hazards.Healthy):
         def __getitem__(self, index):
-            time.sleep(self.delay)
             return {"x": torch.ones(LENGTHS[index]), "i": index, "worker": bool(get_worker_info())}
 
     class Subclass(DataLoader):
@@ -39,8 +40,8 @@ LIGHTNING = """
             self.seen.append([batch["i"].tolist(), batch["x"].numel(), bool(batch["worker"][0])])
             return self.layer(batch["x"][..., None]).square().mean()
 
-    def fit(make, delay=0.002, epochs=1, callbacks=()):
-        Texts.delay, model = delay, Model(make)
+    def fit(make, epochs=1, callbacks=()):
+        model = Model(make)
         lightning.Trainer(
             accelerator="cpu", devices=RANKS, max_epochs=epochs,
             logger=False, enable_checkpointing=False, enable_progress_bar=False,
@@ -48,15 +49,19 @@ LIGHTNING = """
         ).fit(model)
         return model.seen
 
-    few = dict(num_workers=[0, 3], prefetch_factor=2, budget=8, step=0.004)
+    def fit_with_the_callback():
+        with scripted.scripted_tuning() as tuned, helpers.using(clock=scripted.TickingClock(tuned)):
+            return fit(lambda: Subclass(Texts(800), 8), callbacks=[TuneLoaders()])
+
+    few = dict(num_workers=[0, 3], prefetch_factor=2)
     pad = dict(collate_fn=speedtune.PadCollate(), lengths=LENGTHS)
     buckets = dict(sampling="bucket", **pad, **few)
     made_earlier = speedtune.Config(batch_size=8, sampling="tokens").loader(Texts(800), **pad)
     helpers.note(
-        bucket=fit(lambda: helpers.tune(Texts(800), 8, **buckets).loader(), 8e-3, 2),
-        subclass=fit(lambda: speedtune.Config(2, batch_size=8).loader(Subclass(Texts(800), 8)), 0),
-        tokens=fit(lambda: made_earlier, 0),
-        callback=fit(lambda: Subclass(Texts(800), 8), 0.012, callbacks=[TuneLoaders()]),
+        bucket=fit(lambda: simulation.rehearse(Texts(800), 8, **buckets).loader(), 2),
+        subclass=fit(lambda: speedtune.Config(2, batch_size=8).loader(Subclass(Texts(800), 8))),
+        tokens=fit(lambda: made_earlier),
+        callback=fit_with_the_callback(),
     )
 """
 
@@ -85,12 +90,12 @@ def test_lightning(run_ranks, ranks):
 
 def test_accelerate_keeps_the_settings_and_shards_once(run_ranks):
     notes, _ = run_ranks("""
-        import accelerate, torch, hazards, helpers, speedtune
+        import accelerate, torch, hazards, helpers, simulation, speedtune
         accelerator = accelerate.Accelerator(cpu=True)
         torch.manual_seed(accelerator.process_index)
         lengths, facts = [1 + index * 7 % 60 for index in range(800)], {}
-        tuned = helpers.tune(hazards.Healthy(800), 8, shuffle=True, num_workers=[0, 3],
-                             prefetch_factor=4, budget=10)
+        tuned = simulation.rehearse(hazards.Healthy(800), 8, shuffle=True, num_workers=[0, 3],
+                                    prefetch_factor=4)
         loaders = {"tuned": tuned.loader()}
         for sampling in ("bucket", "tokens"):
             config = speedtune.Config(3, 4, batch_size=8, sampling=sampling, fetch_threads=2)
@@ -116,7 +121,6 @@ def test_accelerate_keeps_the_settings_and_shards_once(run_ranks):
 
 class Sentences(hazards.Healthy):
     def __getitem__(self, index):
-        time.sleep(0.003)
         return {"input_ids": torch.full((6,), index % 30), "labels": index % 2}
 
 
@@ -127,7 +131,6 @@ def test_a_transformers_trainer(tmp_path, capfd):
 
     sizes = {"dim": 8, "n_layers": 1, "n_heads": 1, "hidden_dim": 8, "vocab_size": 30}
     model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
-    model.register_forward_hook(lambda *_: time.sleep(0.03))  # Larger batches pay.
     arguments = transformers.TrainingArguments(
         tmp_path,
         per_device_train_batch_size=4,
@@ -142,7 +145,8 @@ def test_a_transformers_trainer(tmp_path, capfd):
     with pytest.raises(SpeedtuneError, match="Unknown argument 'sampling'"):
         tune_trainer(trainer, sampling="bucket")
 
-    tuned = tune_trainer(trainer, [4, 16], num_workers=[0, 2], reuse_buffers=True, budget=15)
+    with simulated_times(World(2, 800, wait=0.003, step_overhead=0.03)):  # Larger batches pay.
+        tuned = tune_trainer(trainer, [4, 16], num_workers=[0, 2], reuse_buffers=True)
     assert isinstance(tuned, transformers.TrainingArguments) and tuned.dataloader_num_workers == 2
     assert (tuned.per_device_train_batch_size, tuned.gradient_accumulation_steps) == (16, 1)
     printed = capfd.readouterr().err
@@ -161,7 +165,7 @@ def test_a_prepared_loader_keeps_its_shard_and_gets_workers():
 
     loader = torch.utils.data.DataLoader(hazards.Healthy(64), 8)
     prepared = accelerate.data_loader.prepare_data_loader(loader, num_processes=2, process_index=1)
-    tuned = tune(prepared, num_workers=2).loader()
+    tuned = rehearse(prepared, num_workers=2).loader()
     assert type(tuned) is type(prepared) and (tuned.num_workers, prepared.num_workers) == (2, 0)
     assert [batch[0].tolist() for batch in tuned] == [batch[0].tolist() for batch in prepared]
 
@@ -187,8 +191,8 @@ def test_tune_trainer_runs_the_step_that_training_will(tmp_path):
         return stock(model, inputs, num_items_in_batch)
 
     trainer.training_step, trainer.args._n_gpu = training_step, 2
-    with using(clock=unhurried(3)):
-        tune_trainer(trainer, num_workers=0, budget=3, verbose=False)
+    with simulated_times():
+        tune_trainer(trainer, num_workers=0, verbose=False)
     assert seen == {(True, True, False), (True, True, True)}
     assert not model.is_gradient_checkpointing and trainer.optimizer is None
     assert not any(module._forward_hooks for module in model.modules())
@@ -203,3 +207,33 @@ def test_tune_trainer_refuses_a_model_that_is_yet_to_be_sharded(tmp_path, kind):
     setattr(trainer, f"is_{kind.lower()}_enabled", True)
     with pytest.raises(SpeedtuneError, match=f"under {kind}.*speedtune run"):
         tune_trainer(trainer)
+
+
+def test_a_trainers_added_workers_reseed_transforms_and_see_writes(tmp_path):
+    import albumentations
+
+    from speedtune.integrations.transformers import tune_trainer
+
+    class Noisy(Sentences):
+        def __init__(self):
+            super().__init__(160)
+            self.noise, self.label = albumentations.GaussNoise(p=1), 0
+
+        def __getitem__(self, index):
+            image = self.noise(image=np.full((4, 4), 0.5, np.float32))["image"]
+            return {
+                "input_ids": torch.from_numpy(image * 29).flatten().long(),
+                "labels": self.label,
+            }
+
+    trainer = small_trainer(tmp_path)
+    trainer.train_dataset = data = Noisy()
+    with simulated_times():
+        assert tune_trainer(trainer, num_workers=[0, 2], verbose=False).dataloader_num_workers == 2
+    loader, batches = trainer.get_train_dataloader(), []
+    for batch in itertools.chain(loader, loader):
+        batches.append(batch)
+        data.label = int(len(batches) >= 10)
+    assert len(torch.cat([batch["input_ids"] for batch in batches]).unique(dim=0)) == 320
+    # accelerate itself reads one batch ahead.
+    assert [int(batch["labels"][0]) for batch in batches] == [0] * 11 + [1] * 29

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hazards import Healthy
 from helpers import assert_whole_epoch, tune
+from simulation import rehearse
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import speedtune
@@ -74,13 +75,12 @@ def test_threads_are_picked_when_allowed():
     assert_whole_epoch(result.loader(), 2000)
 
 
-@pytest.mark.timed
 def test_a_datasets_own_getitems_is_kept():
     class Batched(Healthy):
         def __getitems__(self, indices):
             return [-index for index in indices]
 
-    loader = tune(Batched(8), 4, fetch_threads="auto", budget=2).loader()
+    loader = rehearse(Batched(8), 4, fetch_threads="auto", budget=2).loader()
     assert next(iter(loader)).tolist() == [0, -1, -2, -3]
     with pytest.raises(speedtune.SpeedtuneError, match="__getitems__"):
-        tune(Batched(8), 4, fetch_threads=4)
+        rehearse(Batched(8), 4, fetch_threads=4)

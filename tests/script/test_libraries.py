@@ -6,9 +6,10 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import codes, tune, under_run
+from helpers import codes, under_run
 from PIL import Image
 from scripted import Rows, scripted, sleep, train, workers
+from simulation import rehearse
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -99,7 +100,7 @@ def test_a_stream_that_holds_rows_out_keeps_them_out(cut, choices, capsys):
 
 
 def test_auto_keeps_the_workers_that_cut_a_stream():
-    result = tune(DataLoader(CUTS["skip"](), 10, num_workers=2), num_workers=[1, 2, 4])
+    result = rehearse(DataLoader(CUTS["skip"](), 10, num_workers=2), num_workers=[1, 2, 4])
     tried = {trial.num_workers for trial in result.trials} - {0}  # The probe has none.
     assert tried == {result.config.num_workers} == {2} and "stream-cut" in codes(result)
 
@@ -187,11 +188,11 @@ def test_a_stream_that_resumed_without_workers_gets_none_later(choices):
 
 
 def test_auto_knows_a_stateful_loaders_batch_size():
-    result = tune(stateful(Rows()), 20, num_workers=2)
+    result = rehearse(stateful(Rows()), 20, num_workers=2)
     first, _, state = interrupted(result.loader(), 5)
     assert result.config.batch_size == 20 and len(first) == 100
     assert sorted(first + resumed(result.loader(), state)[0]) == list(range(400))
-    assert "batch_size=10" in paste_line(tune(stateful(Rows()), num_workers=1).config)
+    assert "batch_size=10" in paste_line(rehearse(stateful(Rows()), num_workers=1).config)
     earlier = speedtune.Config(2, batch_size=None, requires=("batch_sampler", "loader"))
     assert len(train(earlier.loader(stateful(Rows())))[1]) == 40
 
@@ -242,7 +243,7 @@ def assert_fresh_draws(loader):
 def test_a_librarys_generator_is_reseeded_in_each_worker(make):
     with scripted():
         assert_fresh_draws(DataLoader(Augmented(make), 10))
-    result = tune(Augmented(make), 10, num_workers=2)
+    result = rehearse(Augmented(make), 10, num_workers=2)
     assert_fresh_draws(result.loader())
     assert_fresh_draws(result.config.loader(Augmented(make)))
     assert not result.warnings and RESEEDED in result.notes
@@ -275,9 +276,9 @@ def test_the_line_for_an_unknown_generator_works_when_pasted(make):
             return torch.rand((), generator=self.rng).item() if is_torchs else self.rng.random()
 
     (rows := Own(40)).rng, names = make(0), {"np": np, "torch": torch}
-    result = tune(rows, 10, num_workers=2)
+    result = rehearse(rows, 10, num_workers=2)
     exec(re.search("`(def reseed.*)`", result.warnings[0])[1], names)
-    mended = tune(rows, 10, num_workers=2, worker_init_fn=names["reseed"])
+    mended = rehearse(rows, 10, num_workers=2, worker_init_fn=names["reseed"])
     assert "own-generator" in codes(result) - codes(mended)
     assert len(torch.cat([*mended.loader(), *mended.loader()]).unique()) == 80
 
@@ -297,7 +298,9 @@ def timm_loader():
 
 def test_the_loader_inside_timms_prefetch_loader_is_tuned():
     wrapper, kinds = timm_loader(), set()
-    result = tune(wrapper, num_workers=2, step=lambda batch: kinds.add(batch[0].dtype), restore=[])
+    result = rehearse(
+        wrapper, num_workers=2, step=lambda batch: kinds.add(batch[0].dtype), restore=[]
+    )
     for tuned in (result.loader(), result.config.loader(timm_loader())):
         assert type(tuned) is type(wrapper) and wrapper.loader.num_workers == 1
         for (image, count), (own, _) in zip(tuned, timm_loader(), strict=True):
@@ -314,7 +317,7 @@ def test_a_wrapper_of_several_loaders_is_refused():
             return zip(self.left, self.right, strict=True)
 
     with pytest.raises(speedtune.SpeedtuneError, match=r"several loaders \(left, right\)"):
-        tune(Pair())
+        rehearse(Pair())
 
 
 def test_a_loader_is_named_by_the_users_own_line(capsys):
@@ -347,7 +350,7 @@ def test_trials_leave_a_wrappers_own_state_alone():
                 yield batch
 
     steps = []
-    tune(wrapper := Mixing(), num_workers=0, step=steps.append, restore=[])
+    rehearse(wrapper := Mixing(), num_workers=0, step=steps.append, restore=[])
     assert steps and not wrapper.log and wrapper.rng.random() == Mixing().rng.random()
 
 

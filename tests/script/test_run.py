@@ -1,13 +1,15 @@
 """`speedtune run`, and the registry of loaders behind it."""
 
+import itertools
 import re
 import signal
 import subprocess
 import sys
-import time
 
 import hazards
+import programs
 import pytest
+import scripted
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -17,41 +19,40 @@ from speedtune.script.hooks import Hooks
 
 RUN = [sys.executable, "-m", "speedtune", "run"]
 SCRIPT = """
-    import os, sys, time
+    import os, sys
     assert "torch" not in sys.modules and sys.path[0] == os.path.dirname(__file__)
-    from speedtune.integrations.transformers import tune_trainer; import torch, hazards
-    torch.manual_seed(0)
-    train = torch.utils.data.DataLoader(hazards.Healthy(1700), 20, shuffle=True)
-    check = torch.utils.data.DataLoader(hazards.Healthy(60), 20)
+    from speedtune.integrations.transformers import tune_trainer; import torch, scripted
+    scripted.script_the_rest(), torch.manual_seed(0)
+    train = torch.utils.data.DataLoader(scripted.Rows(400), 20, shuffle=True)
+    check = torch.utils.data.DataLoader(scripted.Rows(60), 20)
     for epoch in range(2):
         for indices, _ in train:
             print(indices.tolist(), torch.rand(1).item())
-            time.sleep(0.005)
+            scripted.sleep(0.005)
         print(len(list(check)), train.num_workers, sys.argv[1:], __name__)
     sys.exit(7)
 """
 
 
-@pytest.mark.timed
 def test_a_script_trains_as_it_would_have(script):
     path, flags = script(SCRIPT)[1], ["--budget", "x", "-q", "--help"]
 
     def run(*start):
         return subprocess.run([*start, path, *flags], capture_output=True, text=True)
 
-    plain, first = run(sys.executable), run(*RUN)
-    repeats = (run(*RUN) for _ in range(4))  # A stall during the probe is a cache miss.
-    second = next(each for each in repeats if "tuned in" not in each.stderr)
+    plain, first, second = run(sys.executable), run(*RUN), run(*RUN)
     assert plain.stdout == first.stdout == second.stdout
     assert plain.returncode == first.returncode == second.returncode == 7
-    assert re.search(r"script.py:6 \(Healthy\): num_workers=[1-9].*tuned in.*after", first.stderr)
-    assert re.search(r"script.py:7 \(Healthy\): num_workers=0.*unchanged", first.stderr)
+    assert re.search(r"script.py:6 \(Rows\): num_workers=[1-9].*tuned in.*after", first.stderr)
+    assert re.search(r"script.py:7 \(Rows\): num_workers=0.*unchanged", first.stderr)
     assert re.search(r"script.py:6 .*from the cache", second.stderr)
     assert "tuning the loader" in first.stderr and "tuning the loader" not in second.stderr
 
 
 @pytest.mark.timed
-@pytest.mark.parametrize("usual", ["0", ".014"], ids=["fast", "too short to repay tuning"])
+@pytest.mark.parametrize(
+    "usual", ["0", pytest.param(".014", marks=pytest.mark.matrix)], ids=["fast", "too short"]
+)
 def test_a_loader_that_needed_nothing_is_only_timed_until_it_is_slower(script, usual):
     path = script("""
         import sys, time, torch
@@ -92,7 +93,7 @@ def registry(clock):
     hooks.uninstall()
 
 
-def epoch(loader, step=0.004, sleep=time.sleep):
+def epoch(loader, step=0.004, sleep=scripted.sleep):
     """The indices, and the most workers that read them."""
     seen, workers = [], 0
     for batch in loader:
@@ -107,7 +108,7 @@ def counting(sample):
 
 class Counted(hazards.Healthy):
     def __getitem__(self, index):
-        return counting(super().__getitem__(index))
+        return counting((index, hazards.value_of(index)))
 
 
 class Simulated(hazards.Healthy):
@@ -118,15 +119,14 @@ class Simulated(hazards.Healthy):
         return counting((index, hazards.value_of(index)))
 
 
-@pytest.mark.timed
-def test_workers_hand_over_what_they_had_queued(registry):
+def test_workers_hand_over_what_they_had_queued():
     loader = DataLoader(Counted(2000), 10, num_workers=1, prefetch_factor=4)
-    seen, workers = epoch(loader)
+    with scripted.always_tuned():
+        seen, workers = epoch(loader)
     assert seen == list(range(2000)) and workers > 1 and loader.num_workers == 1
 
 
-@pytest.mark.timed
-def test_a_stream_switches_at_the_next_epoch(registry):
+def test_a_stream_switches_at_the_next_epoch():
     class Stream(hazards.TwoShardStream):
         def __iter__(self):
             return map(counting, super().__iter__())
@@ -134,23 +134,24 @@ def test_a_stream_switches_at_the_next_epoch(registry):
         def __len__(self):
             return self.size
 
-    loader = DataLoader(Stream(1700), 10)
-    (first, before), (second, after) = epoch(loader), epoch(loader)
-    assert sorted(first) == sorted(second) == list(range(1700)) and (before, after) == (0, 2)
+    loader = DataLoader(Stream(200), 10)
+    with scripted.always_tuned():
+        (first, before), (second, after) = epoch(loader), epoch(loader)
+    assert sorted(first) == sorted(second) == list(range(200)) and (before, after) == (0, 2)
 
 
-@pytest.mark.timed
-def test_a_file_that_the_first_batch_opened_is_not_shared(registry, tmp_path):
+def test_a_file_that_the_first_batch_opened_is_not_shared(tmp_path):
     class Lazy(hazards.LazyHandle):
         def __getitem__(self, index):
             return counting(super().__getitem__(index))
 
-    loader = DataLoader(Lazy(tmp_path, 2000), 10)
-    list(loader)
-    assert loader.dataset[5][1] == hazards.value_of(5)  # Opens it again, as validation would.
-    batches = list(loader)
+    loader = DataLoader(Lazy(tmp_path, 300), 10)
+    with scripted.always_tuned():
+        list(loader)
+        assert loader.dataset[5][1] == hazards.value_of(5)  # Opens it again, as validation would.
+        batches = list(loader)
     indices, values, workers = (torch.cat(column) for column in zip(*batches, strict=True))
-    assert torch.equal(values, hazards.value_of(indices)) and len(indices) == 2000
+    assert torch.equal(values, hazards.value_of(indices)) and len(indices) == 300
     assert workers.max() > 1
 
 
@@ -168,17 +169,10 @@ def test_fast_and_short_loaders_are_left_alone(registry, clock, capsys):
     assert "fast enough" in fast and "too short" in short
 
 
-@pytest.mark.timed
-def test_settings_that_were_kept_once_are_not_tuned_again(registry, capsys):
-    class Sized(hazards.UnshardedStream):
-        def __len__(self):
-            return 10**4  # Enough waiting to come, though the epoch ends sooner.
-
-    dataset = Sized(500)
+def test_settings_that_were_kept_once_are_not_tuned_again(capsys):
     for _ in range(2):
-        registry._known.clear()  # As in a new process.
-        epoch(DataLoader(dataset, 10, num_workers=1), step=0)
-    registry.report()
+        with scripted.scripted(best=0):
+            scripted.train(DataLoader(scripted.Rows(), 10))
     printed = capsys.readouterr().err
     assert printed.count("tuning the loader") == 1 and "in an earlier run" in printed
 
@@ -207,8 +201,7 @@ def test_state_that_workers_would_get_wrong_keeps_them_away(registry, capsys):
     assert named == ["dataset.epoch", "vocabulary"]
 
 
-@pytest.mark.timed
-def test_a_dataset_that_the_loop_changes_is_handed_back(registry, capsys):
+def test_a_dataset_that_the_loop_changes_is_handed_back(capsys):
     class Offset(Counted):
         offset = 0
 
@@ -216,10 +209,10 @@ def test_a_dataset_that_the_loop_changes_is_handed_back(registry, capsys):
             return *super().__getitem__(index), self.offset
 
     loader, batches = DataLoader(Offset(1700), 10), []
-    for batch in loader:
-        time.sleep(0.01)
-        batches.append(batch)
-        loader.dataset.offset += len(batches) >= 30
+    with scripted.always_tuned():
+        for batch in loader:
+            batches.append(batch)
+            loader.dataset.offset += len(batches) >= 30
     assert torch.cat([batch[0] for batch in batches]).tolist() == list(range(1700))
     assert [batch[3][0] for batch in batches] == [0] * 29 + list(range(141))
     assert batches[29][2].all() and not batches[-1][2].any()
@@ -231,29 +224,53 @@ def test_epochs_of_one_batch_get_no_workers(registry):
     assert not any(next(iter(loader))[2].any() for _ in range(20))
 
 
-@pytest.mark.timed
-def test_persistent_workers_and_a_subclass_that_cleans_up(registry):
+def test_persistent_workers_and_a_subclass_that_cleans_up():
     ended = []
 
     class Tidy(DataLoader):
         def __del__(self):
             ended.append(self)
 
-    loader = Tidy(Counted(2000), None, num_workers=1, persistent_workers=True)
-    for _ in range(2):
-        samples = list(loader)
-        assert [sample[0] for sample in samples] == list(range(2000)) and samples[-1][2] > 1
+    loader = Tidy(Counted(200), None, num_workers=1, persistent_workers=True)
+    with scripted.always_tuned():
+        for _ in range(2):
+            samples = list(loader)
+            assert [sample[0] for sample in samples] == list(range(200)) and samples[-1][2] > 1
     assert not ended
-    vars(loader).pop("_speedtune_epoch")  # `ended` will keep the loader alive.
+    loader._iterator = None  # `ended` will keep the loader alive.
 
 
-@pytest.mark.timed
+def test_a_subclass_that_keeps_one_endless_iterator_is_tuned():
+    class Endless(DataLoader):
+        def __init__(self, dataset):
+            super().__init__(dataset, batch_sampler=programs.Repeating([[0, 1], [2, 3]]))
+            self.iterator = super().__iter__()
+
+        def __iter__(self):
+            return itertools.islice(self.iterator, 20)
+
+    with scripted.always_tuned():
+        loader = Endless(Counted(4))
+        epochs = [epoch(loader) for _ in range(2)]
+        del loader
+    assert epochs[0][0] == epochs[1][0] == [0, 1, 2, 3] * 10 and epochs[1][1] == 3
+
+
+def test_a_script_that_sets_other_workers_later_gets_all_its_batches():
+    loader = DataLoader(scripted.Rows(), 10)
+    with scripted.scripted():
+        first, counts = scripted.train(loader)
+        loader.num_workers, loader.prefetch_factor = 2, 2
+        assert counts[-1] == 3 and scripted.train(loader) == (first, [2] * 40)
+
+
 def test_a_script_with_no_guard_is_not_run_again(script):
     source = """
-        import multiprocessing, torch, hazards
+        import multiprocessing, torch, scripted
         multiprocessing.set_start_method("spawn", force=True)
         print("top", flush=True)
-        list(torch.utils.data.DataLoader(hazards.Healthy(1600), 20))
+        scripted.script_the_rest()
+        list(torch.utils.data.DataLoader(scripted.Rows(), 20))
     """
     done = subprocess.run([*RUN, script(source)[1]], capture_output=True, text=True, check=True)
     assert done.stdout == "top\n" and "__main__" in done.stderr

@@ -1,10 +1,10 @@
 """Scripts on the test's fake clock, with real workers and checks, and a tuning that picks three."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest import mock
 
-from helpers import FakeClock, under_run
+from helpers import FakeClock, under_run, using
 from torch.utils.data import IterableDataset, get_worker_info
 
 from speedtune.machine.environment import ENVIRONMENT
@@ -55,8 +55,8 @@ def train(loader, step=0.01):
 
 
 @contextmanager
-def scripted(best=3, **options):
-    """Gives the list of loaders that were tuned."""
+def scripted_tuning(best=3):
+    """Only the tuning is replaced. Gives the list of loaders that were tuned."""
     tuned = []
 
     def tune(loader, batches, vote, options, device):
@@ -70,5 +70,40 @@ def scripted(best=3, **options):
         conclusion = Conclusion(outcome, checked.findings.warnings, lasting=True)
         return decision.Tuned(outcome, conclusion, None, checked.sample_seconds)
 
-    with mock.patch.object(decision, "tune", tune), under_run(**options):
+    with mock.patch.object(decision, "tune", tune):
+        yield tuned
+
+
+@contextmanager
+def scripted(best=3, **options):
+    """Gives the list of loaders that were tuned."""
+    with scripted_tuning(best) as tuned, under_run(**options):
+        yield tuned
+
+
+_FOR_GOOD = ExitStack()
+
+
+def script_the_rest():
+    """For a process of its own under `speedtune run`, before its first loader."""
+    _FOR_GOOD.enter_context(using(clock=FakeClock()))
+    _FOR_GOOD.enter_context(scripted_tuning())
+
+
+class TickingClock(FakeClock):
+    """Makes any loader seem worth tuning, even one with workers, and stops when it is tuned."""
+
+    def __init__(self, tuned):
+        super().__init__()
+        self._tuned = tuned
+
+    def __call__(self):
+        self.sleep(0 if self._tuned else 0.5)
+        return self.now
+
+
+@contextmanager
+def always_tuned(best=3, **options):
+    """As `scripted`, for loaders that don't sleep on the test's clock."""
+    with scripted_tuning(best) as tuned, using(clock=TickingClock(tuned)), under_run(**options):
         yield tuned

@@ -14,8 +14,8 @@ import psutil
 import pytest
 import torch
 from hazards import Healthy
-from helpers import codes, tune
-from simulation import simulate
+from helpers import codes
+from simulation import rehearse, simulate
 from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -224,7 +224,6 @@ def test_a_loop_may_keep_the_batches_of_added_workers():
     assert len(kept) == 150 and psutil.Process().num_fds() - before < 60
 
 
-@pytest.mark.timed
 def test_a_step_that_writes_the_dataset_gets_no_workers_and_is_undone():
     class Replay(Healthy):
         def __getitem__(self, index):
@@ -237,23 +236,21 @@ def test_a_step_that_writes_the_dataset_gets_no_workers_and_is_undone():
         time.sleep(0.002)
         buffer.append(next(steps))
 
-    result = tune(dataset, 8, step=step, restore=[])
+    result = rehearse(dataset, 8, step=step, restore=[])
     assert outcome(result) == (0, {"step-writes-data"}) and "dataset.buffer" in result.warnings[0]
     assert next(steps) > 1 and dataset.buffer is buffer and buffer == [0]
 
 
-@pytest.mark.timed
 def test_a_collate_function_that_runs_the_model_gets_no_workers():
     model = torch.nn.Linear(1, 1)
 
     def label(samples):
         return model(torch.tensor(samples)[:, :1].float()).detach()
 
-    result = tune(Healthy(800), 8, collate_fn=label, step=lambda _: None, restore=[model])
+    result = rehearse(Healthy(800), 8, collate_fn=label, step=lambda _: None, restore=[model])
     assert outcome(result) == (0, {"step-writes-data"})
 
 
-@pytest.mark.timed
 def test_the_first_call_in_a_process_draws_no_random_number(run_script):
     source = """
         import random, hazards, speedtune
