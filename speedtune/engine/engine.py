@@ -80,14 +80,14 @@ class Engine:
 
     def use(self, settings: Settings, imported: ModuleState) -> None:
         """Switches to settings that have passed the checks. `imported` is `globals_to_keep`."""
-        logger.info("a loader goes from %s to %s", self.settings.describe(), settings.describe())
+        logger.debug("a loader goes from %s to %s", self.settings.describe(), settings.describe())
         self.settings = self.baseline if settings == self.baseline else settings
         self.imported = imported
 
     def revert_to_baseline(
         self, reason: Reason, *, warn: bool = True, scope: Scope = "this pick"
     ) -> None:
-        logger.info("back to %s, as %s", self.baseline.describe(), reason.text)
+        logger.debug("back to %s, as %s", self.baseline.describe(), reason.text)
         self.settings = self.baseline
         self.on_event(Reverted(reason, warn, scope))
 

@@ -1,7 +1,6 @@
 """Keeps track of the DataLoaders that a running program iterates, and says what became of them."""
 
 import collections
-import logging
 import multiprocessing
 import multiprocessing.util
 import os
@@ -26,11 +25,9 @@ from speedtune.script.known_loaders import KnownLoader, LoadersOfOneCall, signat
 from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.options import Options
 from speedtune.script.pick_log import Shared
-from speedtune.script.reviewer import Reviewer
+from speedtune.script.reviewer import Reviewer, failure_of
 from speedtune.script.settled import note_path
 from speedtune.settings import Settings
-
-logger = logging.getLogger(__name__)
 
 Iterate = Callable[[Loader], Any]
 Places = tuple[str, ...]  # The user's lines that made a loader, innermost first.
@@ -88,8 +85,9 @@ class LoaderRegistry:
         """In place of `stock(loader)`. `running` is an epoch that `stock` has begun already."""
         try:
             reviewer = self.reviewer_of(loader, is_new=running is None)
-        except Exception:
-            logger.warning("a loader can't be looked at, and is left alone", exc_info=True)
+        except Exception as error:
+            reason = failure_of("looking at it", error)
+            self._shared.announcer.once(f"warning: a loader keeps its settings, as {reason}")
             reviewer = None
         if reviewer is None:
             return stock(loader) if running is None else running

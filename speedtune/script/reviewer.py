@@ -28,7 +28,7 @@ from speedtune.settings import IN_PICK
 logger = logging.getLogger(__name__)
 
 
-def _failure(doing: str, error: Exception) -> str:
+def failure_of(doing: str, error: Exception) -> str:
     logger.debug("%s failed", doing, exc_info=error)
     return f"{doing} failed: {type(error).__name__}: {last_line(error)}"
 
@@ -56,7 +56,7 @@ class Reviewer:
         except Unmeasurable as reason:
             self._leave(str(reason).rstrip("."), warn=True)
         except Exception as error:
-            self._leave(_failure("checking it", error), warn=True)
+            self._leave(failure_of("checking it", error), warn=True)
         if monitor.phase is Phase.CHECKING:
             monitor.enter(Phase.WATCHING)
 
@@ -64,7 +64,7 @@ class Reviewer:
         try:
             first_pick.carry_over(loader, self.monitor)
         except Exception as error:
-            reason = _failure("checking it", error)
+            reason = failure_of("checking it", error)
             self.monitor.revert_to_baseline(reason, warn=True, scope="this run")
 
     def _leave(self, reason: str, *, warn: bool) -> None:
@@ -109,7 +109,7 @@ class Reviewer:
         try:
             self._tune_if_worthwhile(loader, seen, remaining, writes, hold)
         except Exception as error:
-            self.monitor.revert_to_baseline(_failure("tuning", error), warn=True, scope="this run")
+            self.monitor.revert_to_baseline(failure_of("tuning", error), warn=True, scope="this run")
 
     def _tune_if_worthwhile(
         self, loader: Loader, seen: Window, remaining: int, writes: Reason | None, hold: str | None
@@ -140,7 +140,7 @@ class Reviewer:
         if agreed is None:
             status = "the other ranks did not read it at the same time"
             monitor.next_review *= 4  # Each such try costs the whole patience.
-        logger.info("%s is not tuned now, as %s", self._log.name, status)
+        logger.debug("%s is not tuned now, as %s", self._log.name, status)
         is_kept = status == decision.KEPT_EARLIER
         if is_kept and not has_peers() and not earlier.cut_short:  # Ranks stop watching together.
             monitor.enter(Phase.STEADY)

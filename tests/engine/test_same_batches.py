@@ -303,7 +303,7 @@ def test_a_torch_that_breaks_a_contract_gets_a_config_no_other_workers(monkeypat
 
 def test_the_log_says_why_a_loader_went_back(caplog):
     loader = configured(DataLoader(Rows(), 8), num_workers=2)
-    with caplog.at_level(logging.INFO, "speedtune"):
+    with caplog.at_level(logging.DEBUG, "speedtune"):
         for _ in loader:
             loader.dataset.scale += 1
     assert "back to num_workers=0" in caplog.text and "dataset.scale changes" in caplog.text

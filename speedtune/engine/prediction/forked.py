@@ -99,5 +99,5 @@ def forked_prediction(indices: Iterator[Any]) -> Generator[Any, None, None]:
     try:
         next(prediction)  # The fork has to happen now, before the real sampler moves on.
     except OSError as error:
-        logger.info("no process could be had to predict the sampler: %s", error)
+        logger.debug("no process could be had to predict the sampler: %s", error)
     return prediction
