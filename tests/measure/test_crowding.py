@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -85,18 +86,20 @@ def test_cpu_time_taken_from_others_is_no_gain_and_is_not_cached(period, own_cac
     assert result.speedup_interval[0] <= cpus and not list(own_cache.iterdir())
 
 
+@pytest.mark.usefixtures("virtual_time")
 def test_our_own_work_is_no_neighbour(monkeypatch):
+    cores = os.sched_getaffinity(0)
+    cpus = len(cores)
+
     def cores_that_only_we_use(percpu):
-        cores = os.sched_getaffinity(0)
-        each = SimpleNamespace(user=time.process_time() / len(cores), system=0)
+        each = SimpleNamespace(user=time.process_time() / cpus, system=0)
         return [each] * (1 + max(cores))
 
+    monkeypatch.setattr(time, "process_time", lambda: cpus * time.perf_counter())  # All are busy.
     monkeypatch.setattr("psutil.cpu_times", cores_that_only_we_use)
     monkeypatch.setattr(cgroups, "cpu_seconds", lambda group: time.process_time())
-    others = Neighbours(read_limits())
+    others = Neighbours(replace(read_limits(), cpus=cpus))
     others._stay_while_idle = lambda seconds: True
     with others.watch() as crowding:
-        end = time.perf_counter() + 0.5
-        while time.perf_counter() < end:
-            pass
+        time.sleep(10)
     assert not crowding.taken
