@@ -109,7 +109,9 @@ class Reviewer:
         try:
             self._tune_if_worthwhile(loader, seen, remaining, writes, hold)
         except Exception as error:
-            self.monitor.revert_to_baseline(failure_of("tuning", error), warn=True, scope="this run")
+            self.monitor.revert_to_baseline(
+                failure_of("tuning", error), warn=True, scope="this run"
+            )
 
     def _tune_if_worthwhile(
         self, loader: Loader, seen: Window, remaining: int, writes: Reason | None, hold: str | None
