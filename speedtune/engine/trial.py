@@ -29,11 +29,19 @@ class TrialEpoch:
         pool = WorkerPool(loader, setup)
         self.torch_iterator = pool.torch_iterator
         self._plan = iter(plan)
+        self._planned = len(plan)
         self._prefetcher = Prefetcher(pool, loader.num_workers * (loader.prefetch_factor or 2))
         self._prefetcher.predict(index_list for index_list in plan)
 
     def __iter__(self) -> Iterator[Any]:
         return self
+
+    def __len__(self) -> int:
+        return len(self.torch_iterator) if self._prefetcher is None else self._planned
+
+    def __getattr__(self, name: str) -> Any:
+        """A subclass of DataLoader may look at its iterator."""
+        return getattr(vars(self).get("torch_iterator"), name)
 
     def __next__(self) -> Any:
         if self._prefetcher is None:

@@ -187,6 +187,14 @@ def test_a_stream_that_resumed_without_workers_gets_none_later(choices):
     assert tuned == later_epochs() and tuned[0][0] == list(range(150, 400))
 
 
+@pytest.mark.parametrize("own", [0, 1])
+def test_auto_gives_a_stateful_loader_workers_and_its_own_checkpoints(own):
+    result = rehearse(stateful(Rows(), num_workers=own), num_workers=[own, 3])
+    first, counts, state = interrupted(result.loader())
+    rest, _ = resumed(stateful(Rows(), num_workers=own), state)
+    assert sorted(first + rest) == list(range(400)) and set(counts) == {3} and not result.warnings
+
+
 def test_auto_knows_a_stateful_loaders_batch_size():
     result = rehearse(stateful(Rows()), 20, num_workers=2)
     first, _, state = interrupted(result.loader(), 5)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from speedtune._compat import torchdata
 from speedtune.engine.workers.worker import WorkerSetup
 from speedtune.errors import WorkloadError, last_line
 from speedtune.isolation.processes import ChildProcesses
@@ -85,7 +86,10 @@ class WorkerBench:
         batches = plan.batches if plan else None
         tried = settings.but(pin_memory=settings.pin_memory and runner.device.pins)
         base = cache.loader if cache else survey.loader
-        loader = no_workers.trial_loader(base, tried, batches, pace.gives_filler)
+        setup = self._setup(settings)
+        # Where the engine hands out the tasks, torchdata's iterator never sees the workers.
+        is_plain = pace.gives_filler or (setup.reports and torchdata.is_stateful(base))
+        loader = no_workers.trial_loader(base, tried, batches, is_plain)
         prepare = BatchTimer(log, pace).install_in_worker
         try:
             with (
@@ -93,9 +97,7 @@ class WorkerBench:
                 ChildProcesses(survey.method, survey.inherited, prepare, deadline) as processes,
                 runner.trial(),
             ):
-                running = WatchedWorkers(
-                    loader, self._setup(settings), processes, log, deadline, patience
-                )
+                running = WatchedWorkers(loader, setup, processes, log, deadline, patience)
                 take = runner.take if real else runner.stand_in
                 trace = run_with_workers(running, runner, take, seconds, step if real else 0.0)
         except LoaderRaised as error:
