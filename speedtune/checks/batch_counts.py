@@ -18,7 +18,8 @@ class CountMatters:
 
 def why_count_matters(loader: Loader, ends_are_merged: bool = False) -> CountMatters | None:
     """`ends_are_merged` is whether the workers' last samples will be batched together."""
-    code, fix = "stream-batch-count", "Set num_workers yourself if"
+    code = "stream-batch-count"
+    fix = "Set num_workers yourself if"
     quota = getattr(loader.dataset, "__dict__", {}).get("nsamples")  # WebDataset's with_epoch().
     if isinstance(quota, int) and quota > 0 and hasattr(loader.dataset, "with_epoch"):
         cause = "each of them would give the whole length that with_epoch() sets"

@@ -71,7 +71,8 @@ class InitEffect:
 
 
 def try_worker_init(loader: Loader, keys: Sequence[Any]) -> InitEffect:
-    plain, is_needed = None, False
+    plain = None
+    is_needed = False
     try:
         if not is_stream(loader) and (first := first_digests(loader, keys)):
             plain = first if first == first_digests(loader, keys) else None

@@ -92,8 +92,11 @@ def time_samples(
     """Reads for about `seconds`, and starts no read after `at_most`."""
     buffers = find_shared_state(loader).buffers if monitor else {}
     _release_free_heap()
-    seen, process, began = SampleCosts(), psutil.Process(), time.perf_counter()
-    states, watch = random_states(loader), descriptors.Watch(monitor, buffers)
+    seen = SampleCosts()
+    process = psutil.Process()
+    began = time.perf_counter()
+    states = random_states(loader)
+    watch = descriptors.Watch(monitor, buffers)
     state = StateWatch(data_of(loader), BRIEF)
     source = samples(loader, keys)
 
@@ -112,7 +115,8 @@ def time_samples(
     more = read()
     marks = [(len(seen.seconds), heap_bytes(), private_bytes(process))]
     while more and len(marks) <= _SEGMENTS:
-        end, last = time.perf_counter() + seconds / _SEGMENTS, marks[-1][0] + len(keys) // 5
+        end = time.perf_counter() + seconds / _SEGMENTS
+        last = marks[-1][0] + len(keys) // 5
         while (more := read()) and time.perf_counter() < end and len(seen.seconds) < last:
             pass
         if more:

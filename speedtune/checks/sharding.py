@@ -35,7 +35,7 @@ class Sharding:
 @dataclass(frozen=True)
 class _Share:
     digests: list[bytes]
-    asked: bool
+    asked: bool  # Whether the stream asked how many workers there are.
     ended: bool
 
 
@@ -50,20 +50,24 @@ def _twin(thing: Any, depth: int = 5) -> Any:
     return twin
 
 
-def _share(loader: Loader, id: int, count: int, seed: int, most: int, seconds: float) -> _Share:
+def _share(
+    loader: Loader, *, id: int, workers: int, seed: int, most: int, seconds: float = math.inf
+) -> _Share:
+    """What worker `id` reads: up to `most` samples, or as many as it gets in `seconds`."""
     twin = copied(loader, dataset=_twin(loader.dataset))
-    pose, digests = pose_as_worker(twin, id, count, seed), list[bytes]()
+    pose = pose_as_worker(twin, id, workers, seed)
+    digests = list[bytes]()
     end = None
     try:
         for sample in itertools.islice(samples(twin, ()), most):
             digests.append(sample_digest(sample))
             end = end or time.perf_counter() + seconds  # Opening the stream doesn't count.
             if len(digests) >= 4 and time.perf_counter() > end:
-                return _Share(digests, pose.asked, False)
+                return _Share(digests, pose.asked, ended=False)
     except Exception:
         if digests or not id:  # Some libraries raise in a worker that has no shard.
             raise
-    return _Share(digests, pose.asked, len(digests) < most)
+    return _Share(digests, pose.asked, ended=len(digests) < most)
 
 
 def _overlap(one: _Share, other: _Share) -> int:
@@ -74,21 +78,24 @@ def _overlap(one: _Share, other: _Share) -> int:
 
 def _count_shards(loader: Loader, seconds: float) -> Sharding:
     """The last of n workers gets something exactly when there are n shards."""
-    have, lack, end = 2, None, time.perf_counter() + seconds
+    have = 2
+    lack = None
+    end = time.perf_counter() + seconds
     while have < MOST_SHARDS and lack != have + 1 and time.perf_counter() < end:
         middle = (have + lack) // 2 if lack else 2 * have
-        if _share(loader, middle - 1, middle, 1, 1, 0).digests:
+        if _share(loader, id=middle - 1, workers=middle, seed=1, most=1).digests:
             have = middle
         else:
             lack = middle
     return Sharding(have, exact=lack == have + 1)
 
 
-def _two_begin_alike(loader: Loader, workers: int, own_seeds: bool, seconds: float) -> bool:
+def _two_begin_alike(loader: Loader, workers: int, seconds: float, *, own_seeds: bool) -> bool:
     """Whether two workers of one epoch open the same file. Few workers get several epochs."""
 
     def opening(id: int, epoch: int, most: int) -> tuple[bytes, ...]:
-        return tuple(_share(loader, id, workers, epoch + id * own_seeds, most, math.inf).digests)
+        seed = epoch + id if own_seeds else epoch
+        return tuple(_share(loader, id=id, workers=workers, seed=seed, most=most).digests)
 
     end = time.perf_counter() + seconds
     for epoch in range(0, 24, workers):
@@ -133,7 +140,8 @@ def _resampled(loader: Loader) -> Sharding | None:
         names = (map(sample_digest, source) for source in _sources(twin.dataset))
         return list(itertools.islice(zip(*names, strict=False), _DRAWS))
 
-    one, other = draws(0), draws(1)
+    one = draws(0)
+    other = draws(1)
     if len(one) < _DRAWS:
         return None
     if one != other:
@@ -153,37 +161,42 @@ def find_cut(loader: Loader) -> str | None:
 
 def find_sharding(loader: Loader, seconds: float, sized: bool) -> Sharding:
     """Runs in a child of its own, which stays posing as a worker."""
-    first = _share(loader, 0, 2, 1, 200, seconds / 20)
+    first = _share(loader, id=0, workers=2, seed=1, most=200, seconds=seconds / 20)
     if resampled := _resampled(loader):
         return resampled
     count = max(4, len(first.digests))
-    second = _share(loader, 1, 2, 1, count, seconds)
+    second = _share(loader, id=1, workers=2, seed=1, most=count, seconds=seconds)
     if not second.digests and second.asked:
         return Sharding(1, exact=True)
-    reseeded = _share(loader, 1, 2, 2, count, seconds)
+    reseeded = _share(loader, id=1, workers=2, seed=2, most=count, seconds=seconds)
     same_data = _overlap(first, second) >= max(1, len(second.digests) / 4)
     seeded = reseeded.digests != second.digests
 
     if not first.asked or same_data:
         # An endless random stream is the one kind that workers with their own seeds don't repeat.
         random = seeded and not (sized or first.ended) and _overlap(first, reseeded) <= 0
-        same, unasked = "two workers gave the same samples", "it never asks for the worker count"
-        return Sharding(None, evidence=same if same_data else unasked, repeats=not random)
+        evidence = "it never asks for the worker count"
+        if same_data:
+            evidence = "two workers gave the same samples"
+        return Sharding(None, evidence=evidence, repeats=not random)
     counted = _count_shards(loader, seconds / 2)
     if not seeded:
         return counted
 
     # Shuffling by a worker's own seed before taking a share also repeats samples.
     workers = counted.shards or 2
-    shares = [_share(loader, id, 2, id + 1, 20_000, seconds / 4) for id in (0, 1)]
-    if _overlap(*shares) > 2 or _two_begin_alike(loader, workers, True, seconds / 4):
+    shares = [
+        _share(loader, id=id, workers=2, seed=id + 1, most=20_000, seconds=seconds / 4)
+        for id in (0, 1)
+    ]
+    if _overlap(*shares) > 2 or _two_begin_alike(loader, workers, seconds / 4, own_seeds=True):
         # Drawing files with replacement, by design, serves any worker and repeats with one seed.
-        if not counted.exact and _two_begin_alike(loader, workers, False, seconds / 2):
+        if not counted.exact and _two_begin_alike(loader, workers, seconds / 2, own_seeds=False):
             return counted
         evidence = "workers shuffle differently before they take a share"
         return Sharding(None, evidence=evidence, repeats=True)
     # This shows in a stream of any length, but augmenting before the split looks the same.
-    alone = _share(loader, 0, 1, 2, 8, math.inf)
+    alone = _share(loader, id=0, workers=1, seed=2, most=8)
     if len(set(alone.digests[1::2])) == 4 and alone.digests[1::2] == reseeded.digests[:4]:
         return Sharding(None, evidence="each worker draws from its own seed before taking a share")
     return counted

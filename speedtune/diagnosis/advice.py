@@ -24,7 +24,8 @@ def _best(
     """The cheapest of the best settings in `space`, and its gain over the winner."""
     if history.budget.is_over:
         return winner, 0.0
-    probe, most = history.probes[winner.batching], math.inf
+    probe = history.probes[winner.batching]
+    most = math.inf
     load = history.pipeline.load_seconds(winner)
     if probe.load_cpu_seconds > 0.7 * load:  # Such readers need a core each.
         most = max(winner.num_workers * winner.fetch_threads, math.ceil(history.pipeline.cpus))
@@ -43,10 +44,13 @@ def from_limits(
     history: History, winner: Settings, shards: int | None, headroom: float = math.inf
 ) -> tuple[list[Notice], list[Advice]]:
     """Warns of the limit, if any, that keeps a clearly faster setting out of reach."""
-    found, advice = [], []
+    found = []
+    advice = []
     fitting, within = _best(history, history.space, winner, True)
     unlimited, gain = _best(history, history.space, winner, False)
-    need, within, gain = history.unmet(unlimited), min(within, headroom), min(gain, headroom)
+    need = history.unmet(unlimited)
+    within = min(within, headroom)
+    gain = min(gain, headroom)
     if need and (gain := gain - max(0.0, within)) > _WORTH_SAYING / 2:
         if need.resource == SHARED_MEMORY:
             amounts = {"have": size(need.free(history.limits)), "need": size(need.with_margin)}
@@ -66,7 +70,8 @@ def from_limits(
 
 
 def from_opt_ins(history: History, winner: Settings, threads: tuple[int, ...]) -> list[Advice]:
-    space, advice = history.space, []
+    space = history.space
+    advice = []
     most = max(16, 4 * history.most_workers, winner.num_workers)  # As far as the search would step.
     counts = tuple(n for n in space["num_workers"] if n <= most) or (winner.num_workers,)
     later = "from the second epoch on; it changes any shuffle and freezes the dataset's attributes"
@@ -95,7 +100,8 @@ def from_opt_ins(history: History, winner: Settings, threads: tuple[int, ...]) -
 def _top_rate(history: History, winner: Settings, probe: Probe, cpus: float) -> float:
     """The best rate over worker counts, had the probe and the cores been these."""
     model: Pipeline = copy.copy(history.pipeline)  # With the costs that the real runs fitted.
-    model.probes, model.cpus = {winner.batching: probe}, cpus
+    model.probes = {winner.batching: probe}
+    model.cpus = cpus
     counts = history.space["num_workers"]
     if max(counts) >= 128:
         counts = worker_counts(cpus)
@@ -107,7 +113,8 @@ def _top_rate(history: History, winner: Settings, probe: Probe, cpus: float) -> 
 def _what_if(history: History, winner: Settings, probe: Probe, cpus: float | None = None) -> float:
     if history.budget.is_over:
         return 0.0
-    real, own_cpus = history.probes[winner.batching], history.pipeline.cpus
+    real = history.probes[winner.batching]
+    own_cpus = history.pipeline.cpus
     changed = _top_rate(history, winner, probe, cpus or own_cpus)
     return changed / _top_rate(history, winner, real, own_cpus) - 1
 
@@ -127,10 +134,12 @@ def under_ceiling(tips: list[Advice], headroom: float) -> list[Advice]:
 
 def from_cores(history: History, winner: Settings, has_step: bool) -> list[Advice]:
     """As many cores as would keep the step busy, or twice as many where there is no step."""
-    probe, cpus = history.probes[winner.batching], history.pipeline.cpus
+    probe = history.probes[winner.batching]
+    cpus = history.pipeline.cpus
     if probe.load_cpu_seconds < probe.step_cpu_seconds:  # More cores would change the step itself.
         return []
-    cores, purpose = 2 * math.ceil(cpus), "twice as many as now"
+    cores = 2 * math.ceil(cpus)
+    purpose = "twice as many as now"
     if has_step:
         cpu = history.pipeline.predict_run(winner.but(num_workers=1)).cpu_seconds
         cores = math.ceil(cpu / max(1e-6, float(probe.step_seconds.mean())))
@@ -144,10 +153,12 @@ def from_uint8(history: History, winner: Settings, saving: float) -> list[Advice
     """`saving` is the share of a sample's load time that turns it into floats."""
     probe = history.probes[winner.batching]
     saved = min(saving * float(probe.run.fetch_seconds.mean()), 0.95 * probe.load_cpu_seconds)
-    fetch, cpu = probe.run.fetch_seconds * (1 - saving), probe.run.cpu_seconds - saved
+    fetch = probe.run.fetch_seconds * (1 - saving)
+    cpu = probe.run.cpu_seconds - saved
     run = replace(probe.run, fetch_seconds=fetch, cpu_seconds=cpu)
     faster = replace(probe, run=run, load_cpu_seconds=probe.load_cpu_seconds - saved)
-    whole, shared = probe.batch_bytes // 4, probe.shared_bytes // 4
+    whole = probe.batch_bytes // 4
+    shared = probe.shared_bytes // 4
     lighter = replace(faster, batch_bytes=whole, shared_bytes=shared)
     text = "uint8 images from the dataset (PILToTensor), scaled and normalised on the device"
     return _worth("uint8", _what_if(history, winner, lighter), text)
@@ -155,7 +166,8 @@ def from_uint8(history: History, winner: Settings, saving: float) -> list[Advice
 
 def from_cache(history: History, winner: Settings, saved: Savings, use: CacheUse) -> list[Advice]:
     probe = history.probes[winner.batching]
-    run, whole = probe.run, float(probe.run.fetch_seconds.mean())
+    run = probe.run
+    whole = float(probe.run.fetch_seconds.mean())
     rest = max(0.0, whole / run.samples_per_batch - saved.read_seconds)  # Collating, mostly.
     left = min(1.0, (saved.cached_seconds + rest) / (saved.read_seconds + rest))
     cpu = min(probe.load_cpu_seconds, left * whole)
@@ -180,7 +192,8 @@ def from_buckets(history: History, winner: Settings, step_share: float) -> list[
     """`step_share` is what buckets would leave of the step's time."""
     probe = history.probes[winner.batching]
     run = replace(probe.run, consume_seconds=probe.run.consume_seconds * step_share)
-    step, cpu = probe.step_seconds * step_share, probe.step_cpu_seconds * step_share
+    step = probe.step_seconds * step_share
+    cpu = probe.step_cpu_seconds * step_share
     shorter = replace(probe, run=run, step_seconds=step, step_cpu_seconds=cpu)
     text = "sampling='bucket', which batches samples of similar length"
     return _worth("buckets", _what_if(history, winner, shorter), text)

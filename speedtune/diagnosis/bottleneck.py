@@ -35,8 +35,10 @@ def headroom(pipeline: Pipeline, selection: Selection) -> float:
 
 def _steady_bound(pipeline: Pipeline, runs: Sequence[Run], profile: Profile) -> str:
     run = runs[-1]
-    probe, workers = pipeline.probes[run.settings.batching], run.settings.num_workers
-    load, transfer = float(probe.run.fetch_seconds.mean()), pipeline.transfer_seconds(run.settings)
+    probe = pipeline.probes[run.settings.batching]
+    workers = run.settings.num_workers
+    load = float(probe.run.fetch_seconds.mean())
+    transfer = pipeline.transfer_seconds(run.settings)
     if transfer > 0.7 * load:  # Also where that is why the winner has no workers.
         return "transfer"
     cores_full = workers and pipeline.cpu_share(run) > 0.85
@@ -47,7 +49,8 @@ def _steady_bound(pipeline: Pipeline, runs: Sequence[Run], profile: Profile) -> 
 
 def bound(pipeline: Pipeline, selection: Selection, has_step: bool, profile: Profile) -> str:
     """Names the largest share of the epoch that is not the step's."""
-    runs, step_share = selection.runs, 1 / (1 + headroom(pipeline, selection)) if has_step else 0.0
+    runs = selection.runs
+    step_share = 1 / (1 + headroom(pipeline, selection)) if has_step else 0.0
 
     def share(without: list[float]) -> float:
         return 1 - statistics.mean(
@@ -58,7 +61,8 @@ def bound(pipeline: Pipeline, selection: Selection, has_step: bool, profile: Pro
     startup = share([pipeline.rate(pipeline.running(run)) for run in runs])
     if step_share >= _SATURATED:
         return "stragglers" if min(stragglers, 1 - step_share) > 0.03 else "step"
-    steady, run = 1 - step_share - stragglers - startup, runs[-1]
+    steady = 1 - step_share - stragglers - startup
+    run = runs[-1]
     keeps_up = run.fetch_seconds.mean() < run.settings.num_workers * run.consume_seconds.mean() / 2
     if has_step and keeps_up and stragglers > 0.03:  # Then the usual samples hold nothing up.
         steady = 0.0
@@ -83,7 +87,8 @@ def predicted_rates(
     history: History, selection: Selection, ceiling: float
 ) -> list[tuple[int, float]]:
     """The winner with other numbers of workers, to some way past all that were tried."""
-    winner, most = selection.winner, max(4, 2 * history.most_workers)
+    winner = selection.winner
+    most = max(4, 2 * history.most_workers)
     counts = (count for count in history.space["num_workers"] if count <= most)
     others = (winner.but(num_workers=count) for count in counts)
     usable = (each for each in others if not (history.ruled_out(each) or history.budget.is_over))
@@ -94,7 +99,9 @@ def diagnose(
     pipeline: Pipeline, selection: Selection, has_step: bool, profile: Profile, advice: list[Advice]
 ) -> Diagnosis:
     assert selection.rate
-    runs, rate, old = selection.runs, selection.rate.value, selection.baseline_rate
+    runs = selection.runs
+    rate = selection.rate.value
+    old = selection.baseline_rate
     ceiling = _ceiling(pipeline, runs, rate) if has_step else None
     before = None
     if ceiling and old and selection.baseline_runs:

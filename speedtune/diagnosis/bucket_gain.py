@@ -39,25 +39,29 @@ def widths(
     With `batch_seconds` it also makes batches, and reads for up to that long to fill them. That is
     only for a shuffled loader, where any different samples may meet.
     """
-    read, began = [], time.perf_counter()
+    read = []
+    began = time.perf_counter()
     for key, sample in zip(keys, samples(loader, keys), strict=True):
         read.append((sample_length(sample), key, sample))
         spent = time.perf_counter() - began
         if spent > seconds and (spent > batch_seconds or len(read) >= _BATCHES_READ * size):
             break
     read.sort(key=lambda each: each[0])
-    known, rng = np.array([each[0] for each in read]), np.random.default_rng(0)
+    known = np.array([each[0] for each in read])
+    rng = np.random.default_rng(0)
     lengths = rng.choice(known, _BATCHES * size)
     buckets = BucketSampler((), size, False, None, lengths).group(np.arange(len(lengths)), rng)
     bucketed = lengths[np.array(buckets)].max(axis=1)
-    batches, used = {}, 0  # No sample goes into two batches, since collating may change it.
+    batches = {}
+    used = 0  # No sample goes into two batches, since collating may change it.
     for width in np.unique(np.quantile(bucketed, _QUANTILES, method="nearest")):
         end = max(int(np.searchsorted(known, width, "right")), used + size)
         if batch_seconds and end <= len(read):
             _, chosen, batch = map(list, zip(*read[end - size : end], strict=True))
             if not fetches_singly(loader.dataset):
                 batch = loader.dataset.__getitems__(chosen)  # type: ignore[attr-defined]
-            batches[int(known[end - 1])], used = dumps(loader.collate_fn(batch)), end
+            batches[int(known[end - 1])] = dumps(loader.collate_fn(batch))
+            used = end
     return Widths(lengths.reshape(-1, size).max(axis=1), bucketed, batches)
 
 

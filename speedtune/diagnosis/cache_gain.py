@@ -23,7 +23,8 @@ class Savings(NamedTuple):
 
 
 def savings(loader: Loader, keys: Sequence[Any], seconds: float) -> Savings | None:
-    recorder, end = Recorder(loader.dataset, set()), time.perf_counter() + seconds
+    recorder = Recorder(loader.dataset, set())
+    end = time.perf_counter() + seconds
     recorder.rehearse(keys[0])  # The first read only shows which transforms are random.
     store = open_store("estimate", _MOST_SAMPLES, shared=False)
     rows: list[tuple[float, float, float, int]] = []
@@ -39,7 +40,8 @@ def savings(loader: Loader, keys: Sequence[Any], seconds: float) -> Savings | No
         start = time.perf_counter()
         if chunks:
             store.put(slot, chunks, saved_seconds=0)
-        filling, start = watching + time.perf_counter() - start, time.perf_counter()
+        filling = watching + time.perf_counter() - start
+        start = time.perf_counter()
         if entry := store.get(slot):
             replay(entry)
             cached = time.perf_counter() - start

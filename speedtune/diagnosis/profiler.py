@@ -32,8 +32,11 @@ from speedtune.measure.bench.slow_batches import filler
 from speedtune.settings import Settings
 from speedtune.state.held import held_by
 
-READING, DECODING, COLLATING = "reading", "decoding", "collating"
+READING = "reading"
+DECODING = "decoding"
+COLLATING = "collating"
 _TO_FLOAT = ("Normalize", "ToDtype", "ConvertImageDtype")
+_END = object()
 _OURS = str(Path(__file__).parents[1]) + os.sep
 
 
@@ -113,7 +116,8 @@ def _is_float_image(sample: Any) -> bool:
 
 
 def _hottest(source: Iterator[Any], seconds: float) -> dict[str, float]:
-    profiler, end = cProfile.Profile(), time.perf_counter() + seconds
+    profiler = cProfile.Profile()
+    end = time.perf_counter() + seconds
     try:
         with profiler:
             for _ in source:
@@ -142,7 +146,8 @@ def _reused_transfer_seconds(batch: Any) -> float:
     """The first transfer makes the buffers, and the second uses them again."""
     near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with near, far:
-        pool, borrower = Pool(far), Borrower(near)
+        pool = Pool(far)
+        borrower = Borrower(near)
         for _ in range(2):
             start = time.perf_counter()
             packing.unpack(borrower, *packing.pack(batch, pool))
@@ -163,15 +168,19 @@ def profile(
 ) -> Profile:
     """The first `size` keys, or samples of a stream, are a batch that training could have."""
     reuses = winner.reuse_buffers and winner.num_workers and can_reuse_buffers()
-    timers, rows, kept = _Timers(), list[dict[str, float]](), list[Any]()
-    source, began = samples(loader, keys), time.perf_counter()
+    timers = _Timers()
+    rows = list[dict[str, float]]()
+    kept = list[Any]()
+    source = samples(loader, keys)
+    began = time.perf_counter()
     with ExitStack() as stack:
         composed = _instrument(loader, timers, stack)
         read = timers.timed(READING, next, time.perf_counter)
-        while len(rows) < max(200, size) and (sample := read(source, timers)) is not timers:
+        while len(rows) < max(200, size) and (sample := read(source, _END)) is not _END:
             rows.append(dict(timers.seconds))
             timers.seconds.clear()
-            kept += [sample] * (len(kept) < size)
+            if len(kept) < size:
+                kept.append(sample)
             if time.perf_counter() - began > seconds * (0.85 if composed else 0.45):
                 break
     if not rows:
@@ -181,10 +190,12 @@ def profile(
     rows = [row for row in rows[1:] or rows if sum(row.values()) < 8 * usual] or rows
     names = dict.fromkeys([READING, *(name for row in rows for name in row)])
     parts = {name: sum(row.get(name, 0.0) for row in rows) / len(rows) for name in names}
-    transfer, floats = None, _is_float_image(kept[0])  # Collating may change the samples.
+    transfer = None
+    floats = _is_float_image(kept[0])  # Collating may change the samples.
     if loader.batch_sampler is not None and (fetches_singly(loader.dataset) or is_stream(loader)):
         batch, collating = _batch_costs(loader, kept, size)
-        parts |= {} if collating is None else {COLLATING: collating / size}
+        if collating is not None:
+            parts[COLLATING] = collating / size
         send = _reused_transfer_seconds if reuses else _transfer_seconds
         transfer = send(batch) / size if winner.num_workers else None
 

@@ -94,9 +94,12 @@ class DistributedBench:
     """Rank 0's `Bench`."""
 
     def __init__(self, own: Bench, runner: SyncedStep, ranks: list[Rank]) -> None:
-        self._own, self._runner, self.ranks = own, runner, ranks
+        self._own = own
+        self._runner = runner
+        self.ranks = ranks
         self._probes: dict[Settings, Probe] = {}
-        limits, traits = [m.limits for m in ranks], [m.traits for m in ranks]
+        limits = [m.limits for m in ranks]
+        traits = [m.traits for m in ranks]
         self.limits = Limits(**_each_field(min, limits, *vars(own.limits)))
         costs = (name for name in vars(own.traits) if name != "epoch_samples")
         self.traits = replace(own.traits, **_each_field(max, traits, *costs))

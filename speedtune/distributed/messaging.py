@@ -27,8 +27,11 @@ class RankChannel:
     """All ranks make the same calls in the same order, each wait lasting at most `patience`."""
 
     def __init__(self, name: str, patience: float) -> None:
-        self.rank, self.size, self.patience = dist.get_rank(), dist.get_world_size(), patience
-        self._turn, store = 0, process_group_store()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.patience = patience
+        self._turn = 0
+        store = process_group_store()
         while True:  # Skips the meetings that the others gave up on before this rank came.
             meeting = store.add(f"speedtune/{name}/rank{self.rank}", 1)
             prefix = f"speedtune/{name}/{meeting}"
@@ -77,7 +80,8 @@ class RankChannel:
 
     def highest(self, level: int, meanwhile: Callable[[float], None] | None = None) -> int:
         """The highest of the ranks' levels, from 0 to 2. Cheap enough to call before each step."""
-        key, base = self._next_key(), self.size + 1
+        key = self._next_key()
+        base = self.size + 1
         total = self._store.add(f"{key}/count", 1 + (base**level if level else 0))
         if total % base != self.size:
             return int(self._wait(key, meanwhile))

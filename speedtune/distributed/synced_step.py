@@ -50,7 +50,8 @@ class SyncedStep(StepRunner):
     def _step(self, batch: Any) -> float:
         """Returns the seconds that it took."""
         assert self._reducers
-        start, self._collectives_before = time.perf_counter(), collectives_started()
+        start = time.perf_counter()
+        self._collectives_before = collectives_started()
         try:
             with self._reducers.without_buffer_broadcasts():
                 super().take(batch)
@@ -58,7 +59,8 @@ class SyncedStep(StepRunner):
             self._cut_off = True
             self._share_compiling()
             raise
-        took, self._steps = time.perf_counter() - start, self._steps + 1
+        took = time.perf_counter() - start
+        self._steps = self._steps + 1
         self._collectives_each = collectives_started() - self._collectives_before
         self._slowest = max(self._slowest, took)
         self._share_compiling()

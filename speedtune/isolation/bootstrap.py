@@ -63,7 +63,8 @@ def boot_fork_server(deadline: float) -> None:
     if server_pid():
         return
     with tempfile.TemporaryDirectory(prefix="speedtune-") as folder, ThreadPoolExecutor(1) as pool:
-        marker, first = Path(folder, "unguarded"), None
+        marker = Path(folder, "unguarded")
+        first = None
         try:
             with shielded():
                 os.environ[_MARKER] = str(marker)

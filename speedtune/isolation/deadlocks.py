@@ -41,7 +41,8 @@ class DeadlockWatch:
     """Ask it again and again while an answer from the child is due."""
 
     def __init__(self, pid: int) -> None:
-        self._pid, self._due = pid, time.perf_counter() + _SURE_SECONDS / 2
+        self._pid = pid
+        self._due = time.perf_counter() + _SURE_SECONDS / 2
         self._seen: list[str | None] = []
 
     def found(self) -> bool:

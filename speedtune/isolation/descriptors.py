@@ -24,7 +24,8 @@ def inherited(connections: Iterable[int]) -> Inherited:
     found = {}
     for fd in _listed():
         with suppress(OSError):
-            status, link = os.fstat(fd), Path(f"/proc/self/fd/{fd}")
+            status = os.fstat(fd)
+            link = Path(f"/proc/self/fd/{fd}")
             readable = link.lstat().st_mode & stat.S_IRUSR
             is_file = stat.S_ISREG(status.st_mode) and not name_of(fd).startswith("/dev/shm/")
             is_output = any(os.path.sameopenfile(fd, stream) for stream in (1, 2))
@@ -63,7 +64,8 @@ def silence(*kept: int) -> None:
     on macOS, nothing was detached, so what is open for reading goes too."""
     import fcntl
 
-    nowhere, is_detached = os.open(os.devnull, os.O_RDWR), bool(_listed())
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    is_detached = bool(_listed())
     for fd in set(map(int, os.listdir("/dev/fd"))) - {*kept}:
         with suppress(OSError):
             if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY or not is_detached:

@@ -63,7 +63,9 @@ class Parcel:
     keeps the bytes back. Writing them to a child that has already died would block for good."""
 
     def __init__(self, loader: Loader, method: str) -> None:
-        self.loader, self._method, self.packed = loader, method, b""
+        self.loader = loader
+        self._method = method
+        self.packed = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
         loader = self.loader

@@ -32,7 +32,8 @@ def start_method(context: BaseContext | None) -> str:
 
 
 def _watch_caller(scratch: str) -> None:
-    caller, parent = multiprocessing.parent_process(), os.getppid()
+    caller = multiprocessing.parent_process()
+    parent = os.getppid()
     while caller and caller.is_alive() and os.getppid() == parent:
         time.sleep(0.5)
     shutil.rmtree(scratch, ignore_errors=True)
@@ -79,7 +80,8 @@ class ChildProcesses(BaseContext):
     def __init__(
         self, method: str, inherited: Inherited, prepare: Prepare = None, deadline: float = math.inf
     ) -> None:
-        self._name, self._stock = method, multiprocessing.get_context(method)
+        self._name = method
+        self._stock = multiprocessing.get_context(method)
         self._setup = inherited if method == "fork" else {}, prepare
         self._deadline = deadline
         self.children: list[Any] = []

@@ -50,8 +50,9 @@ def raise_if_batch_fails(loader: Loader, batches: Sequence[Any]) -> None:
         try:
             loader.collate_fn(read)
         except Exception as error:
-            ragged = "equal size" in str(error) or "not resizable" in str(error)
-            hint = "\nSamples differ in length: try collate_fn=speedtune.PadCollate()." * ragged
+            hint = ""
+            if "equal size" in str(error) or "not resizable" in str(error):
+                hint = "\nSamples differ in length: try collate_fn=speedtune.PadCollate()."
             raise WorkloadError(
                 f"Collating indices {str(batch)[:200]} raised an error:\n"
                 f"{user_traceback(error)}{hint}"

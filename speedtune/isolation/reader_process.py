@@ -99,7 +99,8 @@ class Reader:
     ) -> None:
         self._parcel = Parcel(copied(loader, multiprocessing_context=None), method)
         self._processes = ChildProcesses(method, inherited)
-        self._forks, self._has_answered = method == "fork", False
+        self._forks = method == "fork"
+        self._has_answered = False
         self.deadline = deadline
         self.on_device: Unmeasurable | None = None  # What an accelerator's error would mean.
         self.retries = False  # Whether a call that the dataset fails is made once more.
@@ -134,7 +135,8 @@ class Reader:
         self._stack.close()
 
     def _wait(self) -> bytes:
-        child, deadline = self._processes.children[0], self.deadline()
+        child = self._processes.children[0]
+        deadline = self.deadline()
         deadlock = DeadlockWatch(child.pid)
         try:
             while not self._pipe.poll(0.05) and child.is_alive():

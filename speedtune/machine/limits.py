@@ -86,7 +86,8 @@ def read_limits(
     ranks = max(int(launched * slurm_tasks), len(neighbours))
 
     # Without srun, one task has the whole allocation, however many tasks it was requested for.
-    node_cpus, for_task = _setting(env, "SLURM_CPUS_ON_NODE"), _setting(env, "SLURM_CPUS_PER_TASK")
+    node_cpus = _setting(env, "SLURM_CPUS_ON_NODE")
+    for_task = _setting(env, "SLURM_CPUS_PER_TASK")
     if "SLURM_STEP_TASKS_PER_NODE" in env:
         node_cpus = min(node_cpus, for_task * slurm_tasks)
     elif node_cpus == math.inf:
@@ -101,4 +102,11 @@ def read_limits(
     shm = root / "dev/shm"
     shared = shutil.disk_usage(shm).free if shm.is_dir() else math.inf
     reachable = min(len(_cores()), quota)
-    return Limits(cpus, memory / ranks, shared / ranks, _open_files_left(), ranks, reachable)
+    return Limits(
+        cpus=cpus,
+        memory_bytes=memory / ranks,
+        shared_memory_bytes=shared / ranks,
+        open_files=_open_files_left(),
+        local_ranks=ranks,
+        reachable_cpus=reachable,
+    )

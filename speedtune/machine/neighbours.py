@@ -48,7 +48,8 @@ class Crowding:
 
 class Neighbours:
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._cores = limits, own_seat()[1]
+        self._limits = limits
+        self._cores = own_seat()[1]
         self._quota, self._group = cgroups.cpu_group(Path("/"))
         self._seen_at = -math.inf  # When other jobs were last seen for certain.
         self._patience = _PATIENCE_SECONDS
@@ -65,7 +66,8 @@ class Neighbours:
 
     def _taken(self, before: np.ndarray, pid: int | None) -> float:
         seconds, on_cores, in_group = self._clocks(pid) - before
-        rounding, cpus = _ROUNDING_SECONDS * (4 + math.sqrt(len(self._cores))), self._limits.cpus
+        rounding = _ROUNDING_SECONDS * (4 + math.sqrt(len(self._cores)))
+        cpus = self._limits.cpus
         # What lies beyond this job's share belongs to others, such as the node's other ranks.
         spare = max(0.0, len(self._cores) - cpus), max(0.0, self._quota - cpus)
         used = (np.array([on_cores, in_group]) - rounding) / max(seconds, 1e-9)
@@ -97,7 +99,8 @@ class Neighbours:
 
         A look afterwards is longer only where `deadline` leaves room for that.
         """
-        found, before = Crowding(), self._clocks(pid)
+        found = Crowding()
+        before = self._clocks(pid)
         queued = run_queue_seconds(pid or "self")
         yield found
         waited = run_queue_seconds(pid or "self") - queued

@@ -84,7 +84,9 @@ class Card:
     @contextmanager
     def watch(self) -> Iterator[Reading]:
         """Fills in the mean utilization and the peak memory when the block ends."""
-        total, readings, done = Reading(), [], threading.Event()
+        total = Reading()
+        readings = []
+        done = threading.Event()
         if self._handle is None:
             yield total
             return

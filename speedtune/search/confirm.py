@@ -18,7 +18,8 @@ _WORTH_ANOTHER_TRY = 1.25  # An unconfirmed gain below this is within the noise 
 
 def _second_chance(history: History) -> list[Settings]:
     """The best run with workers, if one noisy trial against one noisy probe may have sunk it."""
-    pipeline, baseline = history.pipeline, history.space.baseline
+    pipeline = history.pipeline
+    baseline = history.space.baseline
     runs = (run for run in history.worker_runs if history.is_viable(run.settings))
     usable = [
         run
@@ -34,7 +35,8 @@ def _second_chance(history: History) -> list[Settings]:
 
 def _finalists(history: History, shortcut: Settings | None) -> list[Settings]:
     """From the least change to the most: each has to beat the one before it."""
-    baseline, forecast = history.space.baseline, history.forecast
+    baseline = history.space.baseline
+    forecast = history.forecast
     chain = [baseline] if history.is_viable(baseline) else []
     proven = max(history.most_workers, shortcut.num_workers if shortcut else 0)
     for unchanged in (True, False):
@@ -60,7 +62,8 @@ def _finalists(history: History, shortcut: Settings | None) -> list[Settings]:
 
 def _without_failed(history: History, runs: Runs) -> Runs:
     """The next best takes a failed finalist's place, unless one like it is left."""
-    changes, baseline = history.space.changes, history.space.baseline
+    changes = history.space.changes
+    baseline = history.space.baseline
     left = [s for s in runs if history.is_viable(s) and (s == baseline or not history.ruled_out(s))]
     taken = {bool(changes(each)) for each in left if each != baseline}
     left += [
@@ -73,7 +76,8 @@ def _without_failed(history: History, runs: Runs) -> Runs:
 def _judge(pipeline: Pipeline, runs: Runs) -> tuple[Settings, bool]:
     """The winner, and whether more runs are unlikely to change that."""
     winner, *challengers = runs
-    clear, first = True, winner
+    clear = True
+    first = winner
     for challenger in challengers:
         if runs[challenger] and runs[winner]:
             gain = speedup_of(pipeline, runs[challenger], runs[winner])
@@ -82,7 +86,8 @@ def _judge(pipeline: Pipeline, runs: Runs) -> tuple[Settings, bool]:
             # proof is needed.
             least = low if winner == first else low**0.4 * gain.value**0.6
             if least > 1 and gain.value > GAIN:
-                winner, clear = challenger, clear and (low > 1.1 or len(runs[challenger]) > 2)
+                winner = challenger
+                clear = clear and (low > 1.1 or len(runs[challenger]) > 2)
             elif high > GAIN and gain.value > (1 if len(runs[challenger]) < 3 else GAIN + 0.02):
                 clear = False
     return winner, clear
@@ -134,7 +139,8 @@ def confirm(runner: TrialRunner, shortcut: Settings | None) -> tuple[Settings, R
 
     `shortcut` is a favourite that the search had no time to run.
     """
-    history, budget = runner.history, runner.history.budget
+    history = runner.history
+    budget = runner.history.budget
     runs: Runs = {settings: [] for settings in _finalists(history, shortcut)}
     alike = runs
     for done in range(1, _MOST_ROUNDS + 1):

@@ -16,11 +16,13 @@ _ENOUGH_SAMPLES = 5000
 
 def _run_known(runner: TrialRunner) -> None:
     """The settings that are known to matter: the user's own, and an earlier study's winner."""
-    history, baseline = runner.history, runner.history.space.baseline
+    history = runner.history
+    baseline = runner.history.space.baseline
     unseen = baseline != baseline.batching and history.is_viable(baseline)
     if unseen and not history.runs and 3 * history.seconds_for(baseline) < history.budget.left:
         runner.run("search", baseline)
-    history, earlier = runner.history, runner.study.earlier_winner
+    history = runner.history
+    earlier = runner.study.earlier_winner
     if not earlier or earlier == baseline or history.runs_of(earlier) or history.ruled_out(earlier):
         return
     if any(earlier in each for each in history.ladders()) and not history.unmet(earlier):
@@ -40,15 +42,15 @@ def _search(runner: TrialRunner, explores: bool) -> None:
 
 def _look_for_slow_samples(runner: TrialRunner) -> bool:
     """One longer run, where the trials were quick and read too few samples to meet a rare one."""
-    history, budget = runner.history, runner.history.budget
+    history = runner.history
+    budget = runner.history.budget
     runs = [run for run in history.worker_runs if history.is_viable(run.settings)]
     if not runs or history.traits.warms_up:
         return False
-    best, read = max(runs, key=history.pipeline.rate), sum(run.samples_read for run in history.runs)
-    rate, wanted = (
-        history.pipeline.rate(best),
-        min(_ENOUGH_SAMPLES, (history.traits.epoch_samples or math.inf) / 4),
-    )
+    best = max(runs, key=history.pipeline.rate)
+    read = sum(run.samples_read for run in history.runs)
+    rate = history.pipeline.rate(best)
+    wanted = min(_ENOUGH_SAMPLES, (history.traits.epoch_samples or math.inf) / 4)
     spare = (Share.SEARCH_ENDS - budget.spent) * budget.seconds - history.seconds_for(best.settings)
     seconds = min((wanted - read) / rate, Share.LONG_RUN * budget.seconds, spare)
     return seconds * rate > read and bool(runner.run("search", best.settings, seconds))
@@ -59,7 +61,8 @@ def explore(runner: TrialRunner) -> tuple[dict[Settings, float], Settings | None
 
     Returns the batchings that there was no time for, and a favourite that there was none for.
     """
-    space, budget = runner.history.space, runner.history.budget
+    space = runner.history.space
+    budget = runner.history.budget
     home = space.baseline.batching
     has_others = any(each != home for each in space.batchings)
     if runner.run("probe", home):
@@ -94,7 +97,8 @@ def _without_pinning(history: History) -> Settings | None:
     if not runs or not all(run.settings.pin_memory for run in runs):
         return None
     best = max(runs, key=history.pipeline.rate).settings
-    probe, unpinned = history.probes[best.batching], best.but(pin_memory=False)
+    probe = history.probes[best.batching]
+    unpinned = best.but(pin_memory=False)
     saves = probe.step_seconds.mean() > 1.01 * probe.ceiling_seconds(best).mean()
     is_open = False in history.space["pin_memory"] and not history.ruled_out(unpinned)
     return unpinned if is_open and not saves and history.budget.spent < Share.SEARCH_ENDS else None

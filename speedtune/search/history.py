@@ -89,7 +89,8 @@ class History:
 
     def with_run(self, run: Run, seconds: float) -> "History":
         """`seconds` is what its trial took."""
-        after, settings = replace(self, runs=(*self.runs, run)), run.settings
+        after = replace(self, runs=(*self.runs, run))
+        settings = run.settings
         predicted = after.pipeline.trial_seconds(settings, self.window_for(settings))
         overruns = {
             **self.overruns,
@@ -107,7 +108,8 @@ class History:
 
     def needs(self, settings: Settings) -> list[Need]:
         worker_bytes = max((run.worker_memory_bytes for run in self.runs), default=0)
-        probe, always_reuses = self.probes[settings.batching], all(self.space["reuse_buffers"])
+        probe = self.probes[settings.batching]
+        always_reuses = all(self.space["reuse_buffers"])
         return needs(settings, probe, self.traits, worker_bytes, always_reuses)
 
     def unmet(self, settings: Settings) -> Need | None:

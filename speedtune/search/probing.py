@@ -32,7 +32,8 @@ def _nearest(history: History, batching: Settings) -> Probe:
 
 
 def _probe_seconds(history: History, batching: Settings) -> float:
-    near, window = _nearest(history, batching), history.budget.window
+    near = _nearest(history, batching)
+    window = history.budget.window
     pace = near.run.samples_per_batch / history.pipeline.rate(near.run)
     each = min(max(0.0, near.seconds - window / 2), 3 * pace)  # A first step may also compile.
     passes = 1 + batching.sample_cache
@@ -56,10 +57,13 @@ def _step_factor(history: History, near: Probe, batching: Settings) -> float:
 def _imagined(history: History, batching: Settings) -> History:
     """With the best probe of `batching` that there is reason to hope for."""
     near = _nearest(history, batching)
-    run, rows = near.run, _size(batching) / _size(near.run.settings)
-    step, pinned = _step_factor(history, near, batching), near.pinned_step_seconds
+    run = near.run
+    rows = _size(batching) / _size(near.run.settings)
+    step = _step_factor(history, near, batching)
+    pinned = near.pinned_step_seconds
     load = rows * (_CACHED_SHARE if batching.sample_cache > run.settings.sample_cache else 1)
-    step_cpu, load_cpu = near.step_cpu_seconds * step, near.load_cpu_seconds * load
+    step_cpu = near.step_cpu_seconds * step
+    load_cpu = near.load_cpu_seconds * load
     run = replace(
         run,
         settings=batching,
@@ -87,7 +91,8 @@ def _imagined(history: History, batching: Settings) -> History:
 
 def _hope(history: History, batching: Settings, reserved: float) -> float:
     """The gain over the best so far, were `batching` to turn out well in the time left."""
-    most, alone = max(history.space["num_workers"]), replace(history.space, batchings=(batching,))
+    most = max(history.space["num_workers"])
+    alone = replace(history.space, batchings=(batching,))
     imagined = replace(_imagined(history, batching), space=alone)
     own = max((o.expected for o in candidates(imagined, False, most, reserved).values()), default=0)
     others = candidates(history, False, most, reserved) if own else {}
@@ -114,7 +119,8 @@ def probe_batchings(runner: TrialRunner) -> dict[Settings, float]:
 
     Returns `untried_batchings`.
     """
-    space, budget = runner.history.space, runner.history.budget
+    space = runner.history.space
+    budget = runner.history.budget
     size = _size(space.baseline)
     by_nearness = sorted(space.batchings, key=lambda b: abs(math.log(_size(b) / size) - 0.01))
 
@@ -131,7 +137,8 @@ def probe_batchings(runner: TrialRunner) -> dict[Settings, float]:
     while costs := {each: _probe_seconds(runner.history, each) for each in untried()}:
         if min(costs.values()) > budget.left:
             break
-        history, kinds = runner.history, set(map(_kind, runner.history.probes))
+        history = runner.history
+        kinds = set(map(_kind, runner.history.probes))
         cheap = (b for b in costs if costs[b] <= _CHEAP_WINDOWS * budget.window)
         first = next((b for b in costs if _kind(b) not in kinds), None) or next(cheap, None)
         if not (first and 3 * costs[first] + reserved < budget.left):

@@ -29,7 +29,9 @@ class TrialRunner:
 
     @no_full_collection()
     def _measure(self, settings: Settings, phase: str, extra: float) -> Run:
-        history, budget, limit = self.history, self.history.budget, self.history.budget.left
+        history = self.history
+        budget = self.history.budget
+        limit = self.history.budget.left
         if phase == "probe":
             probe = self.bench.probe(settings, budget.window / 2, limit)
             self.history = replace(history, probes={**history.probes, settings: probe})
@@ -80,7 +82,8 @@ class TrialRunner:
         with self.study.ask(settings) as (settings, tell):
             self.on_start(f"{phase}: {settings.describe()}")
             trial = Trial(**settings.values(), number=len(self._trials), phase=phase)
-            start, run = self.history.budget.elapsed, None
+            start = self.history.budget.elapsed
+            run = None
             try:
                 run = self._measure(settings, phase, extra)
             except TrialFailed as failure:
@@ -104,7 +107,8 @@ class TrialRunner:
     def _with_figures(self, trial: Trial, run: Run | None) -> Trial:
         if not run:
             return trial
-        rate, needs = rate_of(self.history.pipeline, [run]), self.history.needs(run.settings)
+        rate = rate_of(self.history.pipeline, [run])
+        needs = self.history.needs(run.settings)
         return replace(
             trial,
             samples_per_second=rate.value,

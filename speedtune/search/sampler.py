@@ -35,7 +35,8 @@ def candidates(
     `reserved` seconds of the time left are for something else.
     """
     tried = {run.settings for run in history.runs}
-    baseline, worth = history.space.baseline, partial(_worth, history)
+    baseline = history.space.baseline
+    worth = partial(_worth, history)
     reserved += history.seconds_for(baseline) if history.is_viable(baseline) else 0
     if (left := history.budget.left - reserved) < history.budget.window:
         return {}
@@ -103,7 +104,8 @@ def seconds_for_fallback(history: History) -> float:
 
 def shortcut(history: History) -> Settings | None:
     """The favourite, if it is far ahead of all that there is time to both search and confirm."""
-    most, reserved = max(history.space["num_workers"]), seconds_for_fallback(history)
+    most = max(history.space["num_workers"])
+    reserved = seconds_for_fallback(history)
     once = {  # Where starting the workers takes the time, that is too unsure to stake all on.
         each: outlook
         for each, outlook in candidates(history, proven=most, reserved=reserved).items()
@@ -111,7 +113,8 @@ def shortcut(history: History) -> Settings | None:
     }
     if not once:
         return None
-    favourite, baseline = cheapest_of_best(history, once), history.space.baseline
+    favourite = cheapest_of_best(history, once)
+    baseline = history.space.baseline
     step = _toward(history, favourite)
     trials = [favourite, favourite, *{step} - {favourite}, *filter(history.is_viable, [baseline])]
     if favourite == baseline or 1.1 * sum(map(history.seconds_for, trials)) < history.budget.left:

@@ -64,7 +64,8 @@ def select_winner(runner: TrialRunner) -> Selection:
     skipped, favourite = explore(runner)
     winner, runs = confirm(runner, favourite)
     budget = runner.history.budget.seconds
-    history, pipeline = runner.history, runner.history.pipeline
+    history = runner.history
+    pipeline = runner.history.pipeline
 
     gaps = []
     if not all(probe.warmed for probe in history.probes.values()):

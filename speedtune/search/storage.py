@@ -19,7 +19,8 @@ class Storage:
     """`backend` is None where there is none, or once it has failed."""
 
     def __init__(self, place: str | None) -> None:
-        self._place, self.warnings = place, list[Notice]()
+        self._place = place
+        self.warnings = list[Notice]()
         self.backend: optuna.storages.BaseStorage | None = None
         if place and "://" in place:
             with self.opening():

@@ -48,11 +48,13 @@ class SearchStudy:
     @_quiet()
     def __init__(self, space: Space, storage: Any = None, kind: Any = None, **about: Any) -> None:
         """`kind` names the machine type and the workload, to find an earlier winner by."""
-        self._space, self._about = space, {**about, "kind": kind and hashed(kind)}
+        self._space = space
+        self._about = {**about, "kind": kind and hashed(kind)}
         self._distributions = {name: _distribution(space, name) for name in space.searched()}
         self.sampler = PipelineSampler(self._distributions)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-        self._name, self.storage = f"speedtune-{platform.node()}-{stamp}", Storage(storage)
+        self._name = f"speedtune-{platform.node()}-{stamp}"
+        self.storage = Storage(storage)
         self.study = self._stored = self._create(f"{self._name}-unfinished", None)
         self.earlier_winner: Settings | None = None
         self.storing_seconds = 0.0  # So far. Writing the study again at the end takes as long.

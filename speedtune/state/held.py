@@ -48,7 +48,8 @@ class _Held(Walk):
         self._run(roots, most_objects=_MOST_OBJECTS, extra_objects=EXTRA_OBJECTS)
 
     def _visit(self, visit: Visit) -> None:
-        path, thing = visit.path, visit.thing
+        path = visit.path
+        thing = visit.thing
         kind = type(thing)
         self.objects.append(Found(path, thing, visit.users))
         if issubclass(kind, ARRAYS) or self._stop_at(thing):

@@ -145,7 +145,8 @@ class Reachable(Walk):
             self._has_new_names = True
 
     def _visit(self, visit: Visit) -> None:
-        path, thing = visit.path, visit.thing
+        path = visit.path
+        thing = visit.thing
         kind = type(thing)
         if kind is types.FunctionType:
             self._visit_function(path, thing)
@@ -162,7 +163,8 @@ class Reachable(Walk):
                 self._visit_instance(visit)
 
     def _visit_instance(self, visit: Visit) -> None:
-        path, thing = visit.path, visit.thing
+        path = visit.path
+        thing = visit.thing
         kind = type(thing)
         if issubclass(kind, (*CONTAINERS, tuple)):
             self._queue_items(visit)

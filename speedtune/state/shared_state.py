@@ -50,7 +50,8 @@ def find_shared_state(loader: Loader) -> SharedState:
 def shared_state_of(roots: Mapping[str, object]) -> SharedState:
     state = SharedState()
     for found in held_by(roots, stop_at=_is_shared):
-        path, thing = found.path, found.thing
+        path = found.path
+        thing = found.thing
         if issubclass(type(thing), torch.Tensor):
             if not thing.is_cpu:
                 state.on_device.append(f"{path} ({thing.device})")

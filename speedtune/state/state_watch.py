@@ -4,11 +4,11 @@ import collections
 import copy
 import ctypes
 import itertools
+import logging
 import operator
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +22,8 @@ from speedtune.common.stand_in import innermost
 from speedtune.state.reachable import Reachable, Variables
 from speedtune.state.walk import BUFFERS, CONTAINERS, SCALARS, Found
 
+logger = logging.getLogger(__name__)
+
 # Estimated seconds: of the parts that every check compares, and of all parts together.
 _EACH_TIME = 25e-6
 BRIEF = 1e-3
@@ -29,6 +31,7 @@ THOROUGH = 30e-3
 _SECONDS_PER_OBJECT = 1e-5  # What finding one takes, roughly.
 _SWEEP_SHARE = 0.002  # Of the time, for comparing the other parts in turns.
 _LEAST_SWEEP = 2e-4
+_CHEAP = 2e-6  # Seconds, for one part.
 _LARGEST_COPY = 2**20  # A larger array is known by its checksum.
 _PROBES = 16
 _MISSING = object()
@@ -80,10 +83,12 @@ class _Part:
 
 class _VariablesPart(_Part):
     def __init__(self, variables: Variables) -> None:
-        owner, self._names = variables.owner, tuple(variables.paths)
+        owner = variables.owner
+        self._names = tuple(variables.paths)
         self._variables = variables
         get = owner.get if isinstance(owner, dict) else partial(getattr, owner)
-        self._get, self._defaults = get, itertools.repeat(_MISSING)
+        self._get = get
+        self._defaults = itertools.repeat(_MISSING)
         found = Found("", owner, variables.users)
         super().__init__(found, 4e-7 + 4e-8 * len(self._names), self._read, self._put)
 
@@ -99,30 +104,37 @@ class _VariablesPart(_Part):
 
     def _put(self, _: Any) -> None:
         owner = self._variables.owner
-        is_dict = isinstance(owner, dict)
         for name, old in self._changed():
-            if old is _MISSING:
-                (operator.delitem if is_dict else delattr)(owner, name)
+            if isinstance(owner, dict) and old is _MISSING:
+                del owner[name]
+            elif isinstance(owner, dict):
+                owner[name] = old
+            elif old is _MISSING:
+                delattr(owner, name)
             else:
-                (operator.setitem if is_dict else setattr)(owner, name, old)
+                setattr(owner, name, old)
 
     def is_same(self) -> bool:
         now = map(self._get, self._names, self._defaults)
         return all(map(operator.is_, self.value, now)) or not any(self._changed())
 
     def writes(self, late: bool) -> list[Write]:
-        paths, preset, users = self._variables.paths, self._variables.preset, self.found.users
-        return [
-            Write(paths[name], users, old is None or (old is _MISSING and name not in preset), late)
-            for name, old in self._changed()
-        ]
+        variables = self._variables
+        writes = []
+        for name, old in self._changed():
+            had_no_value = old is None or (old is _MISSING and name not in variables.preset)
+            path = variables.paths[name]
+            writes.append(Write(path, variables.users, fills=had_no_value, late=late))
+        return writes
 
 
 class _Memory:
     """The bytes behind an array or a tensor. A write through `.data` or NumPy shows only here."""
 
     def __init__(self, thing: Any) -> None:
-        self._thing, self._place, self._bytes = thing, (0, 0), np.zeros(0, np.uint8)
+        self._thing = thing
+        self._place = (0, 0)
+        self._bytes = np.zeros(0, np.uint8)
 
     def place(self) -> tuple[int, int]:
         if isinstance(self._thing, np.ndarray):
@@ -134,7 +146,8 @@ class _Memory:
         # Not Tensor.numpy(), which forbids resizing for good. A storage can also move.
         if (place := self.place()) != self._place:
             memory: Any = (ctypes.c_char * place[1]).from_address(place[0]) if all(place) else b""
-            self._place, self._bytes = place, np.frombuffer(memory, np.uint8)
+            self._place = place
+            self._bytes = np.frombuffer(memory, np.uint8)
             words = self._bytes[: len(self._bytes) // 8 * 8].view(np.uint64)
             self._probes = words[:: len(words) // _PROBES | 1]
         return self._bytes
@@ -170,7 +183,10 @@ def _memory_of(thing: Any) -> _Memory | None:
 
 def _refill(container: Any, contents: Any) -> None:
     container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(contents)
+    if isinstance(container, dict | set):
+        container.update(contents)
+    else:
+        container.extend(contents)
 
 
 def _container_parts(found: Found) -> Iterator[_Part]:
@@ -194,7 +210,8 @@ def _array_parts(found: Found, places: set[tuple[int, int]], copies: bool) -> It
     if memory is None or (place := memory.place()) in places or not all(place):
         return
     places.add(place)
-    size, holds_objects = place[1], isinstance(thing, np.ndarray) and thing.dtype.hasobject
+    size = place[1]
+    holds_objects = isinstance(thing, np.ndarray) and thing.dtype.hasobject
     if size > 4096:
         yield _Part(found, 1.5e-6, memory.probes, shortcuts=partial(memory.shortcuts, True))
     if size <= _LARGEST_COPY or copies:
@@ -210,7 +227,7 @@ def _parts(reached: Reachable, copies: bool) -> Iterator[_Part]:
     places: set[tuple[int, int]] = set()
     for found in reached.objects:
         kind = type(found.thing)
-        with suppress(Exception):
+        try:
             if issubclass(kind, CONTAINERS):
                 yield from _container_parts(found)
             elif issubclass(kind, torch.Tensor | np.ndarray):
@@ -218,6 +235,13 @@ def _parts(reached: Reachable, copies: bool) -> Iterator[_Part]:
             elif issubclass(kind, BUFFERS):
                 size = memoryview(found.thing).nbytes
                 yield _Part(found, 4e-7 + size * 1e-10, partial(bytes, found.thing))
+        except Exception as error:
+            logger.debug("%s can't be watched: %r", found.path, error)
+
+
+def _priority(part: _Part) -> tuple[float, bool]:
+    """Of the cheap parts the user's own come first. The others follow by their cost."""
+    return part.seconds if part.seconds > _CHEAP else 0.0, not part.found.users
 
 
 class _Glance:
@@ -234,7 +258,8 @@ class _Glance:
                 self._lookups += part.lookups()
             else:
                 self._reads += part.shortcuts() if part.shortcuts else [part.read]
-        self._objects, self._values = list(map(_CALL, self._lookups)), list(map(_CALL, self._reads))
+        self._objects = list(map(_CALL, self._lookups))
+        self._values = list(map(_CALL, self._reads))
 
     def is_same(self) -> bool:
         try:
@@ -256,48 +281,62 @@ class StateWatch:
         self.reached = Reachable(roots, extra_objects=round(seconds / _SECONDS_PER_OBJECT))
         self._each_time: list[_Part] = []
         self._in_turn = collections.deque[_Part]()
-        spent = quick = 0.0
-        # Of the cheap parts the user's own come first. The others follow by their cost.
-        parts = list(_parts(self.reached, copies))
-        parts.sort(key=lambda part: (part.seconds > 2e-6 and part.seconds, not part.found.users))
-        for part in parts:
-            if (spent := spent + part.seconds) > seconds:
+        total_seconds = 0.0
+        for part in sorted(_parts(self.reached, copies), key=_priority):
+            total_seconds += part.seconds
+            if total_seconds > seconds:
                 break
-            with suppress(Exception):
+            try:
                 part.value = part.read()
-                quick += part.seconds
-                (self._each_time if quick <= _EACH_TIME else self._in_turn).append(part)
+            except Exception as error:
+                logger.debug("%s can't be watched: %r", part.found.path, error)
+                continue
+            if total_seconds <= _EACH_TIME:
+                self._each_time.append(part)
+            else:
+                self._in_turn.append(part)
         self._glance = _Glance(self._each_time)
-        self._checked_at, self._credit, self._all_are_current = time.perf_counter(), 0.0, True
+        self._checked_at = time.perf_counter()
+        self._credit = 0.0  # The seconds that may be spent on the parts that take turns.
+        self._all_are_current = True  # Whether the last check compared all of those.
 
     def writes(self, everything: bool = False) -> list[Write]:
         """What has changed since it was last compared. A library may fill attributes lazily."""
-        now, turns = time.perf_counter(), 0
+        now = time.perf_counter()
         self._credit = min(self._credit + _SWEEP_SHARE * (now - self._checked_at), THOROUGH)
         self._checked_at = now
         changed = []
         if not self._glance.is_same():
             self._glance = _Glance(self._each_time)
-            changed = [(part, False) for part in self._each_time if not part.is_same()]
+            changed = [part for part in self._each_time if not part.is_same()]
         elif not everything and (not self._in_turn or self._credit < self._sweep_seconds()):
             self._all_are_current = not self._in_turn
             return []
+        may_be_late = not self._all_are_current
+        swept = self._sweep(everything)
+        found = [write for part in changed for write in part.writes(late=False)]
+        found += [write for part in swept for write in part.writes(late=may_be_late)]
+        for part in (*changed, *swept):
+            part.value = part.read()
+        return [write for write in found if write.users or not write.fills]
+
+    def _sweep(self, everything: bool) -> list[_Part]:
+        """Compares parts in turn while the credit lasts, and returns those that differ."""
         start = time.perf_counter()
-        while turns < len(self._in_turn):
+        changed = []
+        compared = 0
+        while compared < len(self._in_turn):
             part = self._in_turn[0]
             if not everything and time.perf_counter() - start + part.seconds > self._credit:
                 break
             self._in_turn.rotate(-1)
-            turns += 1
+            compared += 1
             if not part.is_same():
-                changed.append((part, not self._all_are_current))
-        if turns and not everything:
+                changed.append(part)
+        if compared and not everything:
             self._credit -= time.perf_counter() - start
-        self._all_are_current = turns == len(self._in_turn)
-        found = [write for part, late in changed for write in part.writes(late)]
-        for part, _ in changed:
-            part.value = part.read()
-        return [write for write in found if write.users or not write.fills]
+        self._all_are_current = compared == len(self._in_turn)
+        return changed
 
     def _sweep_seconds(self) -> float:
         """Starting a sweep has a cost of its own, so it waits until it can do some work."""
@@ -312,11 +351,13 @@ class StateWatch:
     def undo(self) -> list[Write]:
         """Puts back what has changed in the user's own state, and returns all that had changed."""
         changed = [part for part in (*self._each_time, *self._in_turn) if not part.is_same()]
-        found = [write for part in changed for write in part.writes(False)]
+        found = [write for part in changed for write in part.writes(late=False)]
         for part in changed:
             if part.put and part.found.users:
-                with suppress(Exception):
+                try:
                     part.put(copy.copy(part.value))
+                except Exception as error:
+                    logger.debug("%s can't be put back: %r", part.found.path, error)
         for part in changed:
             part.value = part.read()
         self._glance = _Glance(self._each_time)

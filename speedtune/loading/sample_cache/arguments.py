@@ -14,7 +14,8 @@ class Arguments:
 
     def edited(self) -> list[Any]:
         """Since the last call."""
-        before, self._digests = self._digests, [*map(digest, self._given)]
+        before = self._digests
+        self._digests = [*map(digest, self._given)]
         rows = zip(self._given, before, self._digests, strict=True)
         return [each for each, old, new in rows if old != new]
 

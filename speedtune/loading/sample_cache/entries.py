@@ -181,7 +181,8 @@ class Reader:
     def __init__(self, entry: memoryview) -> None:
         at = _LENGTH.size + _LENGTH.unpack_from(entry)[0]
         sizes, pickles = pickle.loads(entry[_LENGTH.size : at])
-        self._file, self._memory = io.BytesIO(pickles), list[memoryview]()
+        self._file = io.BytesIO(pickles)
+        self._memory = list[memoryview]()
         for size in sizes:
             at += -at % ALIGNMENT
             self._memory.append(entry[at : (at := at + size)])
@@ -201,7 +202,8 @@ class _Unpickler(pickle.Unpickler):
     parts: Any
 
     def persistent_load(self, name: Any) -> Any:
-        (make, number, arguments), (holes, arrays, memory) = name, self.parts
+        (make, number, arguments) = name
+        (holes, arrays, memory) = self.parts
         if make is None:
             return holes(number)
         if number not in arrays:
@@ -211,7 +213,8 @@ class _Unpickler(pickle.Unpickler):
 
 def values_of(entry: memoryview) -> list[Any]:
     """All of them, with its place for each hole."""
-    reader, values = Reader(entry), []
+    reader = Reader(entry)
+    values = []
     while reader.has_more:
         values.append(reader.next(tuple))
     return values

@@ -35,7 +35,8 @@ class Holes:
     """Those of one read."""
 
     def __init__(self) -> None:
-        self.calls, self.were_touched = 0, False
+        self.calls = 0
+        self.were_touched = False
         self.used: set[int] = set()  # The calls whose results went into the sample or a later call.
         self._made: list[tuple[int, weakref.ref[Hole]]] = []
 

@@ -1,9 +1,9 @@
 """Finds the part of a sample that is the same on every read, and makes the sample from it again."""
 
 import functools
+import logging
 import operator
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ from speedtune.state.held import datasets_in
 from speedtune.state.random_state import RandomState
 from speedtune.state.state_watch import BRIEF, StateWatch, Write
 
+logger = logging.getLogger(__name__)
+
 _Split = tuple[str, int]
 
 
@@ -41,9 +43,11 @@ class Recorder:
     """For one process and one epoch. It adds to `facts`."""
 
     def __init__(self, dataset: Any, facts: set[Fact]) -> None:
-        self.dataset, self.facts = dataset, facts
+        self.dataset = dataset
+        self.facts = facts
         self._written: set[str] = set()
-        self.reads, self.is_erratic = 0, False  # Whether a later read has varied, too.
+        self.reads = 0
+        self.is_erratic = False  # Whether a later read has varied, too.
         self.fills = 0  # How often a read has given a value to an attribute that had none.
         self._has_compared = False
         self._look()
@@ -81,7 +85,8 @@ class Recorder:
         self.fills += any(each.fills for each in writes)
         carries = any(map(self._carries_state, writes))
         if paths - self._written:  # It may have made a generator.
-            self._written, generators = self._written | paths, self._generators
+            self._written |= paths
+            generators = self._generators
             self._look()
             carries |= bool(self._generators - generators)
         return carries
@@ -142,7 +147,8 @@ class Recorder:
         """Whether the entry is the same when the transforms' edits can't reach the dataset."""
         if not self._may_read_again:
             return False
-        read, states = WatchedRead(self, splits, shields=True), self.draws.states()
+        read = WatchedRead(self, splits, shields=True)
+        states = self.draws.states()
         self.draws.rewind(first)
         self.draws.happened()
         try:
@@ -157,7 +163,8 @@ class Recorder:
         """From a read that has no holes, with the same draws. It sees what holes can't feel."""
         if not self._may_read_again:
             return False
-        self._has_compared, states = True, self.draws.states()
+        self._has_compared = True
+        states = self.draws.states()
 
         def outcome(make: Callable[[], Any]) -> bytes | None:
             try:
@@ -181,15 +188,18 @@ class Recorder:
 
     def replay(self, key: Any, entry: memoryview) -> Any:
         """Transforms may write to `entry`."""
-        reader, results, states = entries.Reader(entry), list[Any](), None
+        reader = entries.Reader(entry)
+        results = list[Any]()
+        states = None
 
         def result(place: Place) -> Any:
             return functools.reduce(operator.getitem, place, results)
 
         reader.next(result)
         while (step := reader.next(result))[0] is not None:
-            (path, first, args, kwargs), states = step, states or self.draws.states()
-            with suppress(Exception):  # The dataset may have a handler, or no such transform yet.
+            (path, first, args, kwargs) = step
+            states = states or self.draws.states()
+            try:
                 table, name = self.transforms[path]
                 stages = stages_of(table[name], 0 if kwargs else len(args))
                 given = None if self._edits_harmlessly(path) else Arguments(args, kwargs)
@@ -197,6 +207,8 @@ class Recorder:
                 is_alike = reader.next(result) == (outline(results[-1]),)
                 if is_alike and not (given and given.hold_part_of(results[-1])):
                     continue
+            except Exception as error:  # The dataset may have a handler, or no such transform yet.
+                logger.debug("Reading %r anew, since %s raised %r", key, path, error)
             self.draws.rewind(states)  # The dataset may do something else with this result.
             self.watch.undo_assignments()
             return self.read_plainly(key)

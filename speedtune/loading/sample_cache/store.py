@@ -25,8 +25,12 @@ from speedtune.machine.limits import read_limits
 
 _PAIR = struct.Struct("QQ")  # A file's end and its limit; then each sample's place and size.
 _ON_DISK = 2**62  # Added to a place.
-_MEMORY_SHARE, _DISK_SHARE = 1 / 3, 1 / 2  # Of what is free.
-_DISK_BYTES_PER_SECOND, _DISK_SEEK_SECONDS = 2e8, 5e-4  # Those of a modest network disk.
+# Of what is free.
+_MEMORY_SHARE = 1 / 3
+_DISK_SHARE = 1 / 2
+# Those of a modest network disk.
+_DISK_BYTES_PER_SECOND = 2e8
+_DISK_SEEK_SECONDS = 5e-4
 _LOOK_BYTES = 2**26  # A growing file looks at the free memory each time it has gained so much.
 _MOST_REFUSALS = 16  # In a row. After that, this process offers nothing more.
 
@@ -114,7 +118,8 @@ class Store:
     ) -> None:
         import fcntl
 
-        self._fds, self._refusals = fds, 0
+        self._fds = fds
+        self._refusals = 0
         owner = os.getpid() if fds and not is_lent else None
         if owner:
             with suppress(OSError):
@@ -139,7 +144,8 @@ class Store:
         place, size = self.locate(index)
         with suppress(OSError, IndexError):
             if size:
-                head, entry = bytearray(_PAIR.size), aligned_bytes(size)
+                head = bytearray(_PAIR.size)
+                entry = aligned_bytes(size)
                 read = os.preadv(self._fds[place // _ON_DISK], [head, entry.data], place % _ON_DISK)
                 if read == _PAIR.size + size and head == _PAIR.pack(index, size):
                     return entry.data
@@ -191,7 +197,8 @@ def _neighbours_files(address: str, name: str) -> list[int]:
 
 
 def _own_files(name: str, count: int) -> list[int]:
-    (memory, disk), fds = room_bytes(read_limits().node_memory_bytes), []
+    (memory, disk) = room_bytes(read_limits().node_memory_bytes)
+    fds = []
     with suppress(OSError):
         fds.append(memory_file(f"{name}0"))
         os.pwrite(fds[0], _PAIR.pack(_PAIR.size * (count + 1), memory), 0)
@@ -204,11 +211,13 @@ def _own_files(name: str, count: int) -> list[int]:
 
 def open_store(key: str, count: int, shared: bool) -> Store:
     """For `count` samples: a new one, or that of a rank on this node with the same `key`."""
-    name, job = f"speedtune-samples-{key}-", _job() if shared else None
+    name = f"speedtune-samples-{key}-"
+    job = _job() if shared else None
     fds = _own_files(name, count)
     if not job:
         return Store(fds)
-    address, beacon = f"\0{name}{job}", socket.socket(socket.AF_UNIX)
+    address = f"\0{name}{job}"
+    beacon = socket.socket(socket.AF_UNIX)
     with suppress(OSError):
         beacon.bind(address)  # Only the first rank can.
         beacon.listen(1024)

@@ -24,7 +24,8 @@ RANDOM = "random"  # With a transform's path, and the number of its stage that d
 WRITES = "writes"  # With the path of what reading writes.
 WHOLE = "whole"  # The dataset goes on working with what its random transforms give.
 # With the path of a transform that edits an argument and does not return it.
-EDIT_IS_USED, EDIT_IS_UNUSED = "used", "unused"
+EDIT_IS_USED = "used"
+EDIT_IS_UNUSED = "unused"
 _CAREFUL_READS = 8  # Later ones don't look after each fixed stage, unless one of them varies.
 
 
@@ -39,7 +40,8 @@ def run_call(stages: list[Stage], args: Any, kwargs: dict[str, Any]) -> Any:
 def _is_passed_on(result: Any, *into: Any) -> bool:
     """Whether `result`, or a part of it, is among these values."""
     parts = result.values() if type(result) is dict else result if type(result) is tuple else ()
-    wanted, found = {id(each) for each in (result, *parts)}, []
+    wanted = {id(each) for each in (result, *parts)}
+    found = []
 
     def note(part: Any) -> Any:
         found.append(id(part) in wanted)
@@ -76,9 +78,13 @@ class WatchedRead:
     def __init__(self, recorder: _Recorder, splits: Any, shields: bool = False) -> None:
         self._shields = shields
         self.editors: set[str] = set()  # The transforms that edited what they did not return.
-        self._recorder, self.splits, self._draws = recorder, splits, recorder.draws
+        self._recorder = recorder
+        self.splits = splits
+        self._draws = recorder.draws
         self._writer: entries.Writer | None = entries.Writer()
-        self.holes, self._drew, self._random_seconds = Holes(), False, 0.0
+        self.holes = Holes()
+        self._drew = False
+        self._random_seconds = 0.0
         self._is_careful = recorder.is_erratic or recorder.reads < _CAREFUL_READS
         recorder.reads += 1
         self.old_outlines: list[Any] | None = None
@@ -102,7 +108,8 @@ class WatchedRead:
 
     def _is_spoilt(self) -> bool:
         """Whether what has run since the last look may go differently next time."""
-        drew, wrote = self._draws.happened(), self._recorder.wrote()
+        drew = self._draws.happened()
+        wrote = self._recorder.wrote()
         self._drew |= drew
         if is_spoilt := drew or (wrote and self.old_outlines is None):
             self._writer = None
@@ -121,7 +128,9 @@ class WatchedRead:
             self._writer = None
 
     def run(self, key: Any) -> Recorded:
-        recorder, holes, began = self._recorder, self.holes, time.perf_counter()
+        recorder = self._recorder
+        holes = self.holes
+        began = time.perf_counter()
         self._add(*self.splits)
         if self.splits or (WHOLE,) not in recorder.facts:
             self._swap()
@@ -158,7 +167,9 @@ class WatchedRead:
             self._swap()
 
     def _stages(self, path: str, transform: Stage, args: Any, kwargs: dict[str, Any]) -> Any:
-        stages, result, is_random = stages_of(transform, 0 if kwargs else len(args)), None, False
+        stages = stages_of(transform, 0 if kwargs else len(args))
+        result = None
+        is_random = False
         has_holes = any(type(each) is Hole for each in (*args, *kwargs.values()))
         for at, stage in enumerate(stages):
             if has_holes or (path, at) in self.splits:
@@ -174,7 +185,8 @@ class WatchedRead:
                 is_random = True
                 self._recorder.facts.add((RANDOM, path, at))
             args = (result,) if len(args) == 1 else result
-        self._real += [result] * is_random
+        if is_random:
+            self._real.append(result)
         return result
 
     def _random(self, path: str, stages: list[Stage], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -194,7 +206,8 @@ class WatchedRead:
         if self.rehearsal is not None:
             self.rehearsal.append(stages)
             return result
-        shape, old = outline(result), self.old_outlines
+        shape = outline(result)
+        old = self.old_outlines
         if not isinstance(shape, str | list) or (old and old[self.holes.calls :][:1] != [(shape,)]):
             self._writer = None
         if given.hold_part_of(result):

@@ -13,9 +13,11 @@ from speedtune.settings import Settings
 
 def cache_use(bench: LoaderBench, sizes: list[int], saved_seconds: float) -> CacheUse:
     """From the sizes of some samples' entries, and the time that one saves."""
-    limits, count = bench.limits, len(bench.survey.loader.dataset)  # type: ignore[arg-type]
+    limits = bench.limits
+    count = len(bench.survey.loader.dataset)  # type: ignore[arg-type]
     samples = min(count, (bench.traits.epoch_samples or count) * limits.local_ranks)
-    kept, each = sum(map(bool, sizes)) / len(sizes), sum(sizes) / len(sizes)
+    kept = sum(map(bool, sizes)) / len(sizes)
+    each = sum(sizes) / len(sizes)
     wanted = round(each * samples)
     memory_room, disk_room = room_bytes(limits.node_memory_bytes)
     memory = min(memory_room, wanted)
@@ -30,7 +32,8 @@ class CacheBench:
     """
 
     def __init__(self, inner: LoaderBench, is_optional: bool) -> None:
-        self._inner, self._is_optional = inner, is_optional
+        self._inner = inner
+        self._is_optional = is_optional
         self._probes: dict[Settings, Probe] = {}
         self.failed_at: int | None = None  # The index of a sample that failed its check.
         self.limits: Limits = inner.limits
@@ -55,11 +58,13 @@ class CacheBench:
         return replace(later, settings=settings, first_epoch=first, cold=first.cold)
 
     def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
-        began, plain = time.perf_counter(), batching.but(sample_cache=False)
+        began = time.perf_counter()
+        plain = batching.but(sample_cache=False)
         probe = self._inner.probe(plain, seconds, limit)
         if batching == plain or batching in self._probes:
             return self._probes.get(batching, probe)
-        cache, runs = TrialCache(self._inner.survey.loader), []
+        cache = TrialCache(self._inner.survey.loader)
+        runs = []
         for _ in range(2):
             loaded = self._inner.load_alone(plain, seconds, cache)
             stepping = probe.run.cpu_seconds - probe.load_cpu_seconds
@@ -83,10 +88,12 @@ class CacheBench:
         return self._probes[batching]
 
     def run(self, settings: Settings, seconds: float, rate: float, limit: float) -> Run:
-        inner, plain = self._inner, settings.but(sample_cache=False)
+        inner = self._inner
+        plain = settings.but(sample_cache=False)
         if settings == plain:
             return inner.run(settings, seconds, rate, limit)
-        cache, end = TrialCache(inner.survey.loader), time.perf_counter() + limit
+        cache = TrialCache(inner.survey.loader)
+        end = time.perf_counter() + limit
         runs = [inner.run(plain, seconds, rate, end - time.perf_counter(), cache) for _ in range(2)]
         self._note(cache.failed_at)
         if not settings.num_workers:

@@ -105,7 +105,8 @@ def _clocks() -> _Clocks:
 
 
 def _watch(batches: Any, workers: int, seconds: float, keep: bool) -> _Seen:
-    seen, skip = _Seen(), _SKIPPED_ROUNDS * workers
+    seen = _Seen()
+    skip = _SKIPPED_ROUNDS * workers
     began = opened = closed = _clocks()
     count = samples = 0
     iterator: Iterator[Any] = iter(batches)
@@ -126,8 +127,10 @@ def _watch(batches: Any, workers: int, seconds: float, keep: bool) -> _Seen:
             closed = _clocks()
             break
     else:
-        seen.epoch_samples, closed = samples, _clocks()
-        opened, skip = began, 0  # A whole epoch needs no projection.
+        seen.epoch_samples = samples
+        closed = _clocks()
+        opened = began  # A whole epoch needs no projection.
+        skip = 0
     if not count:
         raise UsageError("The loader function's iterable is empty. Check its source.")
     timed_batches = count - skip
@@ -175,7 +178,8 @@ class Made:
 
 
 def _look_inside(carrier: Loader, settings: Settings, seconds: float) -> Made:
-    made, stock = list[Loader](), DataLoader.__setattr__
+    made = list[Loader]()
+    stock = DataLoader.__setattr__
 
     def noting(loader: Loader, name: str, value: Any) -> None:
         if name == "dataset":
@@ -218,8 +222,11 @@ class FunctionBench:
         """`call` is the function, and the arguments for it that are no settings."""
         self._method = start_method(None)
         self._carrier = copied(DataLoader([]), _function=(*call, self._method))  # type: ignore
-        self._fewest, self._runner, self.limits = fewest_workers, runner, limits
-        self.traits, self._neighbours = Traits(None, 0.02), neighbours
+        self._fewest = fewest_workers
+        self._runner = runner
+        self.limits = limits
+        self.traits = Traits(None, 0.02)
+        self._neighbours = neighbours
         self._probes: dict[Settings, tuple[Probe, _Seen]] = {}
 
     def _reader(self, deadline: Callable[[], float]) -> Reader:
@@ -246,7 +253,8 @@ class FunctionBench:
             seen = reader.call(_time, settings, seconds, keep)
             reader.deadline = lambda: deadline + 1
             reader.call(_end_workers)
-        samples, start = self.traits.epoch_samples or seen.epoch_samples, reader.start_seconds
+        samples = self.traits.epoch_samples or seen.epoch_samples
+        start = reader.start_seconds
         self.traits = replace(self.traits, epoch_samples=samples, worker_start_seconds=start)
         return replace(seen, crowding=crowding.taken)
 
@@ -275,10 +283,12 @@ class FunctionBench:
 
     def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         if batching not in self._probes:
-            runner, lone = self._runner, batching.but(num_workers=self._fewest)
+            runner = self._runner
+            lone = batching.but(num_workers=self._fewest)
             left = TimeLimit(limit, runner.compiling)
             seen = self._see(lone, seconds, left.deadline, runner.needs_batches)
-            loaded, step = seen.loaded, Stepped(np.zeros(1), 0.0)
+            loaded = seen.loaded
+            step = Stepped(np.zeros(1), 0.0)
             if loaded.kept:
                 warm_up(runner, [], itertools.cycle(loaded.kept), 3 * seconds, left, math.inf)
                 step = time_steps(runner, loaded.kept, seconds, left, math.inf)

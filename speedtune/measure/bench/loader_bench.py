@@ -47,7 +47,10 @@ class LoaderBench:
         may_pin: bool,
     ) -> None:
         self._neighbours = neighbours
-        self.survey, self.traits, self.runner, self.limits = survey, traits, runner, limits
+        self.survey = survey
+        self.traits = traits
+        self.runner = runner
+        self.limits = limits
         self.unpinned: str | None = None  # A class in the batches that pinning skips.
         self.steps = StepBench(runner, survey, traits.epoch_samples, neighbours)
         self._may_pin = may_pin
@@ -61,7 +64,8 @@ class LoaderBench:
 
     def _protect_samples(self, batching: Settings) -> bool:
         """Slow batches need none of this, since hardly any of them is collated."""
-        survey, loader = self.survey, self.survey.loader
+        survey = self.survey
+        loader = self.survey.loader
         is_custom = loader.batch_sampler is not None and loader.collate_fn is not default_collate
         if not is_custom or not fetches_singly(loader.dataset):
             return False
@@ -88,7 +92,8 @@ class LoaderBench:
         cache: TrialCache | None = None,
     ) -> tuple[no_workers.Loaded, Run]:
         """Loads in the child. The run that this returns has no step in it yet."""
-        survey, pace = self.survey, self._pacer.pace(settings)
+        survey = self.survey
+        pace = self._pacer.pace(settings)
         plan = plan_trial(survey, settings, rate * pace.stride * seconds, cache)
         errors = len(survey.passed_errors)
         with self._neighbours.watch(survey.reader.pid) as crowding:
@@ -122,14 +127,16 @@ class LoaderBench:
         )
         numbers = np.arange(loaded.batches_read)[-len(loaded.fetch_seconds) :]
         steady = SteadyBatches(numbers, loaded.cpu_seconds, loaded.queued_seconds)
-        probe, cpus = self._probes.get(settings.batching), self.limits.cpus
+        probe = self._probes.get(settings.batching)
+        cpus = self.limits.cpus
         return loaded, for_an_epoch(survey, run, steady, plan, crowding.taken, probe, cpus)
 
     def _load_in_threads(
         self, settings: Settings, seconds: float, rate: float, keep: bool
     ) -> tuple[no_workers.Loaded, Run]:
         """The threads may be what raises an error, so it counts against them."""
-        reader, retries = self.survey.reader, self.survey.reader.retries
+        reader = self.survey.reader
+        retries = self.survey.reader.retries
         try:
             reader.retries = False
             return self._load(settings, seconds, rate, keep)
@@ -162,7 +169,8 @@ class LoaderBench:
     def probe(self, batching: Settings, seconds: float, limit: float) -> Probe:
         if batching in self._probes:
             return self._probes[batching]
-        runner, left = self.runner, TimeLimit(limit, self.runner.compiling)
+        runner = self.runner
+        left = TimeLimit(limit, self.runner.compiling)
         if self.survey.picker.needs_longer_order(batching):
             self.survey.draw_longer_order(2 * (batching.batch_size or 1))
         if self._edits_dataset is None:
@@ -219,7 +227,8 @@ class LoaderBench:
         limit: float,
         cache: TrialCache | None = None,
     ) -> Run:
-        probe, runner = self._probes[settings.batching], self.runner
+        probe = self._probes[settings.batching]
+        runner = self.runner
         left = TimeLimit(limit, runner.compiling)
         step_too_slow = runner.step is not None and not probe.trial_step_seconds
         if settings.num_workers:

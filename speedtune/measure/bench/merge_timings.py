@@ -14,7 +14,9 @@ from speedtune.settings import Settings
 
 def _fetch_seconds(settings: Settings, trace: Trace, log: BatchLog) -> Seconds:
     """A worker's time for a batch runs from when it was both free and asked for it."""
-    workers, rows, got = settings.num_workers, log.batches, np.array(trace.got)
+    workers = settings.num_workers
+    rows = log.batches
+    got = np.array(trace.got)
     start = rows["start"].copy()
     if settings.in_order:
         batch = np.arange(log.capacity) * workers + np.arange(workers)[:, None]
@@ -41,7 +43,8 @@ class _CallerSide(NamedTuple):
 
 
 def _caller_side(settings: Settings, trace: Trace, log: BatchLog) -> _CallerSide:
-    got, done = np.array(trace.got), np.array(trace.done)
+    got = np.array(trace.got)
+    done = np.array(trace.done)
     receive = _receive_seconds(settings, trace, log)
     step = done - got - trace.waited
     if len(got) == 1:
@@ -80,7 +83,9 @@ def summarise(
     settings: Settings, trace: Trace, log: BatchLog, is_even: bool = True
 ) -> tuple[Run, SteadyBatches]:
     """Unless the order `is_even`, a round of batches may be slow for what it holds."""
-    rows, counts, rounds = log.batches, trace.counts, np.arange(log.capacity)
+    rows = log.batches
+    counts = trace.counts
+    rounds = np.arange(log.capacity)
     # Until a worker has a buffer for each batch that can be under way, making one is start-up.
     is_filling = (rounds < (settings.prefetch_factor or 2) + 3) & (rounds < counts[:, None])
     setup, setup_cpu = (

@@ -19,14 +19,17 @@ class Pacer:
     """`has_step` is whether there is a step to call, which needs real batches."""
 
     def __init__(self, survey: Survey, has_step: bool) -> None:
-        self._survey, self._has_step = survey, has_step
+        self._survey = survey
+        self._has_step = has_step
         self._wholes: dict[Settings, WholeBatch] = {}
         # Ranks deadlock unless all of them step, so none may decide to leave the step out.
         self._must_step = has_step and has_peers()
 
     def pace(self, settings: Settings) -> SampleStride:
-        survey, size = self._survey, settings.batch_size or 1
-        each, slow = survey.sample_seconds, Share.SLOW_BATCH * survey.budget.seconds
+        survey = self._survey
+        size = settings.batch_size or 1
+        each = survey.sample_seconds
+        slow = Share.SLOW_BATCH * survey.budget.seconds
         stride = stride_for(survey.loader, each, size, slow) if settings.fetch_threads == 1 else 1
         if stride == 1:
             return SampleStride(each)
@@ -39,7 +42,8 @@ class Pacer:
         """Reads the whole batch that strided trials deliver. Fails if it is `needed` in vain."""
         if not self.pace(batching).gives_filler:
             return
-        picker, size = self._survey.picker, batching.batch_size or 1
+        picker = self._survey.picker
+        size = batching.batch_size or 1
         plan = None if is_stream(self._survey.loader) else picker.plan(batching, 50 * size, size)
         keys = plan.batches[0] if plan else list(range(size))
         if whole := self.whole(keys, deadline, needed or self._must_step):
@@ -48,7 +52,8 @@ class Pacer:
 
     def whole(self, keys: list[Any], deadline: float, needed: bool) -> WholeBatch | None:
         """The batch of `keys`, if there is time for it."""
-        survey, whole = self._survey, None
+        survey = self._survey
+        whole = None
         allowed = Share.WHOLE_BATCH_OF_REST * (deadline - time.perf_counter())
         if not self._has_step:
             allowed = min(allowed, Share.WHOLE_BATCH * survey.budget.seconds)

@@ -64,20 +64,24 @@ def packed(batch: Any) -> bytes:
 
 def read_whole(loader: Loader, keys: Sequence[Any], seconds: float) -> WholeBatch | None:
     """Runs in the child: the batch of `keys`, or a stream's first, unless `seconds` run out."""
-    read, end = list[Any](), time.perf_counter() + seconds
+    read = list[Any]()
+    end = time.perf_counter() + seconds
     for sample in itertools.islice(samples(loader, keys), len(keys)):
         read.append(sample)
         if len(read) < len(keys) and time.perf_counter() > end:
             return None
     if not read or (len(read) < len(keys) and loader.drop_last):
         return None
-    count, start, cpu = len(read), time.perf_counter(), time.thread_time()
+    count = len(read)
+    start = time.perf_counter()
+    cpu = time.thread_time()
     try:
         batch = loader.collate_fn(read)
     except Exception:
         raise_if_batch_fails(loader, [] if is_stream(loader) else [keys])
         raise
-    took, cpu = time.perf_counter() - start, time.thread_time() - cpu
+    took = time.perf_counter() - start
+    cpu = time.thread_time() - cpu
     return WholeBatch(packed(batch), took / count, cpu / count)
 
 

@@ -39,7 +39,9 @@ class StepBench:
         self, runner: StepRunner, survey: Survey, epoch_samples: int | None, neighbours: Neighbours
     ) -> None:
         self._neighbours = neighbours
-        self._runner, self._survey, self.epoch_samples = runner, survey, epoch_samples
+        self._runner = runner
+        self._survey = survey
+        self.epoch_samples = epoch_samples
         self._slow_seconds = Share.SLOW_BATCH * survey.budget.seconds
         self.has_stepped = False  # From then on, a batching only compares if it is stepped on too.
         self.unpinnable: str | None = None  # Why not.
@@ -63,7 +65,8 @@ class StepBench:
 
     def in_loop(self, run: Run, kept: list[bytes], seconds: float, limit: TimeLimit) -> Stepped:
         """What the step adds to a loop without workers, in which it may overlap with loading."""
-        runner, load = self._runner, float(run.fetch_seconds.mean())
+        runner = self._runner
+        load = float(run.fetch_seconds.mean())
         wait = min(load, self._slow_seconds) if runner.step else 0.0
         pinning: Pinning = "in the loop" if run.settings.pin_memory else "none"
         stepped = self._timed(kept, seconds, limit, self._most_steps(run), wait, pinning)
@@ -92,16 +95,19 @@ class StepBench:
         limit: TimeLimit,
         may_pin: bool,
     ) -> StepCosts:
-        runner, most = self._runner, self._most_steps(run)
+        runner = self._runner
+        most = self._most_steps(run)
         usual = 3 * seconds if self.has_stepped else Share.WARM_UP * self._survey.budget.seconds
         self.has_stepped = runner.step is not None
         warm = warm_up(runner, longest, for_warm_up, usual, limit, most)
-        last, is_slow = warm.step, warm.step.seconds > self._slow_seconds
+        last = warm.step
+        is_slow = warm.step.seconds > self._slow_seconds
         ceiling = Stepped(np.array([last.seconds]), last.cpu_seconds, queued_seconds=last.queued)
         is_known = is_slow and warm.is_typical and len(set(map(len, kept))) == 1
         if last.seconds < limit.left and not is_known:
             ceiling = self._timed(kept, seconds, limit, most)
-        in_loop, pinned = ceiling.less_overlap(float(run.fetch_seconds.mean())), None
+        in_loop = ceiling.less_overlap(float(run.fetch_seconds.mean()))
+        pinned = None
         if runner.device.active and 8 * last.seconds < limit.left:
             if may_pin and runner.device.pins and not self.unpinnable:
                 pinned = self._pinned(run, kept, seconds, limit)

@@ -15,7 +15,8 @@ def _by_kind(measured: Seconds, kinds: Indices, looked: Seconds, shares: Seconds
 
     What the run needed beyond the look may grow with a batch's cost, or be the same for each.
     """
-    counts, looked = np.bincount(kinds, minlength=len(looked)), looked + 1e-7
+    counts = np.bincount(kinds, minlength=len(looked))
+    looked = looked + 1e-7
     means = np.bincount(kinds, measured, len(looked)) / np.maximum(1, counts)
     weights = shares * (counts > 0)
     scaled = looked * (weights @ means) / (weights @ looked)
@@ -40,12 +41,14 @@ def _extra_receive(steady: SteadyBatches, kinds: Indices, workers: int, count: i
 
 def weighed(run: Run, steady: SteadyBatches, costs: OrderCosts, planned: Indices) -> Run:
     """`run` with the epoch's mean costs. `planned` holds the kind of each batch of its trial."""
-    shares, cpu_seconds = costs.shares, steady.cpu_seconds
+    shares = costs.shares
+    cpu_seconds = steady.cpu_seconds
     kinds = planned[steady.numbers.clip(max=len(planned) - 1)]
     receive = _extra_receive(steady, planned, run.settings.num_workers, len(shares))
     fetch = _by_kind(run.fetch_seconds, kinds, run.samples_per_batch * costs.seconds, shares)
     cpu = _by_kind(cpu_seconds, kinds, run.samples_per_batch * costs.cpu_seconds, shares)
-    mean, mean_cpu = float(shares @ fetch), float(shares @ cpu)
+    mean = float(shares @ fetch)
+    mean_cpu = float(shares @ cpu)
     parts = np.transpose([shares, fetch / mean, cpu - mean_cpu, receive]).tolist()
     first = fetch[planned[: len(run.first_fetch_seconds)]]
     return replace(

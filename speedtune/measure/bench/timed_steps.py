@@ -15,7 +15,9 @@ from speedtune.measure.step.warm_up import lone_step
 from speedtune.measure.survey.sample_picker import spread
 from speedtune.records.measurements import Run, Seconds
 
-_ROUND_BYTES, _ROUND_BATCHES = 256 * 2**20, 32  # Of the copies that are made ready for a device.
+# Limits on the copies that are made ready for a device.
+_ROUND_BYTES = 256 * 2**20
+_ROUND_BATCHES = 32
 _CYCLE_STEPS = 15
 Pinning = Literal["none", "ahead", "in the loop"]  # The pin thread works ahead of the step.
 
@@ -33,7 +35,8 @@ class Stepped:
         return replace(self, seconds=np.maximum(0.0, self.seconds - hidden))
 
     def added_to(self, run: Run) -> Run:
-        consume, cpu = run.consume_seconds + self.seconds, run.cpu_seconds + self.cpu_seconds
+        consume = run.consume_seconds + self.seconds
+        cpu = run.cpu_seconds + self.cpu_seconds
         run = replace(run, consume_seconds=consume, cpu_seconds=cpu, gpu=self.gpu)
         return replace(run, estimated=run.estimated or bool(self.seconds.any()))
 
@@ -50,7 +53,13 @@ def time_steps(
     """What each step adds to a loop that waits `load_seconds` for each batch."""
 
     def trial() -> Stepped:
-        timer = _Timer(runner, kept, seconds, limit.deadline, most_steps)
+        timer = _Timer(
+            runner=runner,
+            kept=kept,
+            seconds=seconds,
+            deadline=limit.deadline,
+            most_steps=most_steps,
+        )
         with runner.trial():
             runner.device.synchronize()
             with runner.card.watch() as gpu:
@@ -61,7 +70,7 @@ def time_steps(
     return runner.compiling.run_clear(trial)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Timer:
     """Steps for about `seconds`, and starts none that would end after `deadline`."""
 
@@ -82,7 +91,9 @@ class _Timer:
         return bool(is_long) or time.perf_counter() + next_seconds > self.deadline
 
     def lone(self, pinning: Pinning) -> Stepped:
-        times, cpu, spent = list[float](), 0.0, 0.0
+        times = list[float]()
+        cpu = 0.0
+        spent = 0.0
         while True:
             start = time.perf_counter()
             batch = pickle.loads(next(self._source))
@@ -90,9 +101,10 @@ class _Timer:
             batch = batch if pinning == "none" else self.runner.pinned(batch)
             pinned = time.perf_counter()
             step = lone_step(self.runner, batch)
-            times.append(step.seconds + (pinned - loaded) * (pinning == "in the loop"))
-            spent += pinned - start
-            cpu, spent = cpu + step.cpu_seconds, spent + step.seconds
+            pinning_seconds = pinned - loaded if pinning == "in the loop" else 0.0
+            times.append(step.seconds + pinning_seconds)
+            spent += pinned - start + step.seconds
+            cpu += step.cpu_seconds
             if len(times) >= self.most_steps or self._is_enough(times, spent, step.seconds):
                 return Stepped(np.array(times), cpu / len(times))
 
@@ -101,7 +113,8 @@ class _Timer:
     ) -> tuple[list[float], float, float]:
         """From an idle device to an idle device: the host's time for each step, its CPU time, and
         its wait at the end. All copies are made first, or the device would work on unseen."""
-        runner, times = self.runner, []
+        runner = self.runner
+        times = []
         batches = [pickle.loads(each) for each in packed]
         batches = [runner.pinned(each) for each in batches] if pinning == "ahead" else batches
         cpu = time.process_time()
@@ -121,8 +134,11 @@ class _Timer:
         alone has that fixed time too, and the difference leaves the pace, however deep the queue.
         """
         fitting = max(2, min(_ROUND_BATCHES, _ROUND_BYTES // max(map(len, self.kept))))
-        added, queued = list[float](), list[float]()
-        cpu, spent, steps = 0.0, 0.0, 0
+        added = list[float]()
+        queued = list[float]()
+        cpu = 0.0
+        spent = 0.0
+        steps = 0
         while True:
             first = next(self._source)
             (alone,), alone_cpu, tail = self._round([first], 0.0, pinning)
@@ -134,19 +150,23 @@ class _Timer:
             room = (self.deadline - time.perf_counter()) / pace - 1
             if (count := int(min(wanted, fitting, room, self.most_steps - steps - 2))) < 1:
                 if not added:
-                    added, cpu = [alone + max(0.0, tail - load_seconds)], alone_cpu
+                    added = [alone + max(0.0, tail - load_seconds)]
+                    cpu = alone_cpu
                 break
             rest = itertools.islice(self._source, count)
             times, round_cpu, end = self._round([first, *rest], load_seconds, pinning)
-            host, behind = sum(times), max(0.0, end - load_seconds)
+            host = sum(times)
+            behind = max(0.0, end - load_seconds)
             # The lone step may be unlike the others, so the round itself sets limits. At most, the
             # device's backlog would also have hidden the host's part of one more step.
-            least, most = host + max(0.0, behind - times[0]), host + behind
+            least = host + max(0.0, behind - times[0])
+            most = host + behind
             total = min(max((host + end - alone - tail) * len(times) / count, least), most)
             # Where the host ran ahead, its own times say nothing of how steps vary.
             shares = np.divide(times, host) if total < 1.1 * host else [1 / len(times)] * len(times)
             added += [total * share for share in shares]
-            cpu, spent = cpu + round_cpu, spent + total + count * load_seconds
+            cpu += round_cpu
+            spent += total + count * load_seconds
             steps += count + 2
             paces = [seconds + load_seconds + 1e-9 for seconds in added]
             if steps >= self.most_steps or self._is_enough(paces, 1.5 * spent, 3 * pace):

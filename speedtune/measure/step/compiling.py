@@ -20,9 +20,13 @@ class Compiling:
     never settles."""
 
     def __init__(self, budget: Budget, say: Callable[[str], None] = lambda text: None) -> None:
-        self._budget, self._say, self._said = budget, say, False
-        self.count, self.seconds = 0, 0.0
-        self.unsettled, self._count_when_calm = False, 0
+        self._budget = budget
+        self._say = say
+        self._said = False
+        self.count = 0
+        self.seconds = 0.0
+        self.unsettled = False
+        self._count_when_calm = 0
 
     def note(self, seconds: float) -> None:
         self.count += 1
@@ -38,7 +42,9 @@ class Compiling:
     def run_clear(self, trial: Callable[[], T]) -> T:
         """Repeats `trial` until nothing compiles in it, since that spoils its timing."""
         while True:
-            count, seconds, start = self.count, self.seconds, time.perf_counter()
+            count = self.count
+            seconds = self.seconds
+            start = time.perf_counter()
             try:
                 found = trial()
                 if self.count == count or self.unsettled:
@@ -73,7 +79,8 @@ class TimeLimit:
     """So many seconds from now, compiling aside."""
 
     def __init__(self, seconds: float, compiling: Compiling) -> None:
-        self._end, self._compiling = time.perf_counter() + seconds - compiling.seconds, compiling
+        self._end = time.perf_counter() + seconds - compiling.seconds
+        self._compiling = compiling
 
     @property
     def deadline(self) -> float:

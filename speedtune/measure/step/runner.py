@@ -48,9 +48,12 @@ class StepRunner:
             step = step.seconds
         self.given_seconds = 0.0 if callable(step) else step or 0.0
         self.given_cpu_seconds = self.observed.cpu_seconds if self.observed else 0.0
-        self.snapshot, self.device, self.compiling = snapshot, device, compiling
+        self.snapshot = snapshot
+        self.device = device
+        self.compiling = compiling
         self.loader_writes: LoaderWrites | None = None
-        self._stack, self._card = stack, list[Card]()
+        self._stack = stack
+        self._card = list[Card]()
         self._reducers = Reducers(snapshot.holds(torch.nn.Module)) if self.step else None
 
     @property
@@ -96,7 +99,8 @@ class StepRunner:
             self._attempt(self._copy, batch)
             return 0.0
         self._reducers.before_step()
-        start, graphs = time.perf_counter(), graphs_compiled()
+        start = time.perf_counter()
+        graphs = graphs_compiled()
         try:
             self._attempt(self.step, batch)
         except (TrialFailed, WorkloadError):

@@ -47,7 +47,8 @@ def _same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def _undo_for(tensor: torch.Tensor) -> Callable[[], None]:
     grad = tensor.grad if tensor.is_leaf else None
-    value, grad_value = _on_host(tensor), None if grad is None else _on_host(grad)
+    value = _on_host(tensor)
+    grad_value = None if grad is None else _on_host(grad)
 
     def undo() -> None:
         _write(tensor, value)
@@ -95,15 +96,18 @@ class SavedTensors:
         if isinstance(state, torch.Tensor):
             if _identity(state) in self._memory:
                 return lambda: state
-            value, device = _on_host(state), state.device
+            value = _on_host(state)
+            device = state.device
             self.nbytes += _nbytes(value)
             return lambda: value.to(device, copy=True)
         if isinstance(state, dict):
-            parts, empty = {key: self.keep(part) for key, part in state.items()}, copy.copy(state)
+            parts = {key: self.keep(part) for key, part in state.items()}
+            empty = copy.copy(state)
             empty.clear()
             return lambda: _filled(empty, {key: part() for key, part in parts.items()})
         if type(state) in (list, tuple):
-            kind, items = type(state), [self.keep(part) for part in state]
+            kind = type(state)
+            items = [self.keep(part) for part in state]
             return lambda: kind(item() for item in items)
         kept = copy.deepcopy(state)
         return lambda: copy.deepcopy(kept)

@@ -196,7 +196,8 @@ class Snapshot:
                 self._tensors.copy()
                 self._places.extend(partial(setattr, each, "grad", None) for each in fresh)
 
-        hook, self._is_dirty = register_optimizer_step_pre_hook(notice), True
+        hook = register_optimizer_step_pre_hook(notice)
+        self._is_dirty = True
         try:
             yield
         finally:

@@ -31,11 +31,14 @@ class LoneStep:
 
 
 def lone_step(runner: StepRunner, batch: object) -> LoneStep:
-    count, start, cpu = runner.compiling.count, time.perf_counter(), time.process_time()
+    count = runner.compiling.count
+    start = time.perf_counter()
+    cpu = time.process_time()
     start += runner.take(batch)
     returned = time.perf_counter()
     runner.device.synchronize()
-    end, cpu = time.perf_counter(), time.process_time() - cpu
+    end = time.perf_counter()
+    cpu = time.process_time() - cpu
     queued = end - returned if runner.device.active else 0.0
     return LoneStep(end - start, cpu, queued, runner.compiling.count > count)
 
@@ -49,7 +52,8 @@ class _Settling:
     """
 
     def __init__(self, compiling: Compiling) -> None:
-        self._compiling, self._before = compiling, (compiling.count, compiling.seconds)
+        self._compiling = compiling
+        self._before = (compiling.count, compiling.seconds)
         self._last: LoneStep | None = None
         self.same_size: list[LoneStep] = []  # The steps on batches of the current size.
         self.streak: list[LoneStep] = []  # The latest of them that agree.
@@ -71,7 +75,8 @@ class _Settling:
                 self.recurrences += 1
             elif not (step.compiled or self.streak[-1].compiled):
                 self._compiling.note(sum(max(0.0, s.seconds - step.seconds) for s in self.streak))
-            self.streak, self.agreed = [], 0
+            self.streak = []
+            self.agreed = 0
         self.agreed = 0 if step.compiled else self.agreed + agrees
         self._last = step
         self.streak.append(step)
@@ -80,7 +85,8 @@ class _Settling:
         return agrees and self.agreed > (self.costs > 2 and self.costs % 2)
 
     def change_size(self) -> None:
-        self.same_size, self.streak = [], []
+        self.same_size = []
+        self.streak = []
 
 
 @dataclass(frozen=True)
@@ -102,8 +108,11 @@ def warm_up(
 
     It should take about `seconds`, compiling aside.
     """
-    compiling, batches = runner.compiling, itertools.chain(longest, usual)
-    seen, soon, batch = _Settling(compiling), TimeLimit(seconds, compiling), next(batches)
+    compiling = runner.compiling
+    batches = itertools.chain(longest, usual)
+    seen = _Settling(compiling)
+    soon = TimeLimit(seconds, compiling)
+    batch = next(batches)
     with runner.trial():
         for done in range(1, _MOST_STEPS + 1):
             with compiling.first_step() if done == 1 else nullcontext():

@@ -58,8 +58,10 @@ def scan_lengths(
                 readers.append(stack.enter_context(reader))
                 if survey.findings.least_workers:
                     reader.call(become_worker)
-            lengths, began = np.empty(len(indices), np.int64), time.perf_counter()
-            chunk, done = max(1, int(_CHUNK_SECONDS / each)), 0
+            lengths = np.empty(len(indices), np.int64)
+            began = time.perf_counter()
+            chunk = max(1, int(_CHUNK_SECONDS / each))
+            done = 0
             while done < len(indices):
                 starts = range(done, len(indices), chunk)
                 jobs = list(zip(readers, starts, strict=False))

@@ -21,7 +21,9 @@ from speedtune.records.measurements import Seconds
 
 GOLDEN = 0.6180339887
 READS = 4  # At each place. The first may have to seek.
-_FEWEST_PLACES, _ENOUGH_PLACES, _MOST_PLACES = 6, 16, 256
+_FEWEST_PLACES = 6
+_ENOUGH_PLACES = 16
+_MOST_PLACES = 256
 FEWEST_READS = 2 * READS * _FEWEST_PLACES
 _ALIKE = 1.6  # Costs within this factor are of one kind.
 _NEGLIGIBLE_SECONDS = 5e-5
@@ -79,7 +81,8 @@ class OrderCosts:
         one that takes most of the epoch first, and the rest are spread evenly from `start` on.
         A slot holds `each` samples.
         """
-        total, lengths = int(self.ends[-1]) // size, np.diff(self.ends, prepend=0)
+        total = int(self.ends[-1]) // size
+        lengths = np.diff(self.ends, prepend=0)
         between_seeks = self.seek_seconds / _SEEK_SHARE / float(self.shares @ self.seconds)
         # Quick batches of one kind follow each other for long enough to fill the queue.
         settled = min(8, int(_STRETCH_SECONDS / (size * each * self.seconds.max() + 1e-9)))
@@ -89,7 +92,8 @@ class OrderCosts:
         rounds = []
         for turn, kind in enumerate(kinds if len(self.seconds) > 1 else []):
             at = np.argmax(lengths * (self.kinds == kind))
-            first, end = math.ceil((self.ends[at] - lengths[at]) / size), self.ends[at] // size
+            first = math.ceil((self.ends[at] - lengths[at]) / size)
+            end = self.ends[at] // size
             offset = int((start + GOLDEN * turn) % 1 * max(1, end - first))
             rounds.append(first + (offset + np.arange(length)) % max(1, end - first))
         count = math.ceil(total / length)
@@ -115,7 +119,13 @@ def _stretches(looks: dict[int, Look], count: int, span: int) -> OrderCosts:
     seen = np.array([looks[slot] for slot in slots])
     costs = np.array([seen[kinds == kind].mean(axis=0) for kind in range(kinds.max() + 1)])
     seek = float(np.median(seen[:, 2]))
-    return OrderCosts(ends, kinds[np.append(changes, -1)], costs[:, 0], costs[:, 1], seek)
+    return OrderCosts(
+        ends=ends,
+        kinds=kinds[np.append(changes, -1)],
+        seconds=costs[:, 0],
+        cpu_seconds=costs[:, 1],
+        seek_seconds=seek,
+    )
 
 
 def find_costs(
@@ -125,7 +135,9 @@ def find_costs(
 
     One look reads `span` slots.
     """
-    looks, began, last = dict[int, Look](), time.perf_counter(), max(0, count - span)
+    looks = dict[int, Look]()
+    began = time.perf_counter()
+    last = max(0, count - span)
 
     def spent() -> float:
         return (time.perf_counter() - began) / seconds

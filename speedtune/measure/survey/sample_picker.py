@@ -60,7 +60,8 @@ class SamplePicker:
 
     def _tour(self, settings: Settings, size: int, pool: int) -> Indices | None:
         """Batches from all over a fixed order, so that a trial stands for the whole epoch."""
-        costs, readers = self._costs_for(settings), max(1, settings.num_workers)
+        costs = self._costs_for(settings)
+        readers = max(1, settings.num_workers)
         if not costs:
             return None
         return costs.tour(size, readers, pool, self._rng.random(), self.typical_item_size)
@@ -99,7 +100,8 @@ class SamplePicker:
         last batch would only add noise, unless an epoch has no other."""
         size = settings.batch_size
         if size is None:
-            each, shuffled = self.typical_item_size, settings.sampling == "random"
+            each = self.typical_item_size
+            shuffled = settings.sampling == "random"
             count = min(samples // each + 1, 8000, self.count)
             if (tour := self._tour(settings, 1, 2 * count)) is not None:
                 groups = list(self._choose(tour[:, None], count, expected // each))
@@ -138,7 +140,8 @@ class SamplePicker:
 
     def _neighbours(self, settings: Settings, count: int, expected: int) -> list[Indices]:
         """The very batches of a fixed order, or blocks that are mixed as BlockSampler does it."""
-        size, blocks = settings.batch_size or 1, settings.sampling == "block"
+        size = settings.batch_size or 1
+        blocks = settings.sampling == "block"
         # Blocks come from all over the dataset: one stretch would stay in the reader's cache.
         pool = max(2 * count, 50_000 // size)
         if (numbers := self._tour(settings, size, pool)) is None:

@@ -41,7 +41,8 @@ class Forecast:
     """A Gaussian process over the model's errors. The worse the model did, the more it doubts."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline, runs = pipeline, pipeline.runs
+        self.pipeline = pipeline
+        runs = pipeline.runs
         self._rates: dict[Settings, float] = {}
         measured = np.array([pipeline.rate(run) for run in runs])
         errors = np.log(measured / [self._modelled(run.settings) for run in runs])
@@ -78,13 +79,15 @@ class Forecast:
 
     def resilience(self, settings: Settings) -> float:
         """The share of its rate that is left if loading is a little worse than the trials found."""
-        pipeline, seen = self.pipeline, len(self.pipeline.tail(settings).seconds)
+        pipeline = self.pipeline
+        seen = len(self.pipeline.tail(settings).seconds)
         run = pipeline.predict_run(settings)
         run = replace(run, fetch_seconds=run.fetch_seconds * _WORSE_LOADING)
         return pipeline.rate(run, True, 1.5 + 1 / math.sqrt(seen + 1)) / self._modelled(settings)
 
     def outlook(self, settings: Settings) -> Outlook:
-        expected, doubt = self.expected(settings), self._correction(settings)[1]
+        expected = self.expected(settings)
+        doubt = self._correction(settings)[1]
         limit = self._ideal(settings) * math.exp(self._best_error)
         return Outlook(expected, max(expected, min(expected * math.exp(1.5 * doubt), limit)))
 
@@ -94,7 +97,9 @@ class Forecast:
         """Skips the settings that can't be near the best, and queues deeper than is of any use."""
         ranked = [(self._ideal(each[0]) * worth(each[0]), each) for each in ladders if each]
         ranked.sort(key=lambda pair: -pair[0])
-        found, best, enough = {}, 0.0, dict[Settings, int]()
+        found = {}
+        best = 0.0
+        enough = dict[Settings, int]()
         for ideal, ladder in ranked:
             if ideal * math.exp(self._best_error) < 0.97 * best:
                 break

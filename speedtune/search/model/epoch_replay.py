@@ -46,7 +46,8 @@ def _replay(fetch: Seconds, consume: Seconds, prefetch: int) -> Seconds:
     through = consume.cumsum(axis=2)
     before = through - consume
     done = np.empty_like(fetch)
-    ready, free = np.zeros(fetch.shape[1:]), np.zeros((fetch.shape[1], 1))
+    ready = np.zeros(fetch.shape[1:])
+    free = np.zeros((fetch.shape[1], 1))
     for k in range(len(fetch)):
         if k >= prefetch:
             ready = np.maximum(ready, done[k - prefetch] - consume[k - prefetch])
@@ -65,7 +66,8 @@ def _luck(cells: int) -> np.ndarray:
 
 
 def _queue_seconds(run: Run, tail: Tail, first: Seconds, batches: int) -> float:
-    workers, prefetch = run.settings.num_workers, run.settings.prefetch_factor or 2
+    workers = run.settings.num_workers
+    prefetch = run.settings.prefetch_factor or 2
     rounds = min(math.ceil(batches / workers), max(48, 5 * prefetch))
     shape = (rounds, max(1, _CELLS // (rounds * workers)), workers)
     luck = _luck(math.prod(shape))
@@ -91,9 +93,11 @@ def startup_seconds(run: Run) -> float:
 
 def _over_stretches(run: Run, tail: Tail, samples: int | None, cpus: float, stalls: bool) -> float:
     """Each kind of stretch is replayed as an epoch of its own, with workers that are running."""
-    running, seconds = run.settings.but(persistent_workers=True), 0.0
+    running = run.settings.but(persistent_workers=True)
+    seconds = 0.0
     for share, factor, extra_cpu, extra_receive in run.stretches:
-        fetch, cpu = run.fetch_seconds * factor, max(0.0, run.cpu_seconds + extra_cpu)
+        fetch = run.fetch_seconds * factor
+        cpu = max(0.0, run.cpu_seconds + extra_cpu)
         part = replace(run, settings=running, fetch_seconds=fetch, cpu_seconds=cpu, stretches=())
         part = replace(part, consume_seconds=np.maximum(1e-9, run.consume_seconds + extra_receive))
         count = samples and math.ceil(share * samples)
@@ -112,7 +116,8 @@ def samples_per_second(
     """
     if run.stretches:
         return _over_stretches(run, tail, epoch_samples, cpus, stalls)
-    settings, size = run.settings, run.samples_per_batch
+    settings = run.settings
+    size = run.samples_per_batch
     samples = epoch_samples or _ENDLESS_BATCHES * size
     fetch = float(run.fetch_seconds.mean()) + tail.mean_seconds(size)
     consume = float(run.consume_seconds.mean())
@@ -120,9 +125,11 @@ def samples_per_second(
         return size / (fetch + consume)
 
     batches = math.ceil(samples / size)
-    first, overhead = run.first_fetch_seconds, run.overhead_seconds
+    first = run.first_fetch_seconds
+    overhead = run.overhead_seconds
     if settings.persistent_workers:  # Scored by a later epoch, for which they are running already.
-        first, overhead = np.array([run.fetch_seconds.mean()]), 0.0
+        first = np.array([run.fetch_seconds.mean()])
+        overhead = 0.0
     lead = float(first.mean())
     seconds = lead + max(
         (batches / settings.num_workers - 1) * fetch + consume,

@@ -36,7 +36,8 @@ def _fetch_seconds(workers: int, cpu: float, wait: float, cores: float) -> float
 
 
 def _cores_used(run: Run) -> float:
-    fetch, consume = float(run.fetch_seconds.mean()), float(run.consume_seconds.mean())
+    fetch = float(run.fetch_seconds.mean())
+    consume = float(run.consume_seconds.mean())
     workers = run.settings.num_workers
     return run.cpu_seconds / (max(fetch / workers, consume) if workers else fetch + consume)
 
@@ -72,9 +73,11 @@ class Pipeline:
     def __init__(
         self, probes: Mapping[Settings, Probe], runs: Sequence[Run], traits: Traits, limits: Limits
     ) -> None:
-        self.probes, self.traits = probes, traits
+        self.probes = probes
+        self.traits = traits
         everything = [*(probe.run for probe in probes.values()), *runs]
-        self.cpus, self._all_runs = _cpus(limits, everything), runs
+        self.cpus = _cpus(limits, everything)
+        self._all_runs = runs
         self._measured = everything  # Kept alive, so that their ids stay their own.
         self._measured_rates: dict[int, float | None] = dict.fromkeys(map(id, everything))
         self._tails = {
@@ -92,16 +95,19 @@ class Pipeline:
         self._counts = [math.log(run.settings.num_workers) for run in parallel]
         self._start_factors = [startup_seconds(r) / self._start_guess(r.settings) for r in parallel]
         self._cpu_factors = dict[tuple[bool, bool], float]()  # By `_path`.
-        self._cpu_factor, self._fetch_ceiling = 1.0, dict[bool, float]()
+        self._cpu_factor = 1.0
+        self._fetch_ceiling = dict[bool, float]()
         self._receive_factors = {False: 1.0, True: 1.0}  # By whether batches are pinned.
-        self.congested_at, self._wait_factor = math.inf, 1.0
+        self.congested_at = math.inf
+        self._wait_factor = 1.0
         self._pooling = {each: _pooling(probe, probes) for each, probe in probes.items()}
         if parallel:
             self._fit(parallel)
 
     def _fit(self, runs: list[Run]) -> None:
         ratios = [run.cpu_seconds / self.predict_run(run.settings).cpu_seconds for run in runs]
-        self._cpu_factor, paths = statistics.median(ratios), [_path(run.settings) for run in runs]
+        self._cpu_factor = statistics.median(ratios)
+        paths = [_path(run.settings) for run in runs]
         for path in set(paths):
             own = (ratio for ratio, each in zip(ratios, paths, strict=True) if each == path)
             self._cpu_factors[path] = statistics.median(own)
@@ -134,7 +140,8 @@ class Pipeline:
                 )
 
     def _start_guess(self, settings: Settings) -> float:
-        workers, start = settings.num_workers, self.traits.worker_start_seconds
+        workers = settings.num_workers
+        start = self.traits.worker_start_seconds
         crowding = max(1.0, workers / self.cpus)
         # Forks happen one after another; slow starts are imports, which share the cores.
         launch = start * workers if start < 0.3 else start * crowding
@@ -168,34 +175,47 @@ class Pipeline:
         return replace(self._predict(settings, probed, math.inf), first_epoch=first)
 
     def _predict(self, settings: Settings, probed: Run, congests_at: float) -> Run:
-        probe, size = self.probes[settings.batching], probed.samples_per_batch
-        workers, threads = settings.num_workers, settings.fetch_threads
-        pooling, factor = self._pooling[settings.batching], self._cpu_factor_of(settings)
+        """A batch's time is `cpu` plus `wait`. Threads share the waiting, and workers both."""
+        probe = self.probes[settings.batching]
+        size = probed.samples_per_batch
+        workers = settings.num_workers
+        threads = settings.fetch_threads
+        pooling = self._pooling[settings.batching]
         alone = pooling * float(probed.fetch_seconds.mean())
         cpu = pooling * (probe.load_cpu_seconds if probed is probe.run else probed.load_cpu_seconds)
         wait = max(0.0, alone - cpu) * math.ceil(size / threads) / math.ceil(size)
-        extra = _THREAD_SECONDS * size * (threads > 1)
+        threading = _THREAD_SECONDS * size if threads > 1 else 0.0
         if workers:
+            cpu_factor = self._cpu_factor_of(settings)
             receive = self._receive_guess(settings)
-            pinning = settings.pin_memory * probe.batch_bytes / _SHARE_BYTES_PER_SECOND
-            cpu = (cpu + extra + receive + self._sharing_guess(settings) + pinning) * factor
+            pinning = probe.batch_bytes / _SHARE_BYTES_PER_SECOND if settings.pin_memory else 0.0
+            cpu = (cpu + threading + receive + self._sharing_guess(settings) + pinning) * cpu_factor
             fetch = _fetch_seconds(workers, cpu, wait * self._wait_factor, self.cpus)
             in_caller = self._caller_guess(settings) * self._receive_factors[settings.pin_memory]
             consume = self._step_seconds(settings) + max(0.0, in_caller - probe.queued_seconds)
-            cpu += (receive + probe.step_cpu_seconds) * factor
+            cpu += (receive + probe.step_cpu_seconds) * cpu_factor
         else:
-            fetch, consume = min(cpu, alone) + extra + wait, probed.consume_seconds
-            cpu = probed.cpu_seconds + extra
-        ceiling = self._fetch_ceiling.get(_is_ordered(settings))
-        readers = max(1, workers) * threads
-        if ceiling and readers >= congests_at:
-            fetch = max(fetch, max(1, workers) * size / ceiling)
+            fetch = min(cpu, alone) + threading + wait
+            consume = probed.consume_seconds
+            cpu = probed.cpu_seconds + threading
+        processes = max(1, workers)
+        storage_rate = self._fetch_ceiling.get(_is_ordered(settings))
+        if storage_rate and processes * threads >= congests_at:
+            fetch = max(fetch, processes * size / storage_rate)
         start = self._start_guess(settings) if workers else 0.0
         if workers and self._counts:
             start *= float(np.interp(math.log(workers), self._counts, self._start_factors))
-        spread = pooling * probed.fetch_seconds / alone
-        first, stretches = np.array([fetch]), probed.stretches
-        return Run(settings, size, spread * fetch, consume, cpu, first, start, stretches=stretches)
+        spread = pooling * probed.fetch_seconds / alone  # Batches vary as they did in the probe.
+        return Run(
+            settings=settings,
+            samples_per_batch=size,
+            fetch_seconds=spread * fetch,
+            consume_seconds=consume,
+            cpu_seconds=cpu,
+            first_fetch_seconds=np.array([fetch]),
+            overhead_seconds=start,
+            stretches=probed.stretches,
+        )
 
     def load_seconds(self, settings: Settings) -> float:
         """One reader's time for a batch, with its share of the rare slow samples."""
@@ -228,12 +248,14 @@ class Pipeline:
         self, run: Run, stalls: bool = True, tail_factor: float = 1.0
     ) -> tuple[float, float]:
         """Of the first epoch and of later ones, which differ with a sample cache."""
-        tail, samples = self.tail(run.settings).scaled(tail_factor), self.traits.epoch_samples
+        tail = self.tail(run.settings).scaled(tail_factor)
+        samples = self.traits.epoch_samples
         first = samples_per_second(run.reading, tail, samples, self.cpus, stalls)
         if not (run.first_epoch and (cache := self.probes[run.settings.batching].cache)):
             return first, first
         tail = tail.scaled(1 - cache.kept_share)
-        full, share = samples_per_second(run, tail, samples, self.cpus, stalls), cache.fitting_share
+        full = samples_per_second(run, tail, samples, self.cpus, stalls)
+        share = cache.fitting_share
         return first, 1 / (share / full + (1 - share) / first)
 
     def rate(self, run: Run, stalls: bool = True, tail_factor: float = 1.0) -> float:
@@ -241,7 +263,8 @@ class Pipeline:
         is_kept = stalls and tail_factor == 1 and id(run) in self._measured_rates
         if is_kept and (known := self._measured_rates[id(run)]):
             return known
-        (rate, later), epochs = self.epoch_rates(run, stalls, tail_factor), self.traits.epochs
+        (rate, later) = self.epoch_rates(run, stalls, tail_factor)
+        epochs = self.traits.epochs
         if run.first_epoch:
             rate = epochs / (1 / rate + (epochs - 1) / later)
         if is_kept:
@@ -256,7 +279,8 @@ class Pipeline:
 
     def cpu_dependence(self, run: Run) -> float:
         """How much a run's pace hangs on the CPU's speed, from 0 to 1. Such runs are noisy."""
-        share, workers = self.cpu_share(run), run.settings.num_workers
+        share = self.cpu_share(run)
+        workers = run.settings.num_workers
         consume = float(run.consume_seconds.mean())
         has_slack = run.fetch_seconds.mean() < 0.9 * workers * consume
         if not has_slack or run.cpu_seconds > 0.7 * self.cpus * consume:
@@ -283,9 +307,11 @@ class Pipeline:
         return sum(self._pass_seconds(each, window) for each in (run, run.first_epoch) if each)
 
     def _pass_seconds(self, run: Run, window: float) -> float:
-        settings, probe = run.settings, self.probes[run.settings.batching]
+        settings = run.settings
+        probe = self.probes[run.settings.batching]
         stride = probe.stride if settings.fetch_threads == 1 else 1
-        fetch, step = float(run.fetch_seconds.mean()) / stride, probe.trial_step_seconds
+        fetch = float(run.fetch_seconds.mean()) / stride
+        step = probe.trial_step_seconds
         if not settings.num_workers:
             return 1.2 * max(window, fetch + step)
         steady = max(window, 1.2 * fetch, 3 * (step + fetch / settings.num_workers))

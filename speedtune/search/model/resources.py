@@ -6,7 +6,9 @@ from speedtune.machine.limits import Limits
 from speedtune.records.measurements import Probe, Traits
 from speedtune.settings import Settings
 
-SHARED_MEMORY, MEMORY, DESCRIPTORS = "shared memory", "memory", "file descriptors"
+SHARED_MEMORY = "shared memory"
+MEMORY = "memory"
+DESCRIPTORS = "file descriptors"
 USABLE = {SHARED_MEMORY: 0.95, MEMORY: 0.8, DESCRIPTORS: 0.9}  # Shares of what is free.
 
 
@@ -32,7 +34,8 @@ def needs(
 ) -> list[Need]:
     """Reused buffers take no room in /dev/shm. That counts only if the user has asked for them,
     since otherwise the workers and the prefetch may be copied into a stock DataLoader."""
-    workers, samples = settings.num_workers, traits.epoch_samples or 0
+    workers = settings.num_workers
+    samples = traits.epoch_samples or 0
     if not workers:
         return []
     batches = settings.queue_depth + 2  # The step holds one, and the one before may linger.
