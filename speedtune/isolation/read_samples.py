@@ -11,8 +11,7 @@ from speedtune.errors import UsageError, WorkloadError, user_traceback
 from speedtune.loading.build import is_stream
 from speedtune.loading.fetching import fetches_singly
 from speedtune.state.digests import sample_digest
-from speedtune.state.random_state import RandomState
-from speedtune.state.random_state import seed_globals as seed_globals
+from speedtune.state.random_state import seed_globals
 
 digest = sample_digest
 
@@ -57,10 +56,6 @@ def raise_if_batch_fails(loader: Loader, batches: Sequence[Any]) -> None:
                 f"Collating indices {str(batch)[:200]} raised an error:\n"
                 f"{user_traceback(error)}{hint}"
             ) from None
-
-
-def global_random_states() -> dict[str, object]:
-    return RandomState().by_name()
 
 
 def pose_as_worker(loader: Loader, id: int, count: int, seed: int) -> WatchedWorkerInfo:
