@@ -20,18 +20,19 @@ from speedtune.state.module_state import ModuleState, changed, module_state
 logger = logging.getLogger(__name__)
 
 
-def globals_to_keep(loader: Loader) -> ModuleState:
+def snapshot_globals(loader: Loader) -> ModuleState:
     """The globals that loading reads, if added workers would miss a later change to them."""
     is_forked = start_method(loader.multiprocessing_context) == "fork"
-    return {} if is_forked or loader.num_workers else module_state(loader)
+    return {} if is_forked else module_state(loader)
 
 
 class Engine:
     """One for each loader. `epochs.start.start_epoch(loader, engine)` runs an epoch with it.
 
     Whatever `settings` are, an epoch gives the batches that `baseline` would give. Where it can't,
-    it calls `revert_to_baseline`. An epoch takes up new settings as soon as that is safe: at the
-    next batch if the dataset has indices, and otherwise at the next epoch.
+    it calls `revert_to_baseline`. Each kind of epoch takes up new settings as soon as that is
+    safe for it. `InPlaceEpoch` does at the next batch, `ReadAheadEpoch` too if they have another
+    number of workers than the baseline, and any other change waits for the next epoch.
 
     Args:
         baseline: the settings of the loader as the user wrote it.
@@ -66,7 +67,7 @@ class Engine:
         # The batches of a stream's epoch under the baseline, and the stream that gave them.
         self.stream_batches: int | None = None
         self.counted_stream: weakref.ref[Any] | None = None
-        self.imported: ModuleState = {}  # `globals_to_keep`, when the settings passed their checks.
+        self.globals_snapshot: ModuleState = {}  # From when the settings passed their checks.
         self._cached: Any = None
         self._notes: set[str] = set()
 
@@ -78,11 +79,12 @@ class Engine:
     def changes_workers(self) -> bool:
         return self.settings.num_workers != self.baseline.num_workers
 
-    def use(self, settings: Settings, imported: ModuleState) -> None:
-        """Switches to settings that have passed the checks. `imported` is `globals_to_keep`."""
+    def use(self, settings: Settings, globals_snapshot: ModuleState) -> None:
+        """Switches to settings that have passed the checks."""
         logger.debug("a loader goes from %s to %s", self.settings.describe(), settings.describe())
+        # Epochs compare settings by identity before each batch, which is quicker than `==`.
         self.settings = self.baseline if settings == self.baseline else settings
-        self.imported = imported
+        self.globals_snapshot = globals_snapshot
 
     def revert_to_baseline(
         self, reason: Reason, *, warn: bool = True, scope: Scope = "this pick"
@@ -99,8 +101,8 @@ class Engine:
 
     def check_globals(self, loader: Loader) -> None:
         """Before added workers start. Unless they are forked, they miss changes to globals."""
-        if self.imported and self.settings.num_workers:
-            paths = changed(self.imported, module_state(loader))
+        if self.globals_snapshot and self.settings.num_workers:
+            paths = changed(self.globals_snapshot, module_state(loader))
             if paths:
                 self.revert_to_baseline(reasons.not_imported(paths[0]))
 

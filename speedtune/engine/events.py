@@ -28,7 +28,7 @@ class Reason:
 
 @dataclass(frozen=True)
 class Reverted:
-    """The baseline's settings hold from here on."""
+    """The engine is back at the baseline's settings. Workers may still finish their epoch."""
 
     reason: Reason
     warn: bool

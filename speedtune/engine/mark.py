@@ -24,7 +24,7 @@ from speedtune._compat import dataloader, torchdata
 from speedtune._compat.contracts import check_contracts
 from speedtune._compat.dataloader import Loader
 from speedtune._compat.lightning import keep_through_rebuild
-from speedtune.engine.engine import Engine, globals_to_keep
+from speedtune.engine.engine import Engine, snapshot_globals
 from speedtune.engine.epochs.start import start_epoch
 from speedtune.engine.events import Event, Note, Reason, Reverted
 from speedtune.engine.obstacles import why_no_other_workers
@@ -51,7 +51,7 @@ class Tuning:
     reproducible: bool = False
     reseeds_transforms: bool = False
     told: tuple[str, ...] = ()  # The notes that the user has had from the tuning.
-    imported: ModuleState = field(default_factory=dict)  # See `Engine.imported`.
+    globals_snapshot: ModuleState = field(default_factory=dict)  # See `snapshot_globals`.
 
 
 class Mark(float):
@@ -98,7 +98,7 @@ class Mark(float):
             reseeds_transforms=tuning.reseeds_transforms,
         )
         if settings != baseline:
-            engine.use(settings, dict(tuning.imported))
+            engine.use(settings, dict(tuning.globals_snapshot))
         obstacle = engine.changes_workers and why_no_other_workers(_with_queue(loader, baseline))
         if obstacle:
             engine.revert_to_baseline(obstacle)
@@ -223,7 +223,7 @@ def marked(
         reproducible=reproducible,
         reseeds_transforms=reseeds_transforms,
         told=told,
-        imported=globals_to_keep(loader) if adds_workers else {},
+        globals_snapshot=snapshot_globals(loader) if adds_workers else {},
     )
     tuned.timeout = Mark(tuned.timeout, tuning)
     keep_through_rebuild(tuned, loader)
@@ -231,7 +231,8 @@ def marked(
 
 
 def _can_imitate(baseline: Mapping[str, Any], settings: Settings) -> bool:
-    """Workers that persist have no likeness without workers, and nor has an order by arrival."""
+    """Persistent workers can't imitate a baseline without workers, and batches that come out of
+    order can't imitate one with workers."""
     return settings.in_order if baseline["num_workers"] else not settings.persistent_workers
 
 

@@ -23,15 +23,15 @@ class TrialEpoch:
         self._has_reports = setup.reports
         self._prefetcher: Prefetcher | None = None
         if not setup.reports or is_stream(loader):  # torch hands out these tasks in training too.
-            self.torch_iterator = dataloader.start_epoch(with_setup(loader, setup))
+            self.torch_iterator: Any = dataloader.start_epoch(with_setup(loader, setup))
             return
         plan = order_of(loader)
         pool = WorkerPool(loader, setup)
-        self.torch_iterator = pool.torch_iterator
+        self.torch_iterator = pool.worker_host
         self._plan = iter(plan)
         self._planned = len(plan)
         self._prefetcher = Prefetcher(pool, loader.num_workers * (loader.prefetch_factor or 2))
-        self._prefetcher.predict(index_list for index_list in plan)
+        self._prefetcher.set_guesses(index_list for index_list in plan)
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -48,7 +48,7 @@ class TrialEpoch:
             answer = next(self.torch_iterator)
         else:
             try:
-                self._prefetcher.confirm([next(self._plan)])
+                self._prefetcher.reconcile([next(self._plan)])
             except StopIteration:
                 dataloader.end_workers(self.torch_iterator)
                 raise

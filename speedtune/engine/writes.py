@@ -9,7 +9,12 @@ _FULL_CHECKS = 2  # A loop that writes in every step shows in these, however lar
 class DataWatch:
     """Watches what a loader's dataset and collate function read, from now on.
 
-    A `thorough` watch covers about 60 MB of arrays, and any other a few MB.
+    Each write is given once. It has the `path` of what changed, and `users` tells the user's own
+    state from a library's inner caches. Small parts are compared at every check, and large ones in
+    turns, so a write to a large one may be found `late`: after batches that missed it.
+
+    A `thorough` watch covers about 60 MB of arrays, and any other a few MB. Beyond that, it
+    compares only a few places in each.
     """
 
     def __init__(self, loader: Loader, *, thorough: bool) -> None:
@@ -17,11 +22,12 @@ class DataWatch:
         self.reached = self._watch.reached
         self._full_checks_left = _FULL_CHECKS
 
-    def before_batch(self) -> list[Write]:
+    def take_writes(self) -> list[Write]:
         """The writes since the last check. It is cheap, since large parts are compared in turns."""
         is_full = self._full_checks_left > 0
         self._full_checks_left -= is_full
         return self._watch.writes(everything=is_full)
 
-    def all_writes(self) -> list[Write]:
+    def take_all_writes(self) -> list[Write]:
+        """The same, with every part compared. Later checks start from the data as it is now."""
         return self._watch.writes(everything=True)

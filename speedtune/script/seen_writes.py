@@ -33,7 +33,7 @@ class SeenWrites:
             self._watch = DataWatch(self._loader, thorough=False)
         watch = self._watch
         path = (
-            next((each.path for each in watch.before_batch()), None)
+            next((each.path for each in watch.take_writes()), None)
             if watch and self._batches
             else None
         )
@@ -44,7 +44,7 @@ class SeenWrites:
             yield
         finally:
             self._batches += 1
-            for write in watch.before_batch() if watch else ():
+            for write in watch.take_writes() if watch else ():
                 if write.users and not (write.fills or write.late or self._has_position):
                     self._reason = self._reason or reasons.loading_writes(write.path)
 

@@ -22,13 +22,13 @@ def test_kept_batches_hold_no_descriptors(width):
         psutil.Process(),
     )
     before = process.num_fds()
-    kept = [batches.release(batch) for batch in DataLoader(rows, 2, num_workers=1)]
+    kept = [batches.unshare_if_needed(batch) for batch in DataLoader(rows, 2, num_workers=1)]
     assert process.num_fds() - before < 50 and torch.equal(torch.cat(kept), rows)
 
 
 def test_large_batches_that_the_script_lets_go_are_not_copied():
     batches, loader = KeptBatches(), DataLoader(torch.ones(40, 2**15), 2, num_workers=1)
-    assert all(batches.release(batch).is_shared() for batch in loader)
+    assert all(batches.unshare_if_needed(batch).is_shared() for batch in loader)
 
 
 def test_a_finished_dataset_is_freed():

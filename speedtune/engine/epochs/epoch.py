@@ -24,7 +24,10 @@ _MOST_SHORT_RUNS = 3
 
 
 class MissCounter:
-    """A *miss* is a batch that was loaded ahead in vain. A few are fine, if they are far apart."""
+    """A *miss* is a time when workers did not have the right batch, and a *hit* one when they did.
+
+    Misses are fine if they are far apart. Too many in a row with few hits between them are not.
+    """
 
     def __init__(self) -> None:
         self._hits = 0  # Since the last miss.
@@ -47,6 +50,7 @@ class Epoch:
 
     Each kind starts one of torch's own iterators, as `torch_iterator`. That draws the epoch's seed
     when the baseline would, and answers a script that asks its iterator for anything but batches.
+    Whether it also reads the sampler and loads the batches depends on the kind.
     """
 
     torch_iterator: Any
@@ -109,7 +113,7 @@ class Epoch:
             self._engine.copy_with(self._loader, self.settings),
             self._worker_setup(self.settings, epoch_seed=epoch_seed, reports=True, **setup),
         )
-        workers.end_workers_at_exit(pool.torch_iterator)
+        workers.end_workers_at_exit(pool.worker_host)
         return Prefetcher(pool, self.settings.queue_depth)
 
     def _worker_setup(self, settings: Settings, **more: Any) -> WorkerSetup:
@@ -145,4 +149,4 @@ class Epoch:
         """Makes a batch from a worker ready for the script."""
         if report.drew and draws_differ and not self._engine.reproducible:
             self._engine.note(DRAWS_DIFFER)
-        return self._engine.kept_batches.release(batch)
+        return self._engine.kept_batches.unshare_if_needed(batch)

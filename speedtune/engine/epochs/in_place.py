@@ -3,7 +3,7 @@
 That baseline asks its sampler for one batch at a time, and loads it *in place*, in the training
 process, from the data as it is at that moment. So does this epoch, except that workers may have
 loaded the batch already. Theirs is used only if the sampler named the predicted indices and the
-data has not changed. Otherwise the batch is loaded again.
+data is not seen to have changed. Otherwise the batch is loaded again.
 """
 
 import logging
@@ -53,8 +53,8 @@ class InPlaceEpoch(Epoch):
         self.torch_iterator = running
         self._fetch = dataloader.fetch_of(running)  # Loads a batch in place.
         self._pins = dataloader.pins(running)  # Whether that batch has to be pinned.
-        self._named = dataloader.batches_given(running)  # The batches that the sampler has named.
-        self._seed = self._first_batch_seed(self._named)
+        self._batch_index = dataloader.batches_given(running)  # Of the batch that is due next.
+        self._seed = self._first_batch_seed(self._batch_index)
         self._transforms = TransformGenerators(data_of(self._loader) if self._seed else {})
         self._predictor = Predictor(self._loader)
         self._workers: _AddedWorkers | None = None
@@ -62,12 +62,12 @@ class InPlaceEpoch(Epoch):
 
     def __next__(self) -> Any:
         engine = self._engine
-        if self._named == 0 and (engine.may_switch or engine.settings.num_workers):
+        if self._batch_index == 0 and (engine.may_switch or engine.settings.num_workers):
             self._predictor.note_start()
         if self.settings is not engine.settings:
             self._switch_settings()
         try:
-            if self.settings is engine.baseline and not self._seed:
+            if self.settings is engine.baseline and not engine.reproducible:
                 engine.has_loaded_in_place = True
                 return next(self.torch_iterator)
             # torch's iterator asks the real sampler, and calls `_batch_for` with its answer.
@@ -76,16 +76,16 @@ class InPlaceEpoch(Epoch):
             self._stop_workers()
             raise
         finally:
-            self._named += 1
+            self._batch_index += 1
 
     def _switch_settings(self) -> None:
         self._stop_workers()
         self.settings = self._engine.settings
-        loads_in_place = self._start_idle_iterator(
+        idle_iterator = self._start_idle_iterator(
             self._engine.baseline if self.settings.num_workers else self.settings
         )
-        self._fetch = dataloader.fetch_of(loads_in_place)
-        self._pins = dataloader.pins(loads_in_place)
+        self._fetch = dataloader.fetch_of(idle_iterator)
+        self._pins = dataloader.pins(idle_iterator)
 
     def _batch_for(self, index_list: Any) -> Any:
         if not self.settings.num_workers:
@@ -107,7 +107,7 @@ class InPlaceEpoch(Epoch):
         self._engine.has_loaded_in_place = True
         seeded: Any = nullcontext()
         if self._seed:
-            seeded = as_in_a_worker(self._seed.at(self._named), self._transforms)
+            seeded = as_in_a_worker(self._seed.at(self._batch_index), self._transforms)
         with self._engine.handles.noting(self._loader.dataset), seeded:
             batch = self._fetch(index_list)
         return dataloader.pin_batch(batch) if self._pins else batch
@@ -115,59 +115,64 @@ class InPlaceEpoch(Epoch):
     def _from_workers(self, index_list: Any) -> Any:
         """The batch that the sampler has just named, or `_NO_BATCH` if it is to be loaded here."""
         self._stop_workers_if_stale()
-        added = self._workers_with(index_list)
+        added = self._set_workers_to(index_list)
         if added is None:
             return _NO_BATCH
         added.prefetcher.wait()
         batch, report = open_answer(added.prefetcher.take())
 
+        # The watch may be late for a large table, so this batch's own rows are compared too.
         changed_table = added.rows.changed(index_list, report.rows)
         if changed_table:
             self._stop_workers()
             self._record_miss(reasons.loop_writes(changed_table))
             return _NO_BATCH
+        # See `Report` for the kinds of write.
         known = self._engine.setup_writes if report.is_first else set()
         wrote = [path for path in report.wrote if path not in known]
         if wrote:
             return self._load_again_for_writes(index_list, added, wrote, report.is_first)
 
         self._misses.record_hit()
-        if not self._seed:
+        if not self._engine.reproducible:
             added.draws.record(report.drew)
         if report.filled and not self._engine.has_loaded_in_place:
-            self._load_in_vain(index_list, added)  # The script may look at what a first read sets.
+            self._load_here_too(index_list, added)  # The script may look at what a first read sets.
         if not report.drew and not self._engine.has_checked_rounding:
             self._check_rounding(index_list, added, batch)
         return self._hand_over(batch, report)
 
     def _stop_workers_if_stale(self) -> None:
-        writes = self._workers.watch.before_batch() if self._workers else []
+        writes = self._workers.watch.take_writes() if self._workers else []
         if writes:
             self._stop_workers()
             seen_late = all(write.late for write in writes)
             reason = reasons.loop_writes(writes[0].path, seen_late=seen_late)
             self._record_miss(reason, is_final=seen_late)
 
-    def _workers_with(self, index_list: Any) -> _AddedWorkers | None:
-        """Workers whose next batch is this one. None once the baseline's settings are back."""
+    def _set_workers_to(self, index_list: Any) -> _AddedWorkers | None:
+        """Sees to it that workers are running, and that their next batch is this one.
+
+        Gives None if the baseline's settings are back instead.
+        """
         engine = self._engine
-        if self._workers is None:
+        if self._workers is None:  # This is the first batch, or the last workers were stale.
             engine.check_globals(self._loader)
             if not engine.is_tuned:
                 return None
             self._workers = self._start_workers()
-            self._workers.prefetcher.confirm([index_list])
-        elif self._workers.prefetcher.confirm([index_list]):
+            self._workers.prefetcher.reconcile([index_list])
+        elif self._workers.prefetcher.reconcile([index_list]):  # The guess was right.
             return self._workers
-        else:
+        else:  # The guess was wrong, and the real batch has taken its place.
             self._predictor.forget_start()
             self._record_miss(reasons.UNPREDICTABLE)
             if not engine.is_tuned:
                 return None
         prefetcher = self._workers.prefetcher
         prefetcher.submit_more()  # So that they have work while the prediction starts.
-        running = dataloader.indices_of(self.torch_iterator)
-        prefetcher.predict(self._predictor.predict(running, self._named + 1))
+        sampler = dataloader.indices_of(self.torch_iterator)
+        prefetcher.set_guesses(self._predictor.predict(sampler, named_count=self._batch_index + 1))
         return self._workers
 
     def _start_workers(self) -> _AddedWorkers:
@@ -175,12 +180,12 @@ class InPlaceEpoch(Epoch):
         watch = DataWatch(self._loader, thorough=True)
         rows = SampleRows(self._loader.dataset, watch.reached.objects)
         epoch_seed = dataloader.seed_of(self.torch_iterator)
-        draws = AddedDraws(self._loader, epoch_seed, first_batch=self._named)
+        draws = AddedDraws(self._loader, epoch_seed, first_batch=self._batch_index)
         with engine.handles.hidden():
             prefetcher = self._start_prefetcher(salt=draws.salt, watches_writes=True, rows=rows)
         # The script can do without these workers, so a death must not raise in its step.
-        workers.stop_torch_watching(prefetcher.pool.torch_iterator)
-        prefetcher.next_seed = self._seed and self._seed.at(self._named)
+        workers.stop_torch_watching(prefetcher.pool.worker_host)
+        prefetcher.next_seed = self._seed and self._seed.at(self._batch_index)
         return _AddedWorkers(prefetcher=prefetcher, watch=watch, rows=rows, draws=draws)
 
     def _stop_workers(self) -> None:
@@ -189,7 +194,7 @@ class InPlaceEpoch(Epoch):
             added.prefetcher.close()
 
     def _record_miss(self, reason: Reason, *, is_final: bool = False) -> None:
-        """Counts a discarded batch. Three in quick succession restore the baseline's settings."""
+        """Too many misses in quick succession, or a final one, restore the baseline's settings."""
         self._misses.record_miss()
         if is_final or self._misses.are_too_many:
             self._engine.revert_to_baseline(reason)
@@ -202,17 +207,19 @@ class InPlaceEpoch(Epoch):
     ) -> Any:
         """The script has to see what loading this batch writes, so it loads the batch itself."""
         batch = self._load_in_place(index_list)
-        if not added.watch.all_writes() and is_first:  # That was only the worker setting itself up.
+        if (
+            not added.watch.take_all_writes() and is_first
+        ):  # That was only the worker setting itself up.
             self._engine.setup_writes.update(wrote)
         else:
             self._stop_workers()
             self._record_miss(reasons.loading_writes(wrote[0]))
         return batch
 
-    def _load_in_vain(self, index_list: Any, added: _AddedWorkers) -> Any:
-        """Loads a batch that a worker has given already. What that writes makes no batch stale."""
+    def _load_here_too(self, index_list: Any, added: _AddedWorkers) -> Any:
+        """Loads a batch that a worker has given already, for the sake of what that shows."""
         batch = self._load_in_place(index_list)
-        added.watch.all_writes()
+        added.watch.take_all_writes()  # So that the next check does not blame the loop for them.
         return batch
 
     def _check_rounding(self, index_list: Any, added: _AddedWorkers, from_worker: Any) -> None:
@@ -222,7 +229,7 @@ class InPlaceEpoch(Epoch):
         if not theirs or torch.get_num_threads() == 1:
             return
         try:
-            pairs = zip(theirs, _float_tensors(self._load_in_vain(index_list, added)), strict=True)
+            pairs = zip(theirs, _float_tensors(self._load_here_too(index_list, added)), strict=True)
             if any(_differ_by_rounding(one, other) for one, other in pairs):
                 self._engine.note(ROUNDING_DIFFERS)
         except Exception as error:  # The worker's batch is good, whatever this one does.

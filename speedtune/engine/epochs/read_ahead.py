@@ -2,14 +2,11 @@
 
 That baseline asks its sampler a fixed number of batches early, and its workers see the data as it
 was when they started. This epoch asks the sampler just as early, and starts its workers on the
-same data. It can be in one of three modes:
-
-- torch's own iterator runs it, for as long as the workers are as many as the baseline's;
-- a `Prefetcher` runs it, and may load further ahead from a prediction;
-- it loads in place, if the tuned settings have no workers.
+same data.
 """
 
 import collections
+import enum
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -32,17 +29,23 @@ from speedtune.state.generators import TransformGenerators
 from speedtune.state.state_watch import data_of
 
 
+class _Mode(enum.Enum):
+    TORCH = "torch's own iterator reads the sampler and runs the workers"
+    DRAINING = "after a switch in mid-epoch, torch's workers give what they had been asked for"
+    PREFETCHER = "this epoch reads the sampler, and a Prefetcher runs the workers"
+    IN_PLACE = "this epoch reads the sampler and loads, as the tuned settings have no workers"
+
+
 class ReadAheadEpoch(Epoch):
     def __init__(self, loader: Loader, engine: Engine) -> None:
         super().__init__(loader, engine)
         self._prefetcher: Prefetcher | None = None
         self._idle_iterator: Any = None  # Loads in place.
         self._watch: DataWatch | None = None  # None once new workers would see other data.
-        self._is_run_by_torch = True
-        self._is_draining = False  # Whether torch's workers still have batches to give.
+        self._mode = _Mode.TORCH
         self._sampler: Iterator[Any] = iter(())
-        self._named = collections.deque[Any]()  # By the real sampler, and not yet given.
-        self._given = 0
+        self._pending = collections.deque[Any]()  # Named by the sampler, and not yet given.
+        self._given = 0  # To the script, in this epoch.
         self._epochs = 1
         self._seed: BatchSeed | None = None
         self._predictor = Predictor(loader)
@@ -53,7 +56,8 @@ class ReadAheadEpoch(Epoch):
         if engine.may_switch or self._loader.persistent_workers or not engine.settings.num_workers:
             self._watch = DataWatch(self._loader, thorough=False)
         if self._needs_prefetcher():
-            # This draws the seed, and makes the first of torch's two calls of iter(sampler).
+            # With workers, torch calls iter(sampler), draws the seed, and calls it again.
+            # This iterator does the first two, and `_start_sampler` the third.
             no_workers = dataloader.without_workers(self._loader, pin_memory=False)
             self.torch_iterator = dataloader.start_epoch(no_workers)
             self._seed = self._first_batch_seed()
@@ -82,14 +86,14 @@ class ReadAheadEpoch(Epoch):
         self._given = 0
         self._misses = MissCounter()
         self._seed = self._first_batch_seed()
-        if self._is_run_by_torch:
+        if self._mode is _Mode.TORCH:
             super().restart(loader)
             return
         assert self._prefetcher  # Only workers persist.
-        self._is_draining = False
+        self._mode = _Mode.PREFETCHER
         dataloader.end_workers(self.torch_iterator)  # The baseline's, if it began with those.
         self._start_sampler()
-        if self.settings != self._engine.settings and self._data_is_unchanged():
+        if self.settings is not self._engine.settings and self._data_is_unchanged():
             self._start_loading()
             return
         cache = cache_of(self._engine.copy_with(self._loader, self.settings).dataset)
@@ -98,7 +102,7 @@ class ReadAheadEpoch(Epoch):
         self._predict()
 
     def _start_sampler(self) -> None:
-        self._named.clear()
+        self._pending.clear()
         self._sampler = iter(order_of(self._loader))
         self._predictor.note_start()
         for _ in range(self._engine.baseline.queue_depth):
@@ -106,18 +110,20 @@ class ReadAheadEpoch(Epoch):
 
     def _ask_sampler(self) -> None:
         with suppress(StopIteration):
-            self._named.append(next(self._sampler))
+            self._pending.append(next(self._sampler))
 
     def _start_loading(self) -> None:
         """With the engine's settings, from the first batch that is named and not yet given."""
         if self._prefetcher:
             self._prefetcher.close()
         self.settings = self._engine.settings
-        self._is_run_by_torch = False
         if not self.settings.num_workers:
+            self._mode = _Mode.IN_PLACE
             self._idle_iterator = self._start_idle_iterator(self.settings)
             self._transforms = TransformGenerators(data_of(self._loader) if self._seed else {})
             return
+        if self._mode is _Mode.TORCH:
+            self._mode = _Mode.PREFETCHER
         # Workers that start late must not repeat the draws of those that they replace.
         is_late = self._given > 0 or self._epochs > 1
         salt = (own_rank(), self._epochs, self._given) if is_late else ()
@@ -127,30 +133,32 @@ class ReadAheadEpoch(Epoch):
     def _predict(self) -> None:
         assert self._prefetcher
         first = self._given
-        if self._is_draining:
+        if self._mode is _Mode.DRAINING:
             first += dataloader.batches_under_way(self.torch_iterator)
         self._prefetcher.drop_from(0)
         self._prefetcher.next_seed = self._seed and self._seed.at(first)
-        self._prefetcher.confirm(self._named)
+        self._prefetcher.reconcile(self._pending)
         self._prefetcher.submit_more()
-        self._prefetcher.predict(self._predictor.predict(self._sampler, first + len(self._named)))
+        self._prefetcher.set_guesses(
+            self._predictor.predict(self._sampler, first + len(self._pending))
+        )
 
     def __next__(self) -> Any:
         if self.settings is not self._engine.settings:
             self._switch_if_safe()
-        if self._is_run_by_torch:
+        if self._mode is _Mode.TORCH:
             self._given += 1
             return next(self.torch_iterator)
-        if self._is_draining:
+        if self._mode is _Mode.DRAINING:
             if dataloader.batches_under_way(self.torch_iterator):
                 self._count_batch()
                 return next(self.torch_iterator)
-            self._is_draining = False
+            self._mode = _Mode.PREFETCHER
             dataloader.end_workers(self.torch_iterator)
-        if not self._named:
+        if not self._pending:
             self._end()
             raise StopIteration
-        return self._from_workers() if self._prefetcher else self._load_in_place()
+        return self._load_in_place() if self._mode is _Mode.IN_PLACE else self._from_workers()
 
     def _count_batch(self) -> None:
         """torch asks the sampler for one more batch each time that it gives one, or its error."""
@@ -163,18 +171,19 @@ class ReadAheadEpoch(Epoch):
         is_worth_it = engine.changes_workers and engine.settings.num_workers > 0
         if not is_worth_it or not can_fork() or not self._data_is_unchanged():
             return
-        if self._is_run_by_torch:
+        if self._mode is _Mode.TORCH:
+            # Without its sampler, torch's iterator only finishes what it has queued.
             self._sampler = dataloader.indices_of(self.torch_iterator)
             dataloader.replace_indices(self.torch_iterator, iter(()))
-            self._is_draining = True
+            self._mode = _Mode.DRAINING
         self._start_loading()
 
     def _data_is_unchanged(self) -> bool:
         """Whether new workers would get the same data as the baseline's have."""
-        writes = self._watch.all_writes() if self._watch else []
+        writes = self._watch.take_all_writes() if self._watch else []
         if writes:
             self._watch = None
-            if self._loader.persistent_workers and self._is_run_by_torch:
+            if self._loader.persistent_workers and self._mode is _Mode.TORCH:
                 reason = reasons.frozen_in_workers(writes[0].path)
                 self._engine.revert_to_baseline(reason)
         return self._watch is not None
@@ -182,17 +191,17 @@ class ReadAheadEpoch(Epoch):
     def _from_workers(self) -> Any:
         prefetcher, engine = self._prefetcher, self._engine
         assert prefetcher
-        if not prefetcher.confirm(self._named) and engine.is_tuned:
+        if not prefetcher.reconcile(self._pending) and engine.is_tuned:
             self._misses.record_miss()
             self._predictor.forget_start()
-            if self._misses.are_too_many:
+            if self._misses.are_too_many:  # These workers finish the epoch, without guesses.
                 engine.revert_to_baseline(reasons.UNPREDICTABLE)
             else:
-                named = self._given + len(self._named)
-                prefetcher.predict(self._predictor.predict(self._sampler, named))
+                named = self._given + len(self._pending)
+                prefetcher.set_guesses(self._predictor.predict(self._sampler, named))
         prefetcher.wait()
         self._misses.record_hit()
-        self._named.popleft()
+        self._pending.popleft()
         answer = prefetcher.take()
         self._count_batch()
         has_own_count = self.settings.num_workers == engine.baseline.num_workers
@@ -200,14 +209,14 @@ class ReadAheadEpoch(Epoch):
         return self._hand_over(*open_answer(answer), draws_differ=draws_differ)
 
     def _load_in_place(self) -> Any:
-        writes = self._watch.before_batch() if self._watch else []
+        writes = self._watch.take_writes() if self._watch else []
         if writes:
             self._watch = None
             self._engine.revert_to_baseline(reasons.unseen_by_own_workers(writes[0].path))
         seeded: Any = nullcontext()
         if self._seed:
             seeded = as_in_a_worker(self._seed.at(self._given), self._transforms)
-        index_list = self._named.popleft()
+        index_list = self._pending.popleft()
         self._count_batch()
         with seeded:
             return dataloader.load_batch(self._idle_iterator, index_list)

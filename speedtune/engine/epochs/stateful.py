@@ -73,7 +73,7 @@ class StatefulEpoch(Epoch):
         return torchdata.for_workers(state, own)
 
     def __next__(self) -> Any:
-        writes = self._watch.before_batch() if self._watch else []
+        writes = self._watch.take_writes() if self._watch else []
         if writes:
             self._watch = None
             self._engine.revert_to_baseline(reasons.loop_writes(writes[0].path, seen_late=True))

@@ -70,7 +70,7 @@ class StreamEpoch(Epoch):
         if engine.changes_workers and not self._has_other_workers:
             if self._watch is None:
                 engine.revert_to_baseline(reasons.UNWATCHED_WORKERS)
-            elif writes := self._watch.all_writes():
+            elif writes := self._watch.take_all_writes():
                 engine.revert_to_baseline(reasons.frozen_in_workers(writes[0].path))
         if self._has_other_workers or not engine.changes_workers:
             super().restart(loader)
@@ -115,7 +115,7 @@ class StreamEpoch(Epoch):
 
     def _from_workers(self) -> Any:
         engine = self._engine
-        writes = self._watch.before_batch() if self._watch else []
+        writes = self._watch.take_writes() if self._watch else []
         if writes and engine.is_tuned:
             engine.revert_to_baseline(reasons.loop_writes(writes[0].path, seen_late=True))
         size = self._loader.batch_size or 1

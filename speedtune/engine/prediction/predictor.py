@@ -44,10 +44,10 @@ class Predictor:
         """After a wrong prediction, which a replay would only repeat."""
         self._replay = None
 
-    def predict(self, running: Iterator[Any], given: int) -> Prediction:
-        """What the `running` sampler will name next, now that it has `given` so many batches."""
+    def predict(self, running: Iterator[Any], named_count: int) -> Prediction:
+        """What the `running` sampler will name next, now that it has named so many batches."""
         if self._replay:
-            return self._replay.after(given)
+            return self._replay.after(named_count)
         if can_fork() and not shared_with_forks(self._loader):
             return forked_prediction(running)
         return (index for index in list[Any]())

@@ -54,8 +54,8 @@ class Replay:
         self._sampler = _copy_sampler(sampler, {})
         self._random_state = torch.get_rng_state()
 
-    def after(self, given: int) -> Generator[Any, None, None]:
-        """The epoch's batches, without the first `given`."""
+    def after(self, count: int) -> Generator[Any, None, None]:
+        """The epoch's batches, without the first `count`."""
         scripts_state = torch.get_rng_state()
         torch.set_rng_state(self._random_state)
         try:
@@ -63,4 +63,4 @@ class Replay:
             first = list(itertools.islice(batches, 1))
         finally:
             torch.set_rng_state(scripts_state)
-        yield from itertools.islice(itertools.chain(first, batches), given, None)
+        yield from itertools.islice(itertools.chain(first, batches), count, None)

@@ -50,7 +50,7 @@ class KeptBatches:
     def __reduce__(self) -> tuple[Any, ...]:
         return KeptBatches, ()
 
-    def release(self, batch: Any) -> Any:
+    def unshare_if_needed(self, batch: Any) -> Any:
         self._batches += 1
         if self._batches == self._next_count and not self._piled_up:
             self._next_count += min(self._batches, _BATCHES_BETWEEN_COUNTS)

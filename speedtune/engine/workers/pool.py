@@ -43,7 +43,8 @@ class WorkerPool:
             generator=torch.Generator(),  # Starting must draw none of the script's random numbers.
             **{order_name(loader): ()},
         )
-        self.torch_iterator = dataloader.start_epoch(idle)
+        # A torch iterator with an empty sampler, which is there only to own the processes.
+        self.worker_host = dataloader.start_epoch(idle)
         self._worker_count = loader.num_workers
         self._task_ids = itertools.count()
         self._unanswered: set[int] = set()
@@ -58,7 +59,7 @@ class WorkerPool:
     def submit(self, task: Task) -> int:
         """Gives the task's id. Workers take turns, as in torch, so they draw what torch's would."""
         task_id = next(self._task_ids)
-        workers.send_task(self.torch_iterator, task_id % self._worker_count, task_id, task)
+        workers.send_task(self.worker_host, task_id % self._worker_count, task_id, task)
         self._unanswered.add(task_id)
         return task_id
 
@@ -72,7 +73,7 @@ class WorkerPool:
     def receive(self) -> None:
         """Waits for one answer. Raises at the loader's timeout or if a worker has died, and all
         tasks are then as they were."""
-        task_id, answer = workers.receive_answer(self.torch_iterator)
+        task_id, answer = workers.receive_answer(self.worker_host)
         self._unanswered.remove(task_id)
         if task_id in self._cancelled:
             self._cancelled.remove(task_id)
@@ -88,4 +89,4 @@ class WorkerPool:
 
     def close(self) -> None:
         self._answers.clear()
-        workers.stop_workers(self.torch_iterator)
+        workers.stop_workers(self.worker_host)

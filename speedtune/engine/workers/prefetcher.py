@@ -42,8 +42,8 @@ class Prefetcher:
     """It never reads the real sampler, and never gives a batch that the real one did not name.
 
     It keeps a queue of coming batches. Those at the front are *confirmed*: the real sampler has
-    named them. The rest are guesses. An epoch calls `confirm` with what the real sampler named,
-    `predict` to say where guesses come from, and then `wait` and `take` for the first batch.
+    named them. The rest are guesses. An epoch calls `reconcile` with what the real sampler named,
+    `set_guesses` to say where guesses come from, and then `wait` and `take` for the first batch.
     """
 
     def __init__(self, pool: WorkerPool, depth: int) -> None:
@@ -59,9 +59,12 @@ class Prefetcher:
         self._open_prediction = ExitStack()  # It may be a process, which has to end with this.
         multiprocessing.util.Finalize(self, self._open_prediction.close, exitpriority=1)
 
-    def confirm(self, named: Sequence[Any]) -> bool:
-        """Whether the guesses were right. `named` is all that the real sampler has named and that
-        is not yet taken. From the first wrong guess on, those batches replace all guesses."""
+    def reconcile(self, named: Sequence[Any]) -> bool:
+        """Makes the queue begin with `named`, and gives whether it did so already.
+
+        `named` is all that the real sampler has named and that is not yet taken. From the first
+        guess that is wrong or missing, it replaces all guesses, and their tasks are cancelled.
+        """
         while self._confirmed < len(named):
             position = self._confirmed
             has_guess = position < len(self._coming) or self._add_guess()
@@ -77,7 +80,7 @@ class Prefetcher:
             self._confirmed += 1
         return True
 
-    def predict(self, guesses: Prediction) -> None:
+    def set_guesses(self, guesses: Prediction) -> None:
         """`guesses` are the batches that follow the confirmed ones."""
         self._guesses = guesses
         self._open_prediction.callback(guesses.close)

@@ -34,12 +34,21 @@ class Task(NamedTuple):
 
 @dataclass(kw_only=True)
 class Report:
-    """What a worker noticed while it loaded one batch."""
+    """What a worker noticed while it loaded one batch.
 
-    is_first: bool = False  # A worker's first batch may write only to set that worker up.
+    Loading can write to the worker's copy of the data in three ways:
+
+    - A *fill* gives a value to an attribute that had none, as in `self.file = open(path)`. It does
+      no harm, and is left out of `wrote`.
+    - A *set-up write* is one that only a new worker makes, as in `self.files[os.getpid()] = ...`.
+      It is in `wrote`, and the epoch tells it from the third kind by `is_first`.
+    - Any other write, such as `self.skipped.append(index)`, is one that the script may count on.
+    """
+
+    is_first: bool = False  # Whether this is the worker's first batch.
     drew: frozenset[str] = frozenset()  # The global generators that it has drawn from so far.
-    wrote: tuple[str, ...] = ()  # State that loading this batch changed, in the worker's copy.
-    filled: bool = False  # Whether it also gave a value to an attribute that had none.
+    wrote: tuple[str, ...] = ()  # The paths of the user's own state that this batch changed.
+    filled: bool = False
     rows: dict[str, int] = field(default_factory=dict)  # From SampleRows, before it was loaded.
     rest: bytes | None = None  # In place of a batch: a stream's last samples, too few for one.
     unsendable: str | None = None  # In place of a batch: why it can't be pickled.
