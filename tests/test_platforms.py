@@ -319,12 +319,25 @@ def test_a_function_is_timed_without_what_windows_lacks(run_script):
     """)
 
 
-def test_run_says_so_where_it_cannot_fork(run_script):
+def test_run_gives_a_stock_sampler_workers_where_it_cannot_fork(run_script):
     out, err = run_script(f"""{WINDOWS}{TRAINING}
         if __name__ == "__main__":
-            from speedtune.script.hooks import Hooks
-            Hooks().install()
-            compare(torch.utils.data.DataLoader(Slow(0.02), 4, shuffle=True))
+            import helpers
+            with helpers.under_run(choices={{"num_workers": 1}}, budget=240):
+                compare(torch.utils.data.DataLoader(Slow(0), 4, shuffle=True))
+    """)
+    assert json.loads(out) == SAME_FROM_WORKERS and "can't fork" not in err, err
+
+
+def test_run_says_that_it_cannot_fork_to_predict_another_sampler(run_script):
+    out, err = run_script(f"""{WINDOWS}{TRAINING}
+        class Shuffled(torch.utils.data.RandomSampler):
+            def __iter__(self):
+                yield from super().__iter__()
+        if __name__ == "__main__":
+            import helpers
+            with helpers.virtual_time(), helpers.under_run():
+                compare(torch.utils.data.DataLoader(Slow(0.02), 4, sampler=Shuffled(Slow(0))))
     """)
     assert json.loads(out) == {"same": True, "from_worker": False}
     assert "this system can't fork" in err and "tuning the loader" not in err
@@ -334,15 +347,15 @@ def test_without_proc_a_sampler_s_copy_leaves_its_file_alone(run_script, tmp_pat
     (tmp_path / "order").write_bytes(bytes(range(100)))
     out, err = run_script("""
         import not_linux, time
-        from speedtune.engine.prediction.forked import SamplerCopy
+        from speedtune.engine.prediction.forked import forked_prediction
         not_linux.hide_proc()
         with open("order", "rb", buffering=0) as file:
             indices = iter(lambda: file.read(1), b"")
-            copy = SamplerCopy(indices)
+            copy = forked_prediction(indices)
             list(copy)
             copy.close()
             print(len(list(indices)))
-        copy = SamplerCopy(iter([list(range(200))] * 3000))  # More than its pipe holds.
+        copy = forked_prediction(iter([list(range(200))] * 3000))  # More than its pipe holds.
         time.sleep(1.5)
         print(len(list(copy)))
         copy.close()
