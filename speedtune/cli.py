@@ -62,7 +62,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 def _auto(flags: dict[str, Any], as_json: bool, quiet: bool) -> int:
     from speedtune.api import tune
     from speedtune.common.files import check_writable
-    from speedtune.distributed.messaging import own_rank
+    from speedtune.common.ranks import own_rank
     from speedtune.machine.device import device_started
     from speedtune.sources.options import read_options
     from speedtune.sources.targets import open_job

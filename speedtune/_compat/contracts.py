@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from operator import attrgetter
@@ -68,13 +68,16 @@ def _names_used_by(module: ModuleType) -> set[str]:
     return _names_in(compile(source, module.__name__, "exec"))
 
 
+@cache
+def parameters_of(function: Callable[..., object]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
 @guarded()
 def check_contracts() -> None:
     modules = attrgetter(*MODULES)(torch.utils.data)
     if missing := set(NAMES).difference(*map(_names_used_by, modules)):
         raise _broken(f"its DataLoader has no {min(missing)}")
-    parameters = dict(
-        enumerate(inspect.signature(torch.utils.data._utils.worker._worker_loop).parameters)
-    )
-    if not LOOP_PARAMETERS.items() <= parameters.items():
+    parameters = parameters_of(torch.utils.data._utils.worker._worker_loop)
+    if not LOOP_PARAMETERS.items() <= dict(enumerate(parameters)).items():
         raise _broken("its workers take other arguments")

@@ -1,7 +1,5 @@
 """Watches and ends the workers of a running epoch, and lets a process pose as a worker."""
 
-import functools
-import inspect
 import multiprocessing.util
 import os
 import weakref
@@ -14,7 +12,7 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import IterDataPipe, dataloader
 
-from speedtune._compat.contracts import guarded
+from speedtune._compat.contracts import guarded, parameters_of
 
 _torch: Any = dataloader
 
@@ -54,7 +52,8 @@ class LoopArguments:
     def __init__(self, args: tuple[Any, ...]) -> None:
         self._args = args
         # Later versions of torch put the dataset in a list, which the loop empties.
-        is_held = "dataset_holder" in _loop_parameters() and len(args) == len(_loop_parameters())
+        names = parameters_of(_torch._utils.worker._worker_loop)
+        is_held = "dataset_holder" in names and len(args) == len(names)  # torchdata's has more.
         self.dataset = args[1][0] if is_held else args[1]
         self.task_queue = args[2]
         self.result_queue = args[3]
@@ -68,11 +67,6 @@ class LoopArguments:
         args = list(self._args)
         args[6], args[8], args[9] = self.collate_fn, self.epoch_seed, self.worker_init_fn
         return tuple(args)
-
-
-@functools.cache
-def _loop_parameters() -> tuple[str, ...]:
-    return tuple(inspect.signature(_torch._utils.worker._worker_loop).parameters)
 
 
 def is_task(message: Any) -> bool:

@@ -18,6 +18,7 @@ class Findings:
     warnings: list[Notice] = field(default_factory=list)
     keeps_depth: bool = False  # Whether the sampler may be read no further ahead than it is.
     pinned: set[str] = field(default_factory=set)  # Generators that a dormant worker_init_fn fixes.
+    init_matters: bool = False  # Whether the samples depend on that function.
     init_limit: int = 0  # The workers to keep to, if the data draws from one of those.
     order_moves: bool = False  # Whether the sampler's order depends on how workers read it.
     reseeded: bool = False  # Whether workers need speedtune to reseed a library's transforms.

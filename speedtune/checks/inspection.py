@@ -46,7 +46,7 @@ class Use:
     workers_are_searched: bool = True  # Otherwise their effects are what the user asked for.
     had_workers: bool = False
     in_script: bool = False
-    # `speedtune run` reads the sampler as the script would, and evens out a stream's batches.
+    # Whether the engine will read the sampler as the baseline does, and even out a stream's ends.
     is_corrected: bool = False
     reproducible: bool = False
 

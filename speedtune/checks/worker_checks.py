@@ -21,7 +21,7 @@ from speedtune.checks.epoch_effects import (
     random_states,
     try_worker_init,
 )
-from speedtune.checks.findings import Findings as Findings
+from speedtune.checks.findings import Findings
 from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS, SampleCosts, read_seconds
 from speedtune.checks.sharding import find_sharding
 from speedtune.errors import Unmeasurable, WorkloadError, last_line
@@ -104,6 +104,7 @@ class WorkerChecks:
             findings.stay(0, "dormant-init", effect=cause, fix="Mend it, or leave it out")
             return
         findings.pinned = effect.pinned
+        findings.init_matters = effect.is_needed or effect.changes_samples
         findings.init_limit = 1 if effect.is_needed else 0
         if effect.changes_samples and not self.own.num_workers:
             fix = "Leave it out, or set num_workers yourself if it is meant to"

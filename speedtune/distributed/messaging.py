@@ -12,8 +12,6 @@ from typing import Any
 import torch.distributed as dist
 
 from speedtune._compat.torch_state import process_group_store
-from speedtune.common.ranks import has_peers as has_peers
-from speedtune.common.ranks import own_rank as own_rank
 from speedtune.errors import Unmeasurable
 
 _OUTCOME = "outcome"

@@ -2,22 +2,12 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
-
-from speedtune.state.shared_state import find_shared_state
-
-
-def _datasets(thing: Any, depth: int = 4) -> Iterator[Any]:
-    """A dataset and those inside it."""
-    if hasattr(thing, "__dict__"):
-        yield thing
-        for part in vars(thing).values() if depth else ():
-            for each in part[:64] if type(part) is list else [part]:
-                if isinstance(each, Dataset):
-                    yield from _datasets(each, depth - 1)
+from speedtune.state.held import datasets_in
+from speedtune.state.shared_state import shared_state_of
 
 
 def _put(dataset: Any, names: list[str], values: dict[str, Any]) -> None:
@@ -28,37 +18,45 @@ def _put(dataset: Any, names: list[str], values: dict[str, Any]) -> None:
             vars(dataset).pop(name, None)
 
 
-class LazyHandles:
-    """It keeps no dataset alive, since a script may make a new one for each epoch."""
+@dataclass(frozen=True, kw_only=True)
+class _Opened:
+    """What a read that opened a handle set on one dataset."""
 
+    dataset: weakref.ref[Any]  # A script may make a new one for each epoch.
+    names: list[str]
+    earlier_values: dict[str, Any]  # Of those attributes that had one.
+
+
+class LazyHandles:
     def __init__(self) -> None:
-        # A dataset, the attributes that a read set, and the earlier values of those that had one.
-        self._opened: list[tuple[weakref.ref[Any], list[str], dict[str, Any]]] = []
+        self._opened: list[_Opened] = []
 
     @contextmanager
     def noting(self, dataset: Any, needed: bool = True) -> Iterator[None]:
         """Where a read in this block sets a handle, all that it sets can be hidden, flags too."""
-        before = [(each, dict(vars(each))) for each in _datasets(dataset)] if needed else []
+        datasets = datasets_in(dataset).values() if needed else ()
+        before = [(each, dict(vars(each))) for each in datasets if hasattr(each, "__dict__")]
         yield
         for each, old in before:
             new = {k: v for k, v in vars(each).items() if k not in old or old[k] is not v}
-            found = new and find_shared_state(DataLoader(list(new.values())))  # type: ignore[arg-type]
-            if found and (found.files or found.databases or found.connections):
-                self._opened = [kept for kept in self._opened if kept[0]() is not None]
-                if not any(kept[0]() is each for kept in self._opened):
-                    with suppress(TypeError):  # It allows no weak reference.
-                        values = {name: old[name] for name in new if name in old}
-                        self._opened.append((weakref.ref(each), list(new), values))
+            if new and shared_state_of(new).has_handles:
+                self._remember(each, list(new), old)
+
+    def _remember(self, dataset: Any, names: list[str], old: dict[str, Any]) -> None:
+        self._opened = [opened for opened in self._opened if opened.dataset() is not None]
+        if not any(opened.dataset() is dataset for opened in self._opened):
+            values = {name: old[name] for name in names if name in old}
+            with suppress(TypeError):  # It allows no weak reference.
+                reference = weakref.ref(dataset)
+                self._opened.append(_Opened(dataset=reference, names=names, earlier_values=values))
 
     @contextmanager
     def hidden(self, needed: bool = True) -> Iterator[None]:
-        opened = self._opened if needed else []
-        alive = [(ref(), names, old) for ref, names, old in opened if ref() is not None]
-        kept = [(dataset, names, dict(vars(dataset))) for dataset, names, _ in alive]
-        for each in alive:
-            _put(*each)
-        try:
+        """In this block the datasets are as they were before those reads."""
+        with ExitStack() as stack:
+            for opened in self._opened if needed else ():
+                dataset = opened.dataset()
+                if dataset is not None:
+                    stack.callback(_put, dataset, opened.names, dict(vars(dataset)))
+                    _put(dataset, opened.names, opened.earlier_values)
             yield
-        finally:
-            for each in kept:
-                _put(*each)

@@ -17,7 +17,8 @@ from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader
 from speedtune.common.user_code import is_users, parsed
 from speedtune.loading.build import has_state, is_stream
-from speedtune.state.reachable import Found, Reachable
+from speedtune.state.reachable import Reachable
+from speedtune.state.walk import Found
 
 _METHODS = ("state_dict", "load_state_dict")
 # For a name that has no value yet, such as a parameter of the function that saves.

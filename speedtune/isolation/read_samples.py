@@ -13,8 +13,6 @@ from speedtune.loading.fetching import fetches_singly
 from speedtune.state.digests import sample_digest
 from speedtune.state.random_state import seed_globals
 
-digest = sample_digest
-
 
 def read_one(loader: Loader, key: Any) -> Any:
     dataset: Any = loader.dataset

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, Dataset
 from speedtune.common.stand_in import StandIn
 from speedtune.errors import UsageError
 from speedtune.state.draws import Draws
-from speedtune.state.reachable import CONTAINERS, Reachable
+from speedtune.state.reachable import Reachable
+from speedtune.state.walk import CONTAINERS
 
 
 def _held(thing: Any, depth: int = 3) -> list[str]:

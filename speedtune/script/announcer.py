@@ -2,7 +2,7 @@
 
 import sys
 
-from speedtune.distributed.messaging import own_rank
+from speedtune.common.ranks import own_rank
 from speedtune.settings import IN_LOADER, IN_PICK, Settings
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from speedtune._compat.dataloader import Loader, without_subclass
-from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers
+from speedtune.common.ranks import has_peers
+from speedtune.distributed.messaging import RankChannel, TuningEnded
 from speedtune.engine.epochs.start import is_run_by_torchdata
 from speedtune.errors import Unmeasurable
 from speedtune.loading.build import is_stream, order_name, usable

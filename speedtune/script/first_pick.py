@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader
-from speedtune.distributed.messaging import has_peers
+from speedtune.common.ranks import has_peers
 from speedtune.engine.obstacles import why_no_other_workers
 from speedtune.loading.build import is_stream, usable, why_not_reproducible
 from speedtune.measure.step.runner import ObservedStep

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from speedtune._compat.dataloader import Loader
 from speedtune.common.cache import CacheEntry
 from speedtune.common.identity import signature
-from speedtune.distributed.messaging import has_peers
+from speedtune.common.ranks import has_peers
 from speedtune.loading.build import is_stream, settings_of
 from speedtune.records.picks import Entry
 from speedtune.script.options import Options

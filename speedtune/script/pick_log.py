@@ -7,7 +7,7 @@ from typing import Any
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.cache import CacheEntry
-from speedtune.distributed.messaging import own_rank
+from speedtune.common.ranks import own_rank
 from speedtune.errors import UsageError
 from speedtune.records import picks
 from speedtune.records.picks import Entry, Picks

@@ -10,7 +10,7 @@ from speedtune._compat import torchdata
 from speedtune._compat.contracts import check_contracts
 from speedtune._compat.dataloader import Loader, has_own_iterator
 from speedtune.common.identity import hashed
-from speedtune.distributed.messaging import has_peers
+from speedtune.common.ranks import has_peers
 from speedtune.engine.epochs.start import is_run_by_torchdata
 from speedtune.engine.events import Reason
 from speedtune.engine.obstacles import why_no_other_workers

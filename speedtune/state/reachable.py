@@ -25,9 +25,11 @@ from speedtune.common.identity import LIBRARIES
 from speedtune.state.bytecode import mentions
 from speedtune.state.walk import (
     ARRAYS,
+    CONTAINERS,
     EXTRA_OBJECTS,
     IGNORED,
     SCALARS,
+    Found,
     Visit,
     Walk,
     filled_cells,
@@ -35,8 +37,6 @@ from speedtune.state.walk import (
     is_users_code,
     tables_of,
 )
-from speedtune.state.walk import CONTAINERS as CONTAINERS
-from speedtune.state.walk import Found as Found
 
 logger = logging.getLogger(__name__)
 

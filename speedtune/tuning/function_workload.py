@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from speedtune.checks.worker_checks import Findings
+from speedtune.checks.findings import Findings
 from speedtune.config import Config
 from speedtune.diagnosis.profiler import Profile
 from speedtune.errors import UsageError

@@ -26,6 +26,7 @@ from speedtune.measure.bench.cache_bench import CacheBench, cache_use
 from speedtune.measure.bench.loader_bench import LoaderBench
 from speedtune.measure.step.loader_writes import LoaderWrites
 from speedtune.measure.step.runner import ObservedStep, StepRunner
+from speedtune.measure.survey.survey import Survey
 from speedtune.notices import DIFFERENCES, Notice, redacted, warning
 from speedtune.records.budget import Share
 from speedtune.records.measurements import Bench, TrialFailed
@@ -35,7 +36,7 @@ from speedtune.search.model.resources import MEMORY, Need
 from speedtune.search.space import Space
 from speedtune.settings import BY_LENGTH, TABLE, Settings
 from speedtune.tuning import notes
-from speedtune.tuning.precheck import survey_of
+from speedtune.tuning.precheck import use_of
 from speedtune.tuning.request import Request
 from speedtune.tuning.space_builder import SpaceBuilder, narrowed
 from speedtune.tuning.tuned_loader import TunedLoader, imitated_queue
@@ -45,7 +46,9 @@ class LoaderWorkload:
     def __init__(self, request: Request, stack: ExitStack) -> None:
         self.request = request
         self._lengths: Indices | None = None
-        self._survey = survey_of(request, stack)
+        self._survey = Survey(
+            stack, request.base, request.baseline, request.budget, use_of(request)
+        )
         self._writes: LoaderWrites | None = None
         self._step_write: str | None = None
         self.findings = self._survey.findings
@@ -181,7 +184,7 @@ class LoaderWorkload:
         )
 
     def _imitated_queue(self, settings: Settings) -> dict[str, Any]:
-        return imitated_queue(self.request, settings, bool(self.findings.init_limit))
+        return imitated_queue(self.request, settings, self.findings.init_matters)
 
     def builder(self, settings: Settings, notes: list[str]) -> Callable[[], Any]:
         """`notes` are those of the result, which the loader need not give again."""

@@ -3,7 +3,7 @@
 import torch
 
 from speedtune._compat import torchdata
-from speedtune.checks.worker_checks import Findings
+from speedtune.checks.findings import Findings
 from speedtune.loading.build import has_state, is_stream
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.survey import Survey

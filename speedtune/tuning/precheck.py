@@ -3,24 +3,23 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from speedtune.checks.worker_checks import Findings
+from speedtune.checks.findings import Findings
+from speedtune.checks.inspection import Inspection, Use
 from speedtune.measure.step.process_state import process_state_kept
 from speedtune.measure.step.runner import ObservedStep
-from speedtune.measure.survey.survey import Survey, Use
 from speedtune.settings import Settings
 from speedtune.tuning.notes import on_differences
 from speedtune.tuning.request import Request
 
 
-def survey_of(request: Request, stack: ExitStack) -> Survey:
-    use = Use(
+def use_of(request: Request) -> Use:
+    return Use(
         workers_are_searched=not request.is_fixed("num_workers"),
         had_workers=request.had_workers,
         in_script=isinstance(request.step, ObservedStep),
         is_corrected=request.is_corrected,
         reproducible=request.reproducible,
     )
-    return Survey(stack, request.base, request.baseline, request.budget, use)
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,9 @@ class Checked:
 
 def precheck(request: Request, wanted: Settings) -> Checked:
     with process_state_kept(request.device), ExitStack() as stack:
-        survey = survey_of(request, stack)
-        survey.check(request.environment.limits(), request.own.persistent_workers)
-    found, seen = survey.findings, survey.seen
+        checks = Inspection(stack, request.base, request.baseline, request.budget, use_of(request))
+        checks.check(request.environment.limits(), request.own.persistent_workers)
+    found, seen = checks.findings, checks.seen
     workers = max(found.least_workers, min(wanted.num_workers, found.most_workers))
     depth = request.own if found.keeps_depth else wanted
     safe = wanted.but(num_workers=int(workers), prefetch_factor=depth.prefetch_factor)

@@ -11,8 +11,8 @@ from typing import Any
 import cattrs
 import optuna
 
+from speedtune.common.ranks import own_rank
 from speedtune.config import Config
-from speedtune.distributed.messaging import own_rank
 from speedtune.engine.mark import script_is_seeded
 from speedtune.errors import SpeedtuneWarning
 from speedtune.notices import DISABLED, DRAWS_DIFFER, ORDER_DIFFERS

@@ -10,9 +10,10 @@ import optuna
 
 from speedtune._compat.contracts import check_contracts
 from speedtune._compat.optuna_imports import drop_import_tracebacks
+from speedtune.common.ranks import has_peers, own_rank
 from speedtune.common.switch import is_disabled
 from speedtune.distributed.bench import DistributedBench, Rank, follow, shared_space
-from speedtune.distributed.messaging import RankChannel, TuningEnded, has_peers, own_rank
+from speedtune.distributed.messaging import RankChannel, TuningEnded
 from speedtune.distributed.synced_step import SyncedStep
 from speedtune.errors import SpeedtuneError, Unmeasurable
 from speedtune.isolation.signals import Terminated, sigterm_unwinds

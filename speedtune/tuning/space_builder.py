@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from speedtune.checks.worker_checks import Findings
+from speedtune.checks.findings import Findings
 from speedtune.errors import UsageError
 from speedtune.loading import build
 from speedtune.loading.buffers.pool import can_reuse_buffers

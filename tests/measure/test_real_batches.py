@@ -12,6 +12,7 @@ from simulation import IN_MEMORY, rehearse, simulate
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import speedtune
+from speedtune.checks.order import Order, draw
 from speedtune.diagnosis import bucket_gain
 from speedtune.diagnosis.profiler import profile
 from speedtune.machine.device import Device
@@ -21,7 +22,7 @@ from speedtune.measure.bench.timed_steps import time_steps
 from speedtune.measure.step.compiling import Compiling, TimeLimit
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.step.snapshot import Snapshot
-from speedtune.measure.survey.sample_picker import Order, SamplePicker, draw
+from speedtune.measure.survey.sample_picker import SamplePicker
 from speedtune.records.budget import Budget
 from speedtune.settings import Settings
 

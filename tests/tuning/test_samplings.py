@@ -7,8 +7,9 @@ import torch
 from helpers import LIMITS
 
 from speedtune import PadCollate
+from speedtune.checks.inspection import Use
 from speedtune.machine.environment import ENVIRONMENT
-from speedtune.measure.survey.survey import Survey, Use
+from speedtune.measure.survey.survey import Survey
 from speedtune.tuning.request import parse
 from speedtune.tuning.space_builder import SpaceBuilder
 

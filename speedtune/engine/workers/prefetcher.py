@@ -13,8 +13,8 @@ from speedtune.engine.prediction.predictor import Prediction
 from speedtune.engine.seeding import BatchSeed
 from speedtune.engine.workers.pool import WorkerPool
 from speedtune.engine.workers.worker import Task
-from speedtune.isolation.read_samples import digest
 from speedtune.isolation.reader_process import dumps
+from speedtune.state.digests import sample_digest
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,9 @@ def is_same_index(one: Any, other: Any) -> bool:
         return len(one) == len(other) and all(map(is_same_index, one, other))
     if isinstance(one, dict):
         return is_same_index(list(one.items()), list(other.items()))
-    return getattr(one, "shape", 0) == getattr(other, "shape", 0) and digest(one) == digest(other)
+    return getattr(one, "shape", 0) == getattr(other, "shape", 0) and sample_digest(
+        one
+    ) == sample_digest(other)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from speedtune.state.reachable import Found
+from speedtune.state.walk import Found
 
 _SMALL_TABLE = 256  # The watch for writes compares all of these.
 _ROW_BYTES, _PROBES = 2048, 8

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from speedtune.checks.order import Order, item_size, some_slots
-from speedtune.checks.order import draw as draw
 from speedtune.loading.samplers import SAMPLERS, Indices, mix_blocks
 from speedtune.measure.survey.order_costs import GOLDEN, OrderCosts
 from speedtune.settings import BY_LENGTH, Settings

@@ -10,7 +10,6 @@ import numpy as np
 from torch.multiprocessing import get_sharing_strategy
 
 from speedtune.checks.inspection import FIRST_LOOK_SAMPLES, Inspection, SampleKeys
-from speedtune.checks.inspection import Use as Use
 from speedtune.checks.order import draw
 from speedtune.checks.sample_costs import SampleCosts, heap_bytes, read_seconds
 from speedtune.loading.build import is_stream
