@@ -102,8 +102,15 @@ def test_an_endless_stream_that_shards_and_shuffles_gets_workers():
 
 
 def test_more_workers_may_not_drop_more_samples():
-    result = rehearse(hazards.TwoShardStream(), 16, drop_last=True)
-    assert result.config.num_workers <= 1 and codes(result) == {"stream-drops-last"}
+    stream = Stream(lambda id, n: range(2000)[id::n])
+    result = rehearse(DataLoader(stream, 16, num_workers=2, drop_last=True))
+    assert result.config.num_workers == 2 and codes(result) == {"stream-drops-last"}
+
+
+def test_added_workers_drop_no_more_samples_than_one_reader():
+    result = rehearse(hazards.TwoShardStream(400), 16, drop_last=True)  # 12.5 batches a shard.
+    assert result.config.num_workers == 2 and codes(result) == {"few-shards"}
+    assert_whole_epoch(result.loader(), 400)
 
 
 def test_an_error_in_a_stream_is_shown():

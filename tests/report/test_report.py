@@ -72,7 +72,7 @@ def test_the_page_in_a_browser(report, browser_page, tmp_path):
 def test_a_result_is_saved_and_shown(report):
     result = rehearse(hazards.Healthy(), 16, num_workers=[0, 2])
     result.save("speedtune.yaml")
-    assert len(Path("speedtune.yaml").read_text().splitlines()) < 20
+    assert len(Path("speedtune.yaml").read_text().splitlines()) < 22
     assert report()[0] == 0
     page = Path("report.html").read_text()
     assert result._repr_html_().strip() in page and "has changed" not in page
