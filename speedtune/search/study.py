@@ -49,7 +49,7 @@ class SearchStudy:
     def __init__(self, space: Space, storage: Any = None, kind: Any = None, **about: Any) -> None:
         """`kind` names the machine type and the workload, to find an earlier winner by."""
         self._space = space
-        self._about = {**about, "kind": kind and hashed(kind)}
+        self._about = {**about, "workload": kind and hashed(kind)}
         self._distributions = {name: _distribution(space, name) for name in space.searched()}
         self.sampler = PipelineSampler(self._distributions)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
@@ -64,10 +64,22 @@ class SearchStudy:
                 self._stored = self._create(self.study.study_name, backend)
                 self.storing_seconds = time.perf_counter() - began
                 studies = backend.get_all_studies() if kind else []
-            for study in studies:
-                if study.user_attrs.get("kind") == self._about["kind"]:
-                    with suppress(KeyError, TypeError):
-                        self.earlier_winner = Settings(**study.user_attrs["winner"])
+            self.earlier_winner = self._winner_among([each.user_attrs for each in studies])
+
+    def _winner_among(self, studies: list[dict[str, Any]]) -> Settings | None:
+        """The latest for this workload. It is only tried first, and has to win again."""
+        own = self._about
+        same_workload = [each for each in studies if each.get("workload") == own["workload"]]
+        # Format version 1 named a workload by a `kind` that can't be computed any more.
+        same_machine = [
+            each
+            for each in studies
+            if each.get("kind") and each.get("machine") == own.get("machine")
+        ]
+        for attributes in reversed(same_machine + same_workload):
+            with suppress(KeyError, TypeError):
+                return Settings(**attributes["winner"])
+        return None
 
     def _create(self, name: str, backend: optuna.storages.BaseStorage | None) -> optuna.Study:
         study = optuna.create_study(

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from speedtune._compat import torchdata
 from speedtune.checks.epoch_effects import differing, random_states
 from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
-from speedtune.common.identity import signature
+from speedtune.common.identity import outline, signature
 from speedtune.config import Config, unsavable
 from speedtune.diagnosis import advice, bucket_gain, cache_gain
 from speedtune.diagnosis.profiler import Profile, profile
@@ -161,11 +161,13 @@ class LoaderWorkload:
         """What tells this workload from others in the cache and in shared storage."""
         base, step = self.request.base, self.request.step
         known = "observed" if isinstance(step, ObservedStep) else step  # The probe checks its time.
-        workload = (base.dataset, base.collate_fn, base.worker_init_fn, known)
+        workload = (base.dataset, base.collate_fn, base.worker_init_fn)
         return [
             [type(each).__qualname__ for each in (base, base.sampler, base.batch_sampler)],
             [self._survey.method, self._survey.order.epoch_samples, base.drop_last],
             [signature(each) for each in workload],
+            # A step reads counters and learning rates, which say nothing about its time.
+            outline(known) if callable(known) else known,
         ]
 
     def config(self, settings: Settings, machine: dict[str, Any]) -> Config:
