@@ -31,12 +31,10 @@ def cache_path(kind: str, key: object, suffix: str = ".json") -> Path:
     return Path(cache_folder(), f"{kind}-{hashed(key)}{suffix}")
 
 
-def write_cached(path: Path, content: object) -> str | None:
+def write_cached(path: Path, content: bytes) -> str | None:
     """Returns why it could not be written, if so. Jobs that run at once can't damage the file."""
     from speedtune.common.files import write_atomically
 
-    if not isinstance(content, bytes):  # A settled loader's note, with the key from `note_path`.
-        return path.write(content)  # type: ignore[attr-defined, no-any-return]
     try:
         write_atomically(path, content, durable=False)
     except UsageError as error:

@@ -3,18 +3,18 @@
 import collections
 import weakref
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from speedtune.common.identity import hashed, outline, signature
+from speedtune.common.identity import outline
 from speedtune.script.reviewer import Reviewer
+from speedtune.script.settled import NoteKey
 
 
 @dataclass(kw_only=True)
 class KnownLoader:
     reviewer: Reviewer
     signature: str  # Of its first dataset.
-    note_path: Path | None
+    note_key: NoteKey | None
     latest_dataset: int = 0  # Its id, for as long as it lives.
 
 
@@ -37,7 +37,7 @@ class LoadersOfOneCall:
         known = self._by_signature.get(dataset_signature)
         if known or not self._without_dataset:
             return known
-        orphans = self._without_dataset.get(hashed(outline(dataset)), [])
+        orphans = self._without_dataset.get(outline(dataset), [])
         while orphans:
             known = orphans.pop()
             if self._by_dataset.get(known.latest_dataset) is not known:  # It has no newer one.
@@ -48,7 +48,7 @@ class LoadersOfOneCall:
         """`dataset` is the one that it has from now on."""
         self._by_signature[known.signature] = known
         try:
-            gone = weakref.finalize(dataset, self._forget, id(dataset), hashed(outline(dataset)))
+            gone = weakref.finalize(dataset, self._forget, id(dataset), outline(dataset))
         except TypeError:  # A list, which is known by its signature alone.
             return
         gone.atexit = False
@@ -60,7 +60,3 @@ class LoadersOfOneCall:
         orphans = self._without_dataset[dataset_outline]
         if known.latest_dataset == dataset_id and not (orphans and orphans[-1] is known):
             orphans.append(known)
-
-
-def signature_of(dataset: Any) -> str:
-    return hashed(signature(dataset))

@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 
 from speedtune._compat import dataloader, torchdata
 from speedtune._compat.dataloader import Loader, has_own_iterator, without_workers
-from speedtune.common.cache import write_cached
+from speedtune.common.identity import signature
 from speedtune.engine.epochs.epoch import Epoch
 from speedtune.engine.epochs.start import start_epoch
 from speedtune.isolation.bootstrap import CHILD_NAME
@@ -21,12 +21,12 @@ from speedtune.loading.build import is_stream, settings_of
 from speedtune.script.call_sites import MADE_AT, callers, is_ours
 from speedtune.script.closing_line import describe, settled_note
 from speedtune.script.iterator import MonitoredIterator, Stopwatch
-from speedtune.script.known_loaders import KnownLoader, LoadersOfOneCall, signature_of
+from speedtune.script.known_loaders import KnownLoader, LoadersOfOneCall
 from speedtune.script.monitor import LoaderMonitor
 from speedtune.script.options import Options
 from speedtune.script.pick_log import Shared
 from speedtune.script.reviewer import Reviewer, failure_of
-from speedtune.script.settled import note_path
+from speedtune.script.settled import note_key, save_notes
 from speedtune.settings import Settings
 
 Iterate = Callable[[Loader], Any]
@@ -134,18 +134,18 @@ class LoaderRegistry:
         known = siblings.with_dataset(dataset)
         if known:
             return known.reviewer
-        signature = signature_of(dataset)
-        known = siblings.replaced_by(dataset, signature)
+        dataset_signature = signature(dataset)
+        known = siblings.replaced_by(dataset, dataset_signature)
         if known:
             siblings.add(known, dataset)
-            if is_stream(loader) or known.signature != signature:
+            if is_stream(loader) or known.signature != dataset_signature:
                 self._stopwatch.time(known.reviewer.carry_over, loader)
             return known.reviewer
         monitor, _ = self._stopwatch.time(LoaderMonitor, loader, places, self._shared)
         reviewer = Reviewer(monitor, ordinal=self._count_by_line[places[0]])
         self._count_by_line[places[0]] += 1
         known = KnownLoader(
-            reviewer=reviewer, signature=signature, note_path=note_path(loader, self._given)
+            reviewer=reviewer, signature=dataset_signature, note_key=note_key(loader, self._given)
         )
         self._known.append(known)
         siblings.add(known, dataset)
@@ -156,6 +156,5 @@ class LoaderRegistry:
         monitors = (each.reviewer.monitor for each in self._known)
         for line in dict.fromkeys(describe(each) for each in monitors if not each.rank):
             self._shared.announcer.say(line)
-        for each in self._known:
-            if each.note_path and (note := settled_note(each.reviewer.monitor)):
-                write_cached(each.note_path, note)
+        notes = {each.note_key: settled_note(each.reviewer.monitor) for each in self._known}
+        save_notes({key: note for key, note in notes.items() if key and note})

@@ -42,9 +42,6 @@ class NoteKey:
     script: str
     loader: str
 
-    def write(self, note: Note) -> None:
-        save_notes({self: note})
-
 
 def _script_of(loader: Any, options: dict[str, Any]) -> str | None:
     """None if it can't be settled: flags and other ranks need all loaders to be looked at."""
@@ -64,9 +61,6 @@ def note_key(loader: Any, options: dict[str, Any]) -> NoteKey | None:
     own = [vars(loader).get(name) for name in (MADE_AT, *_ATTRIBUTES)]
     key = [own, signature(loader.dataset), options.get("budget", 30.0)]
     return NoteKey(script=script, loader=hashed(key))
-
-
-note_path: Callable[[Any, dict[str, Any]], Any] = note_key
 
 
 def _entry_of(script: str) -> CacheEntry[dict[str, Note]]:
