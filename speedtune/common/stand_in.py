@@ -3,31 +3,28 @@
 import copy
 from typing import Any
 
+import wrapt
 
-class StandIn:
-    """Behaves as the dataset that it wraps, in `isinstance` and attribute writes too."""
+
+class StandIn(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
+    """Behaves as the dataset that it wraps, in `isinstance` and attribute writes too.
+
+    `vars` gives the dataset's attributes. A stand-in's own have names that begin with `_self_`.
+    """
 
     def __init__(self, dataset: Any, *options: Any) -> None:
-        vars(self).update(__wrapped__=dataset, _options=options)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.__wrapped__)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.__wrapped__, name, value)
+        super().__init__(dataset)
+        self._self_options = options
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return type(self), (self.__wrapped__, *self._options)
+        return type(self), (self.__wrapped__, *self._self_options)
 
     def __copy__(self) -> Any:
-        return type(self)(copy.copy(self.__wrapped__), *self._options)
+        return type(self)(copy.copy(self.__wrapped__), *self._self_options)
 
-    def __eq__(self, other: object) -> Any:
-        return self is other or self.__wrapped__ == other
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        kind, arguments = self.__reduce_ex__(4)
+        return kind(*copy.deepcopy(arguments, memo))
 
     def __hash__(self) -> int:
         try:
@@ -35,14 +32,8 @@ class StandIn:
         except TypeError:
             return id(self.__wrapped__)
 
-    def __len__(self) -> int:
-        return len(self.__wrapped__)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.__wrapped__[index]
-
-    def __add__(self, other: Any) -> Any:
-        return self.__wrapped__ + other
+    def __eq__(self, other: object) -> Any:
+        return self is other or self.__wrapped__ == other
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)

@@ -22,15 +22,17 @@ def fetches_singly(dataset: Any) -> bool:
 class Threaded(StandIn):
     """`Threaded(dataset, threads)` fetches a batch's samples side by side, in order."""
 
+    _self_pool: tuple[int | None, Any] = (None, None)
+
     @property
     def threads(self) -> int:
-        return int(self._options[0])
+        return int(self._self_options[0])
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        owner, pool = vars(self).get("_pool", (None, None))
+        owner, pool = self._self_pool
         if owner != os.getpid():  # A fork copies the pool, but not its threads.
-            pool = ThreadPoolExecutor(self._options[0], thread_name_prefix="speedtune-fetch")
-            vars(self)["_pool"] = os.getpid(), pool
+            pool = ThreadPoolExecutor(self.threads, thread_name_prefix="speedtune-fetch")
+            self._self_pool = os.getpid(), pool
             # Alone at first, so that threads don't race to open a lazy client or file.
             return [self[indices[0]], *pool.map(self.__wrapped__.__getitem__, indices[1:])]
         return list(pool.map(self.__wrapped__.__getitem__, indices))

@@ -60,7 +60,7 @@ class _OneBatch(StandIn):
     """`_OneBatch(loader, batch)` has the loader's attributes, and gives only that batch."""
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._options
+        yield from self._self_options
 
 
 @dataclass

@@ -24,6 +24,7 @@ import torch
 
 from speedtune._compat.torch_state import attribute_tables
 from speedtune.common.identity import LIBRARIES
+from speedtune.common.stand_in import innermost
 
 logger = logging.getLogger(__name__)
 
@@ -104,6 +105,7 @@ class Walk(abc.ABC):
             if not self._queue:
                 return
             visit = self._queue.popleft()
+            visit = visit._replace(thing=innermost(visit.thing))  # A stand-in hides its class.
             if id(visit.thing) in self._seen or self._is_ignored(visit.thing):
                 continue
             self._seen[id(visit.thing)] = visit.thing

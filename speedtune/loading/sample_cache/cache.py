@@ -192,15 +192,14 @@ class Cached(StandIn):
 
     def __init__(self, dataset: Any, is_trial: bool = False) -> None:
         super().__init__(dataset, is_trial)
-        vars(self)["_sample_cache"] = SampleCache(dataset, is_trial)
+        self._self_cache = SampleCache(dataset, is_trial)
 
     def __getitem__(self, index: Any) -> Any:
-        return vars(self)["_sample_cache"].read(index)
+        return self._self_cache.read(index)
 
 
 def cache_of(dataset: Any) -> SampleCache | None:
-    cache: SampleCache | None = vars(dataset)["_sample_cache"] if type(dataset) is Cached else None
-    return cache
+    return dataset._self_cache if type(dataset) is Cached else None
 
 
 def uncached(dataset: Any) -> Any:

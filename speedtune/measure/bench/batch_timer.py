@@ -156,7 +156,7 @@ class BatchTimer:
             source = samples
         elif type(dataset) is Threaded:
             samples.source = dataset.__wrapped__
-            source = Threaded(samples, *dataset._options)
+            source = Threaded(samples, dataset.threads)
         elif slow_enough and fetches_singly(dataset):
             source = samples
 
