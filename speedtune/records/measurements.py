@@ -94,7 +94,7 @@ class CacheUse(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Probe:
     """What one way of batching costs, from a run without workers."""
 

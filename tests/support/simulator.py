@@ -217,8 +217,17 @@ class SimulatedBench:
         run, size = self.run(batching, seconds, 0, limit), batching.batch_size
         cpu = self.world.cpu / (self.world.cpu + self.world.wait) * float(run.fetch_seconds.mean())
         steps, weight = run.consume_seconds, int(self.world.sample_bytes * size)
-        costs = (cpu, steps, self.world.step_overhead, weight, weight, 2)
-        probe = Probe(run, *costs, self.now - began, 1, steps.mean())
+        probe = Probe(
+            run=run,
+            load_cpu_seconds=cpu,
+            step_seconds=steps,
+            step_cpu_seconds=self.world.step_overhead,
+            batch_bytes=weight,
+            shared_bytes=weight,
+            tensors=2,
+            seconds=self.now - began,
+            trial_step_seconds=steps.mean(),
+        )
         if not self.world.accelerator:
             return probe
         self.now += max(seconds, 2 * steps.mean())

@@ -24,7 +24,16 @@ def probe(wait=0.0, cpu=0.0, step=0.005):
     """Of batches of 20, from the costs of one sample."""
     steps = np.array([step])
     run = Run(Settings(batch_size=20), 20, np.array([20 * (wait + cpu)]), steps, 20 * cpu)
-    return Probe(run, 20 * cpu, steps, 0.0, 0, 0, 0, 0.1)
+    return Probe(
+        run=run,
+        load_cpu_seconds=20 * cpu,
+        step_seconds=steps,
+        step_cpu_seconds=0.0,
+        batch_bytes=0,
+        shared_bytes=0,
+        tensors=0,
+        seconds=0.1,
+    )
 
 
 @pytest.mark.parametrize(
