@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from torch.utils.data import DataLoader, default_collate, default_convert
 
-from speedtune._compat.dataloader import Loader
+from speedtune._compat.dataloader import Loader, name_of_inner_loader
 from speedtune.common import parsers
 from speedtune.common.files import read_yaml, write_atomically
 from speedtune.engine.mark import mark_of, marked, queue_of, unmarked
@@ -127,8 +127,8 @@ class Config(Settings):
         dataset = unmarked(dataset) if passed else dataset
         seeds = self.reproducible or bool(mark and mark.tuning.reproducible)
         seeds = parsers.boolean("reproducible", arguments.pop("reproducible", seeds))
-        if passed and (reason := build.why_fixed(dataset)):
-            raise UsageError(reason)
+        if passed and name_of_inner_loader(dataset):
+            raise UsageError(build.why_fixed(dataset))
         reordered = passed or any(arguments.get(k) is not None for k in ("shuffle", "sampler"))
         if not passed:
             saved = ["timeout", "multiprocessing_context"]

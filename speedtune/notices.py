@@ -57,11 +57,6 @@ WARNINGS = {
         "copy in every epoch. The loader keeps {limit}. Set it from the training loop, as with a "
         "set_epoch(epoch) method."
     ),
-    "sampler-resumes": (
-        "The sampler goes on from where it was left, so the batches that workers read ahead would "
-        "be lost at a break or a checkpoint. The loader keeps {limit}. Use a plain "
-        "DataLoader, whose sampler speedtune leaves where it is."
-    ),
     "dormant-init": (
         "worker_init_fn runs only in workers, and it {effect}. The loader keeps {limit}. {fix}."
     ),
@@ -171,7 +166,7 @@ WARNINGS = {
         "is now {new}. Search only sizes that divide {old}."
     ),
     "lightning-rebuild": (
-        "The loader goes back to your own settings if Lightning builds it again, as {cause}. "
+        "The loader loses its tuning if Lightning builds it again, as {cause}. "
         "Have its constructor pass **kwargs on to DataLoader, or pass it the tuned settings."
     ),
     "other-machine": "This config was tuned on another machine ({differences}). Tune again here.",

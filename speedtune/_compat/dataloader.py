@@ -1,6 +1,8 @@
 """Copies a DataLoader, and reaches into the way that it runs an epoch."""
 
 import copy
+import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +16,9 @@ Loader = DataLoader[Any]
 Fetch = Callable[[Any], Any]
 START = "_get_iterator"  # The method that begins an epoch, in torchdata's loader too.
 CONTEXT = "_DataLoader__multiprocessing_context"  # Where a loader keeps that argument.
+_ORDER_PROPERTIES = ("_index_sampler", "_auto_collation")
+_STOCK_MODULES = ("torch.utils.data.", "torchdata.")
+_ARGUMENTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator")
 _torch: Any = dataloader
 
 
@@ -27,11 +32,21 @@ def copied(loader: Loader, **attributes: Any) -> Loader:
     return twin
 
 
+def copied_as(kind: type[Loader], loader: Loader, **attributes: Any) -> Loader:
+    """A copy of a base class of the loader's, so that none of its subclass's code runs."""
+    twin = object.__new__(kind)
+    vars(twin).update(vars(loader))
+    # A subclass may keep an argument in a property.
+    vars(twin).update(
+        {name: getattr(loader, name) for name in _ARGUMENTS if name not in vars(loader)}
+    )
+    vars(twin).update(attributes, _iterator=None)
+    return twin
+
+
 def without_subclass(loader: Loader, **attributes: Any) -> Loader:
     """A copy that runs only DataLoader's own part of an epoch."""
-    twin = object.__new__(DataLoader)
-    vars(twin).update(vars(loader), _iterator=None, **attributes)
-    return twin
+    return copied_as(DataLoader, loader, **attributes)
 
 
 def without_workers(loader: Loader, **attributes: Any) -> Loader:
@@ -48,10 +63,23 @@ def name_of_inner_loader(loader: Loader) -> str | None:
     return next((name for name in names if name != "_iterator"), None)
 
 
-@guarded()
-def has_own_iterator(loader: Loader, stock: type = DataLoader) -> bool:
-    names = ("_get_iterator", "_index_sampler", "_auto_collation")
-    return any(getattr(type(loader), name) is not getattr(stock, name) for name in names)
+def _overrides(loader: Loader, name: str) -> list[Any]:
+    """What the subclasses of torch's or torchdata's loader define under this name."""
+    is_subclass = lambda kind: not kind.__module__.startswith(_STOCK_MODULES)  # noqa: E731
+    subclasses = itertools.takewhile(is_subclass, type(loader).__mro__)
+    return [vars(kind)[name] for kind in subclasses if name in vars(kind)]
+
+
+def has_own_iterator(loader: Loader) -> bool:
+    """Whether a subclass has any part in how an epoch is started."""
+    return any(_overrides(loader, name) for name in (START, *_ORDER_PROPERTIES))
+
+
+def starts_with_torchs_iterator(loader: Loader) -> bool:
+    """Whether a subclass at most wraps the iterator, as PyTorch Geometric's do."""
+    starts = (inspect.unwrap(start) for start in _overrides(loader, START))
+    calls_stock = all(START in start.__code__.co_names for start in starts)
+    return calls_stock and not any(_overrides(loader, name) for name in _ORDER_PROPERTIES)
 
 
 @guarded()

@@ -4,6 +4,7 @@ Lightning replays the arguments that it saw a constructor get. A copy's are thos
 """
 
 import inspect
+import sys
 import warnings
 from typing import Any
 
@@ -36,24 +37,32 @@ def _sets_itself(kind: type, argument: str) -> bool:
 def keep_through_rebuild(loader: DataLoader[Any], original: DataLoader[Any]) -> None:
     state = vars(loader)
     recorded = [name for name in state if name.startswith("__pl_")]
-    if not recorded:
-        return
     if type(loader) is DataLoader:  # Without the record, Lightning goes by the attributes.
         for name in recorded:
             del state[name]
         return
+    parameters = inspect.signature(type(loader)).parameters
+    has_rest = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes_no_mark = f"{type(loader).__name__}'s constructor takes no timeout"
+    if not recorded:
+        uses_lightning = {"lightning", "pytorch_lightning"} & sys.modules.keys()
+        if (
+            uses_lightning
+            and "num_workers" in parameters
+            and not (has_rest or "timeout" in parameters)
+        ):
+            _warn(takes_no_mark)
+        return
     if not all(f"__pl_saved_{name}" in state for name in ("args", "arg_names", "kwargs")):
         return _warn("this Lightning version stores a loader's arguments in an unknown way")
     given = dict(zip(state["__pl_saved_arg_names"], state["__pl_saved_args"], strict=False))
-    parameters = inspect.signature(type(loader)).parameters
-    has_rest = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
     def can_pass(name: str) -> bool:
         is_known = name in parameters or name in state["__pl_saved_kwargs"]
         return is_known or (has_rest and not _sets_itself(type(loader), name))
 
     if not can_pass("timeout"):  # Without the mark in it, other workers could change the training.
-        return _warn(f"{type(loader).__name__}'s constructor takes no timeout")
+        return _warn(takes_no_mark)
     current = {
         name: getattr(loader, name)
         for name in _SETTINGS

@@ -3,8 +3,10 @@
 import sys
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from speedtune._compat.contracts import guarded
-from speedtune._compat.dataloader import Loader
+from speedtune._compat.dataloader import Loader, copied_as
 
 MODULE = "torchdata.stateful_dataloader"
 State = dict[str, Any]
@@ -27,13 +29,27 @@ def resume_from(loader: Loader, state: State | None) -> None:
     vars(loader)["next_iter_state"] = state
 
 
-def for_one_epoch(loader: Loader) -> Loader:
-    """A copy that takes over the state to resume. The loader keeps its epoch, so an epoch that
-    kept the loader would keep both alive, and its workers too."""
-    twin: Loader = object.__new__(stateful_class())
-    vars(twin).update(vars(loader), _iterator=None)
-    resume_from(loader, None)
-    return twin
+def private_copy(loader: Loader, **attributes: Any) -> Loader:
+    """As `without_subclass`, but a StatefulDataLoader stays one."""
+    kind = stateful_class() if is_stateful(loader) else DataLoader
+    return copied_as(kind, loader, **attributes)
+
+
+def is_order_fixed(sampler: Any) -> bool:
+    """Whether reading it ahead changes nothing: a stock one that draws its order at the start."""
+    kind = type(sampler)
+    if kind in (list, tuple, range):
+        return True
+    if not kind.__module__.startswith(("torch.utils.data.", "torchdata.", "accelerate.")):
+        return False
+    wrapped = [vars(sampler).get(name) for name in ("batch_sampler", "sampler")]
+    if any(each is not None for each in wrapped):
+        return all(each is None or is_order_fixed(each) for each in wrapped)
+    if kind.__name__ != "RandomSampler" or sampler.generator is None:
+        return True
+    # These go on drawing from a generator that outlives the epoch. torch's draws again at its end.
+    draws_later = sampler.replacement or sampler.num_samples > len(sampler.data_source)
+    return not draws_later and kind.__module__.startswith("torchdata.")
 
 
 @guarded()

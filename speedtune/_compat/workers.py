@@ -108,7 +108,7 @@ def raise_if_error(answer: Any) -> None:
         answer.reraise()
 
 
-def is_timeout(error: Exception) -> bool:
+def is_timeout(error: BaseException) -> bool:
     """Whether `receive_answer` has waited as long as the loader's `timeout` allows."""
     return type(error) is RuntimeError and str(error).startswith("DataLoader timed out")
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from speedtune._compat.dataloader import Loader, copied
+from speedtune._compat.dataloader import Loader
 from speedtune.errors import WorkloadError
 from speedtune.isolation.read_samples import (
     pose_as_worker,
     samples,
     seeded_digests,
 )
-from speedtune.loading.build import is_stream, order_name
+from speedtune.loading.build import is_stream
 from speedtune.state.bytecode import mentions
 from speedtune.state.digests import sample_digest
 from speedtune.state.random_state import NUMPY, PYTHON, TORCH, RandomState, seed_globals
@@ -86,25 +86,3 @@ def try_worker_init(loader: Loader, keys: Sequence[Any]) -> InitEffect:
     touched = differing(first_start, before) | (first_start.keys() - before.keys())
     changes = plain is not None and plain != first_digests(loader, keys)
     return InitEffect(touched - differing(first_start, second_start), is_needed, changes)
-
-
-@dataclass(frozen=True)
-class Openings:
-    """The batches that a sampler gives in an epoch that is broken off, and in the next."""
-
-    first: list[bytes]
-    second: list[bytes]
-    draws_on: bool  # Whether it still drew random numbers after its first batch.
-
-
-def openings(loader: Loader, starts: int, batches: int) -> Openings:
-    """`starts` is how often iter() is called for an epoch, which workers make two."""
-    source: Any = getattr(loader, order_name(loader))
-    seed_globals(0)
-    indices = [iter(source) for _ in range(starts)][-1]
-    first = list(map(sample_digest, itertools.islice(indices, 1)))
-    holder = copied(loader, dataset=source)  # So that the sampler's own generators are found.
-    states = random_states(holder)
-    first += map(sample_digest, itertools.islice(indices, batches - 1))
-    draws_on = states != random_states(holder)
-    return Openings(first, list(map(sample_digest, itertools.islice(source, 4))), draws_on)

@@ -20,7 +20,6 @@ class Findings:
     pinned: set[str] = field(default_factory=set)  # Generators that a dormant worker_init_fn fixes.
     init_matters: bool = False  # Whether the samples depend on that function.
     init_limit: int = 0  # The workers to keep to, if the data draws from one of those.
-    order_moves: bool = False  # Whether the sampler's order depends on how workers read it.
     reseeded: bool = False  # Whether workers need speedtune to reseed a library's transforms.
     unseeded: str | None = None  # A generator whose draws depend on workers, even if reproducible.
 

@@ -46,7 +46,7 @@ class Use:
     workers_are_searched: bool = True  # Otherwise their effects are what the user asked for.
     had_workers: bool = False
     in_script: bool = False
-    # Whether the engine will read the sampler as the baseline does, and even out a stream's ends.
+    # Whether the engine will hand out the tasks and even out a stream's ends, and not torchdata.
     is_corrected: bool = False
     reproducible: bool = False
 
@@ -118,8 +118,6 @@ class Inspection:
             if self.loader.worker_init_fn and not use.had_workers:
                 checks.worker_init()
             self._try_twice(checks.carried_state)
-            if not (use.is_corrected or is_stream(self.loader)):
-                checks.sampler()
         # Whether a sample that one process has read is then quicker in every other.
         self.warms_up = checks.repeats(self.order.epoch_samples, limits.memory_bytes, may_persist)
         logger.debug("Checked %s: %s", type(self.loader.dataset).__name__, self.findings)

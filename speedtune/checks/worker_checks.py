@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 from speedtune._compat.dataloader import Loader
 from speedtune.checks.batch_counts import CountMatters
 from speedtune.checks.epoch_effects import (
-    Openings,
     counters_of,
     depends_on_counter,
     differing,
     first_digests,
     named_generators,
-    openings,
     random_states,
     try_worker_init,
 )
@@ -28,7 +26,7 @@ from speedtune.errors import Unmeasurable, WorkloadError, last_line
 from speedtune.isolation import descriptors
 from speedtune.isolation.read_samples import become_worker, pose_as_worker, seeded_digests
 from speedtune.isolation.reader_process import Reader
-from speedtune.loading.build import has_custom_order, is_stream
+from speedtune.loading.build import is_stream
 from speedtune.notices import warning
 from speedtune.settings import Settings
 from speedtune.state.generators import TransformGenerators, is_librarys
@@ -143,22 +141,6 @@ class WorkerChecks:
         with self._reader_as_in_training() as reader:
             # Unless a new child begins alike, the samples are never the same twice.
             return self.seen.wrote if reader.call(first_digests, keys) == first_epoch else None
-
-    def sampler(self) -> None:
-        """Workers call iter() on it twice, and read it ahead."""
-        if not has_custom_order(self.loader):
-            return
-        with self.new_reader() as one, self.new_reader() as other:
-            one.submit(openings, starts=2 if self.findings.least_workers else 1, batches=2)
-            other.submit(openings, starts=2, batches=6)
-            plain: Openings = one.collect()
-            ahead: Openings = other.collect()
-        # Such a sampler goes on where it was left, so it would skip what workers had read ahead.
-        resumes = plain.second == ahead.first[2:] and ahead.second != plain.second
-        if resumes and not ahead.draws_on:
-            self.findings.keeps_depth = True
-            self.findings.stay(self.own.num_workers, "sampler-resumes")
-        self.findings.order_moves = plain.first != ahead.first[:2] or ahead.draws_on
 
     def handles(self) -> None:
         """Only forked workers inherit handles."""

@@ -40,6 +40,9 @@ class Engine:
         reproducible: whether each batch draws from a seed of its own.
         reseeds_transforms: whether even the baseline's workers reseed the generators that
             transforms keep. Workers that speedtune adds always do.
+        leaves_handles_closed: whether a batch that is loaded in place only for a check leaves no
+            file open on the dataset. The user's other loaders may count on that, unless the
+            baseline is what the script has been running.
     """
 
     def __init__(
@@ -49,12 +52,14 @@ class Engine:
         *,
         reproducible: bool = False,
         reseeds_transforms: bool = False,
+        leaves_handles_closed: bool = False,
     ) -> None:
         self.baseline = baseline
         self.settings = baseline
         self.on_event = on_event
         self.reproducible = reproducible
         self.reseeds_transforms = reseeds_transforms or not baseline.num_workers
+        self.leaves_handles_closed = leaves_handles_closed
         # Whether `use` may still be called. If so, epochs keep what a switch would need.
         self.may_switch = False
 

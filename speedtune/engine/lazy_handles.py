@@ -60,3 +60,10 @@ class LazyHandles:
                     stack.callback(_put, dataset, opened.names, dict(vars(dataset)))
                     _put(dataset, opened.names, opened.earlier_values)
             yield
+
+    def drop(self) -> None:
+        """Puts the datasets back for good to how they were before those reads."""
+        for opened in self._opened:
+            dataset = opened.dataset()
+            if dataset is not None:
+                _put(dataset, opened.names, opened.earlier_values)

@@ -9,36 +9,32 @@ be one of those. It is the `timeout`, as a number that equals the user's own. No
 passed on by all three, is allowed without workers, and is of no interest to a script.
 """
 
-import functools
-import logging
-import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-import wrapt
-from torch.utils.data import DataLoader
+import yaml
 
 from speedtune._compat import dataloader, torchdata
 from speedtune._compat.contracts import check_contracts
 from speedtune._compat.dataloader import Loader
 from speedtune._compat.lightning import keep_through_rebuild
+from speedtune.engine import reasons
+from speedtune.engine.as_warnings import EventWarnings
 from speedtune.engine.engine import Engine, snapshot_globals
+from speedtune.engine.epochs.epoch import Epoch
 from speedtune.engine.epochs.start import start_epoch
-from speedtune.engine.events import Event, Note, Reason, Reverted
+from speedtune.engine.events import Reason, Reverted
+from speedtune.engine.hook import install_hook
 from speedtune.engine.obstacles import why_no_other_workers
-from speedtune.errors import SpeedtuneWarning, Unmeasurable
+from speedtune.errors import Unmeasurable
 from speedtune.loading import build
 from speedtune.loading.samplers import Indices
-from speedtune.notices import DIFFERENCES, ROUNDING_DIFFERS, keeps_own_settings
 from speedtune.settings import IN_LOADER, IN_PICK, Settings
 from speedtune.state.module_state import ModuleState
 
-logger = logging.getLogger(__name__)
-
 _BESIDE_LOADER = [name for name in IN_PICK if name not in IN_LOADER]
-_hooked: set[type] = set()
+SPARE_MARK = "_speedtune_mark"  # On the loader itself, in case the script sets another timeout.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +47,9 @@ class Tuning:
     reproducible: bool = False
     reseeds_transforms: bool = False
     told: tuple[str, ...] = ()  # The notes that the user has had from the tuning.
+    # The loader's own, which it can't keep if the tuned number of workers is 0.
+    timeout: float = 0
+    multiprocessing_context: Any = None
     globals_snapshot: ModuleState = field(default_factory=dict)  # See `snapshot_globals`.
 
 
@@ -69,7 +68,7 @@ class Mark(float):
         return mark
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore_mark, (float(self), asdict(self.tuning))
+        return restore_mark, (float(self), vars(self.tuning))
 
     def settings_of(self, loader: Loader) -> Settings:
         """The tuned settings, with any that the script has since set on the loader."""
@@ -84,6 +83,20 @@ class Mark(float):
             return settings
         return settings.but(**tuning.baseline)
 
+    def arguments_as_written(self, loader: Loader) -> dict[str, Any]:
+        """The attributes that make a copy of the loader the baseline, with no mark."""
+        baseline = self.baseline_of(loader)
+        arguments: dict[str, Any] = {
+            "num_workers": baseline.num_workers,
+            "prefetch_factor": baseline.prefetch_factor,
+            "timeout": float(loader.timeout) or 0,
+            SPARE_MARK: None,
+        }
+        if baseline.num_workers and not loader.num_workers:
+            arguments["timeout"] = self.tuning.timeout
+            arguments[dataloader.CONTEXT] = self.tuning.multiprocessing_context
+        return arguments
+
     def engine_for(self, loader: Loader) -> Engine:
         settings = self.settings_of(loader)
         if self._engine and self._made_for:
@@ -93,13 +106,15 @@ class Mark(float):
         tuning, baseline = self.tuning, self.baseline_of(loader)
         engine = Engine(
             baseline,
-            _Warnings(tuning.told),
+            EventWarnings(tuning.told),
             reproducible=tuning.reproducible and not build.is_stream(loader),
             reseeds_transforms=tuning.reseeds_transforms,
+            leaves_handles_closed=True,
         )
         if settings != baseline:
             engine.use(settings, dict(tuning.globals_snapshot))
-        obstacle = engine.changes_workers and why_no_other_workers(_with_queue(loader, baseline))
+        as_written = torchdata.private_copy(loader, **self.arguments_as_written(loader))
+        obstacle = engine.changes_workers and why_no_other_workers(as_written)
         if obstacle:
             engine.revert_to_baseline(obstacle)
         self._engine = engine
@@ -112,84 +127,37 @@ class Mark(float):
         return self.baseline_of(loader) if has_reverted else self.settings_of(loader)
 
 
+# A script may well save its loader's arguments.
+yaml.SafeDumper.add_representer(Mark, lambda dumper, mark: dumper.represent_float(float(mark)))
+
+
 def restore_mark(timeout: float, fields: dict[str, Any]) -> Mark:
     """Pickles name this function."""
-    _install_hook()
+    _try_to_install_hook()
     return Mark(timeout, Tuning(**fields))
-
-
-class _Warnings:
-    """Tells the engine's events as warnings, each of them once."""
-
-    def __init__(self, told: tuple[str, ...]) -> None:
-        self._told = set(told)
-
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, Reverted) and event.warn:
-            self._warn(keeps_own_settings(event.reason.code, event.reason.text).text)
-        elif isinstance(event, Note):
-            is_about_seeded_runs = event.text in (*DIFFERENCES, ROUNDING_DIFFERS)
-            if script_is_seeded() or not is_about_seeded_runs:
-                self._warn(event.text)
-
-    def _warn(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
-            warnings.warn(text, SpeedtuneWarning, stacklevel=1)
-
-
-def script_is_seeded() -> bool:
-    return torch.initial_seed() < 2**32  # torch's own seeds have 64 bits.
 
 
 def mark_of(loader: Any) -> Mark | None:
     timeout = vars(loader).get("timeout")
-    return timeout if isinstance(timeout, Mark) else None
+    return timeout if isinstance(timeout, Mark) else vars(loader).get(SPARE_MARK)
 
 
-def _with_queue(loader: Loader, settings: Settings) -> Loader:
-    """A private copy without the mark, with these settings' workers and prefetch factor."""
-    is_stateful = torchdata.is_stateful(loader)
-    twin: Loader = object.__new__(torchdata.stateful_class() if is_stateful else DataLoader)
-    vars(twin).update(vars(loader), _iterator=None, timeout=float(loader.timeout))
-    vars(twin).update(num_workers=settings.num_workers, prefetch_factor=settings.prefetch_factor)
-    return twin
+def _start_if_marked(loader: Loader) -> Epoch | None:
+    mark = mark_of(loader)
+    if mark is None:
+        return None
+    engine = mark.engine_for(loader)
+    as_written = mark.arguments_as_written(loader)
+    return start_epoch(loader, engine, **as_written)
 
 
-def _hook(kind: type) -> None:
-    if kind in _hooked:
-        return
-    _hooked.add(kind)
-    stock = getattr(kind, dataloader.START)
-
-    @functools.wraps(stock)
-    def start(loader: Loader) -> Any:
-        mark = mark_of(loader)
-        if mark is None:
-            return stock(loader)
-        engine = mark.engine_for(loader)
-        as_written = _with_queue(loader, engine.baseline)
-        if torchdata.is_stateful(loader):
-            torchdata.resume_from(loader, None)  # The copy has it, and it serves one epoch.
-        return start_epoch(as_written, engine)
-
-    setattr(kind, dataloader.START, start)
-
-
-@functools.cache
-def _hook_torchdata_once_imported() -> None:
-    """Its loader has a start of its own, and accelerate may turn a marked loader into one."""
-    wrapt.register_post_import_hook(lambda _: _hook(torchdata.stateful_class()), torchdata.MODULE)
-
-
-def _install_hook() -> Reason | None:
+def _try_to_install_hook() -> Reason | None:
     """Gives the reason if that can't be done."""
     try:
         check_contracts()
     except Unmeasurable as error:
         return Reason(str(error).rstrip("."))
-    _hook(DataLoader)
-    _hook_torchdata_once_imported()
+    install_hook(_start_if_marked)
     return None
 
 
@@ -209,11 +177,17 @@ def marked(
     """
     if baseline is not None and not _can_imitate(baseline, settings):
         baseline = None
-    failure = _install_hook()
+    failure = _try_to_install_hook()
+    if not failure and not dataloader.starts_with_torchs_iterator(loader):
+        failure = reasons.own_iterator(type(loader).__name__)
     if failure:
-        text = keeps_own_settings(failure.code, failure.text).text
-        warnings.warn(text, SpeedtuneWarning, stacklevel=3)
-        return build.configure(loader, settings.but(**baseline or {}), lengths)
+        own = settings.but(**baseline or {})
+        needs_engine = (
+            own != settings or reproducible or settings.non_defaults().keys() & _BESIDE_LOADER
+        )
+        if needs_engine:
+            EventWarnings()(Reverted(failure, warn=True, scope="this run"))
+        return build.configure(loader, own, lengths)
     tuned = build.configure(loader, settings, lengths)
     adds_workers = baseline is not None and not baseline["num_workers"] and settings.num_workers
     tuning = Tuning(
@@ -223,9 +197,11 @@ def marked(
         reproducible=reproducible,
         reseeds_transforms=reseeds_transforms,
         told=told,
+        timeout=loader.timeout,
+        multiprocessing_context=loader.multiprocessing_context,
         globals_snapshot=snapshot_globals(loader) if adds_workers else {},
     )
-    tuned.timeout = Mark(tuned.timeout, tuning)
+    tuned.timeout = vars(tuned)[SPARE_MARK] = Mark(tuned.timeout, tuning)
     keep_through_rebuild(tuned, loader)
     return tuned
 
@@ -239,14 +215,8 @@ def _can_imitate(baseline: Mapping[str, Any], settings: Settings) -> bool:
 def unmarked(loader: Loader) -> Loader:
     """The loader with its baseline's workers, as the user wrote it. Any other is returned as is."""
     mark = mark_of(loader)
-    if mark is None:
-        return loader
-    baseline = mark.baseline_of(loader)
-    return dataloader.copied(
-        loader,
-        timeout=float(mark) or 0,
-        num_workers=baseline.num_workers,
-        prefetch_factor=baseline.prefetch_factor,
+    return (
+        loader if mark is None else dataloader.copied(loader, **mark.arguments_as_written(loader))
     )
 
 

@@ -15,7 +15,8 @@ from speedtune.engine import reasons, stream_state
 from speedtune.engine.events import Reason
 from speedtune.engine.prediction.predictor import why_unpredictable
 from speedtune.isolation.processes import start_method
-from speedtune.loading.build import is_stream
+from speedtune.loading.build import is_stream, order_of
+from speedtune.state.reachable import Reachable
 
 _resumed_streams = weakref.WeakValueDictionary[int, Any]()  # By id, as some can't be hashed.
 
@@ -38,12 +39,21 @@ def why_data_needs_own_workers(loader: Loader) -> Reason | None:
     if id(loader.dataset) in _resumed_streams and not loader.num_workers:
         return reasons.RESUMED_IN_PLACE
     if is_stream(loader):
+        if loader.num_workers == 1 and _collate_needs_worker(loader):
+            return reasons.COLLATES_IN_WORKER
         part = stream_state.unfollowed_part(loader)
         line = part and stream_state.line_that_may_use_it()
         return reasons.state_is_used(part.path, f"{line} may use it") if part and line else None
     if torchdata.is_stateful(loader) and hasattr(loader.dataset, "state_dict"):
         return reasons.STATE_IN_WORKERS
+    if torchdata.is_stateful(loader) and loader.num_workers:  # It is not predicted, but read ahead.
+        return None if torchdata.is_order_fixed(order_of(loader)) else reasons.SAMPLER_READ_AHEAD
     return why_unpredictable(loader)
+
+
+def _collate_needs_worker(loader: Loader) -> bool:
+    names = Reachable({"collate_fn": loader.collate_fn}).names
+    return bool(loader.batch_size) and "get_worker_info" in names
 
 
 def _is_main_guard(statement: ast.stmt, line: int) -> bool:

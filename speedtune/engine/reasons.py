@@ -21,6 +21,14 @@ RESUMED_IN_PLACE = Reason(
 STATE_IN_WORKERS = Reason(
     "its checkpoints hold the dataset's state_dict() from each of its own workers"
 )
+SAMPLER_READ_AHEAD = Reason(
+    "torchdata would read its sampler further ahead, which can change the order after a `break`. "
+    "To use other workers, give it num_workers=0, or one of torch's samplers without replacement"
+)
+COLLATES_IN_WORKER = Reason(
+    "its collate function needs a worker, and the samples that several workers end on would be "
+    "collated without one. To use more workers, set num_workers yourself"
+)
 UNWATCHED_WORKERS = Reason(
     "its persistent workers were running before speedtune looked at its data"
 )
@@ -85,3 +93,7 @@ def unseen_by_own_workers(path: str) -> Reason:
         "of this epoch does. Change it between epochs, or set num_workers=0 yourself",
         "stale-batches",
     )
+
+
+def own_iterator(kind: str) -> Reason:
+    return Reason(f"{kind} loads in its own way")

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from speedtune._compat.dataloader import copied
+from torch.utils.data import DataLoader
+
+from speedtune._compat.dataloader import copied, name_of_inner_loader
 from speedtune.common.parsers import check_names
 from speedtune.common.patching import replaced
 from speedtune.common.switch import is_disabled
 from speedtune.config import Config
-from speedtune.engine.mark import marked
+from speedtune.engine.mark import mark_of, marked
 from speedtune.errors import UsageError
 from speedtune.integrations.trainer_step import refuse_sharded, training_step
 from speedtune.isolation.bootstrap import refuse_while_bootstrapping
@@ -36,22 +38,23 @@ class _TunedLoaders:
 
     def __call__(self) -> Any:
         prepare = self.trainer.accelerator.prepare
+        with replaced(self.trainer.accelerator, "prepare", lambda own: prepare(self._marked(own))):
+            loader = self.stock()
+        # A subclass of Trainer may not have its loader prepared.
+        is_unprepared = isinstance(loader, DataLoader) and not name_of_inner_loader(loader)
+        return self._marked(loader) if is_unprepared and mark_of(loader) is None else loader
 
-        def prepare_tuned(loader: Any) -> Any:
-            own_settings = {name: getattr(self.config, name) for name in _OWN_SETTINGS}
-            # Arguments that were set after the tuning are the user's own.
-            is_as_tuned = loader.num_workers == self.config.num_workers
-            tuned = marked(
-                loader,
-                settings_of(loader).but(**own_settings),
-                baseline=self.config.baseline if is_as_tuned else None,
-                reseeds_transforms=self.reseeds_transforms,
-                told=DIFFERENCES,
-            )
-            return prepare(tuned)
-
-        with replaced(self.trainer.accelerator, "prepare", prepare_tuned):
-            return self.stock()
+    def _marked(self, loader: Any) -> Any:
+        own_settings = {name: getattr(self.config, name) for name in _OWN_SETTINGS}
+        # Arguments that were set after the tuning are the user's own.
+        is_as_tuned = loader.num_workers == self.config.num_workers
+        return marked(
+            loader,
+            settings_of(loader).but(**own_settings),
+            baseline=self.config.baseline if is_as_tuned else None,
+            reseeds_transforms=self.reseeds_transforms,
+            told=DIFFERENCES,
+        )
 
 
 def _stock_loaders(trainer: Any) -> Any:

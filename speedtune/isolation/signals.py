@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -47,3 +48,11 @@ def sigterm_unwinds() -> Iterator[None]:
 
     with _handled((signal.SIGTERM,), unwind):
         yield
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Whether one of the script's handlers raised it, in whatever code happened to be running."""
+    handlers: list[Any] = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = (getattr(handler, "func", handler) for handler in handlers)  # Of a partial.
+    codes = {getattr(function, "__code__", None) for function in functions}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -14,7 +14,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 from torch.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 
-from speedtune._compat.dataloader import Loader, copied, name_of_inner_loader
+from speedtune._compat.dataloader import (
+    Loader,
+    copied,
+    name_of_inner_loader,
+    starts_with_torchs_iterator,
+)
 from speedtune.errors import UsageError
 from speedtune.loading import fetching
 from speedtune.loading.buffers.pool import can_reuse_buffers
@@ -29,11 +34,6 @@ _BATCHING_ATTRIBUTES = ("batch_size", "sampler", "batch_sampler", "drop_last")
 
 def is_stream(loader: Loader) -> bool:
     return isinstance(loader.dataset, IterableDataset)
-
-
-def has_custom_order(loader: Loader) -> bool:
-    parts = (loader.sampler, loader.batch_sampler)
-    return not all(each is None or type(each).__module__.startswith("torch.") for each in parts)
 
 
 def order_name(loader: Loader) -> str:
@@ -114,6 +114,11 @@ def why_fixed(loader: Loader) -> str | None:
         return (
             f"{type(loader).__name__} hands its work to its attribute {name!r}, so it can't be "
             "rebuilt. Tune the plain DataLoader first, then wrap it."
+        )
+    if not starts_with_torchs_iterator(loader):
+        return (
+            f"{type(loader).__name__} loads in its own way, so it can't be rebuilt with other "
+            "settings. Tune a plain DataLoader, then pass the settings to your class."
         )
     return None
 

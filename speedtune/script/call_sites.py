@@ -20,6 +20,7 @@ def is_ours(loader: Any) -> bool:
     """Whether speedtune made it: for a trial, or as the result of tuning."""
     attributes = vars(loader)
     is_marked = hasattr(attributes.get("timeout"), "tuning")  # See engine/mark.py.
+    is_marked = is_marked or attributes.get("_speedtune_mark") is not None
     return is_marked or "check_worker_number_rationality" in attributes
 
 

@@ -47,7 +47,7 @@ def _is_training_thread() -> bool:
 def _needs_engine(loader: Loader, monitor: LoaderMonitor) -> bool:
     if not torchdata.is_stateful(loader):
         return monitor.needs_engine
-    if has_own_iterator(loader, torchdata.stateful_class()):
+    if has_own_iterator(loader):
         return False
     # A stream's checkpoint may be from an epoch with other workers.
     return monitor.needs_engine or (is_stream(loader) and bool(torchdata.state_to_resume(loader)))
@@ -106,7 +106,8 @@ class LoaderRegistry:
         """With `--num-workers 0`, it runs as if the script had said so."""
         options = self._shared.options
         is_asked = options.choices.get("num_workers") == 0 and not options.watch
-        if is_asked and loader.num_workers and not has_own_iterator(loader):
+        is_plain = not (has_own_iterator(loader) or torchdata.is_stateful(loader))
+        if is_asked and loader.num_workers and is_plain:
             if loader.worker_init_fn or loader.persistent_workers:
                 self._shared.announcer.once(_WITHOUT_WORKERS)
             return without_workers(loader, prefetch_factor=None)

@@ -4,13 +4,11 @@ import logging
 import os
 from contextlib import suppress
 
-from torch.utils.data import DataLoader
-
-from speedtune._compat import torchdata
 from speedtune._compat.contracts import check_contracts
 from speedtune._compat.dataloader import Loader, has_own_iterator
 from speedtune.common.identity import hashed
 from speedtune.common.ranks import has_peers
+from speedtune.engine import reasons
 from speedtune.engine.epochs.start import is_run_by_torchdata
 from speedtune.engine.events import Reason
 from speedtune.engine.obstacles import why_no_other_workers
@@ -45,9 +43,8 @@ class Reviewer:
         monitor = self.monitor
         try:
             check_contracts()
-            stock = torchdata.stateful_class() if torchdata.is_stateful(loader) else DataLoader
-            if has_own_iterator(loader, stock):
-                return self._leave(f"{type(loader).__name__} loads in its own way", warn=False)
+            if has_own_iterator(loader):
+                return self._leave(reasons.own_iterator(type(loader).__name__).text, warn=False)
             self._log.save(None, f"It has not been tuned, as {monitor.status}.", is_final=False)
             if is_new:
                 first_pick.start(loader, monitor, self._meeting)

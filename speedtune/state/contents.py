@@ -19,11 +19,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from speedtune.common.code_usage import function_in
 from speedtune.common.identity import LIBRARIES
 from speedtune.state.bytecode import mentions
 from speedtune.state.digests import Hasher
 from speedtune.state.file_stamps import CannotTell, FileStamps, stamp
-from speedtune.state.walk import filled_cells, function_in, is_users_code
+from speedtune.state.walk import filled_cells, is_users_code
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from speedtune.common.code_usage import function_in
 from speedtune.state.bytecode import mentions
 from speedtune.state.walk import (
     ARRAYS,
@@ -18,7 +19,6 @@ from speedtune.state.walk import (
     Visit,
     Walk,
     filled_cells,
-    function_in,
     is_users_code,
     tables_of,
 )

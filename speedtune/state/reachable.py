@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from speedtune.common.code_usage import function_in
 from speedtune.common.identity import LIBRARIES
 from speedtune.state.bytecode import mentions
 from speedtune.state.walk import (
@@ -33,7 +34,6 @@ from speedtune.state.walk import (
     Visit,
     Walk,
     filled_cells,
-    function_in,
     is_users_code,
     tables_of,
 )

@@ -8,7 +8,6 @@ import abc
 import array
 import collections
 import ctypes
-import functools
 import itertools
 import logging
 import math
@@ -170,14 +169,6 @@ def _spread_items(container: Any, base: Any) -> Iterator[tuple[object, object]]:
 
 def is_users_code(function: types.FunctionType) -> bool:
     return not function.__code__.co_filename.startswith(LIBRARIES)
-
-
-def function_in(member: Any) -> types.FunctionType | None:
-    """The function behind a method, a property and the like."""
-    for name in ("fget", "__func__", "func"):
-        if type(member) in (property, staticmethod, classmethod, functools.cached_property):
-            member = getattr(member, name, member)
-    return member if type(member) is types.FunctionType else None
 
 
 def filled_cells(function: types.FunctionType) -> Iterator[tuple[str, types.CellType]]:

@@ -148,8 +148,7 @@ class LoaderWorkload:
         if self._heed_step_writes() and len(queues) > 1:
             raise Unmeasurable("the trials were of worker counts that can't be used.")
         use = self._survey.use
-        is_asked_for = use.in_script or not use.workers_are_searched
-        found = [] if is_asked_for else notes.on_checkpoints(self.request)
+        found: list[Notice] = []
         cause, path = build.why_not_reproducible(self.request.base, winner), self.findings.unseeded
         cause = cause or (path and f"{path} is seeded once for each worker")
         if use.reproducible and cause:

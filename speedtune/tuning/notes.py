@@ -2,9 +2,8 @@
 
 import torch
 
-from speedtune._compat import torchdata
 from speedtune.checks.findings import Findings
-from speedtune.loading.build import has_state, is_stream
+from speedtune.loading.build import is_stream
 from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.survey import Survey
 from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS, RESEEDED, Notice, warning
@@ -36,20 +35,10 @@ def changes(request: Request, winner: Settings) -> list[Notice]:
     return found
 
 
-def on_checkpoints(request: Request) -> list[Notice]:
-    """For a loader that saves its position in a way of its own. Even if its number of workers
-    stays, the next tuning may pick another."""
-    base = request.base
-    if has_state(base) and not request.is_corrected and not torchdata.is_stateful(base):
-        return [warning("checkpointed-loader", kind=type(base).__name__)]
-    return []
-
-
 def on_differences(request: Request, winner: Settings, draws: bool, found: Findings) -> list[str]:
     """How a seeded run with `winner` differs from one with the user's own settings."""
     old, new = request.baseline, winner
     splits_anew = is_stream(request.base) and max(1, old.num_workers) != max(1, new.num_workers)
-    reorders = splits_anew or (found.order_moves and old.queue_depth != new.queue_depth)
     is_seeded = request.reproducible and not (is_stream(request.base) or found.unseeded)
     redraws = draws and old.num_workers != new.num_workers and not is_seeded
     ends = "Each worker of a stream ends on its own short batch, so an epoch may have more batches."
@@ -57,7 +46,7 @@ def on_differences(request: Request, winner: Settings, draws: bool, found: Findi
     has_more_workers = new.num_workers > max(1, old.num_workers)
     more_ends = splits_anew and has_more_workers and new.batch_size != 1 and not are_ends_joined
     reseeded = [RESEEDED] * (found.reseeded and new.num_workers > 0)
-    return [DRAWS_DIFFER] * redraws + [ORDER_DIFFERS] * reorders + [ends] * more_ends + reseeded
+    return [DRAWS_DIFFER] * redraws + [ORDER_DIFFERS] * splits_anew + [ends] * more_ends + reseeded
 
 
 def name_of_step(request: Request) -> str:

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from speedtune._compat import torchdata
-from speedtune._compat.dataloader import Loader, has_own_iterator
+from speedtune._compat.dataloader import Loader
 from speedtune.common import parsers
 from speedtune.engine.epochs.start import is_run_by_torchdata
 from speedtune.engine.mark import mark_of, unmarked
@@ -51,7 +50,7 @@ class Request:
     epochs: int
     reproducible: bool = False
     wrapper: Any = None  # What the user passed, if `source` is the loader inside it.
-    # Whether the engine will read the sampler as the baseline does, and even out a stream's ends.
+    # Whether the engine will hand out the tasks and even out a stream's ends, and not torchdata.
     is_corrected: bool = False
 
     def values(self, name: str, auto: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -225,12 +224,6 @@ def _refuse_misfits(base: Loader, baseline: Settings, choices: Choices, lengths:
         raise UsageError(f"sampling={baseline.sampling!r} needs a sampler with a length.")
 
 
-def _engine_runs(base: Loader) -> bool:
-    """Whether the engine hands out its tasks."""
-    stock = torchdata.stateful_class() if torchdata.is_stateful(base) else DataLoader
-    return not has_own_iterator(base, stock) and not is_run_by_torchdata(base)
-
-
 def parse(source: Any, arguments: Mapping[str, Any], environment: Environment) -> Request:
     """`arguments` holds those of `tune`'s arguments that were given."""
     parsers.check_names(arguments, {*build.PLAIN_ARGUMENTS, *SEARCHABLE, *_OPTIONS}, "argument")
@@ -282,5 +275,5 @@ def parse(source: Any, arguments: Mapping[str, Any], environment: Environment) -
         epochs=parsers.whole(1)("epochs", arguments.get("epochs", 10)),
         reproducible=reproducible,
         wrapper=wrapper,
-        is_corrected=isinstance(base, DataLoader) and _engine_runs(base),
+        is_corrected=isinstance(base, DataLoader) and not is_run_by_torchdata(base),
     )

@@ -13,7 +13,7 @@ import optuna
 
 from speedtune.common.ranks import own_rank
 from speedtune.config import Config
-from speedtune.engine.mark import script_is_seeded
+from speedtune.engine.as_warnings import script_is_seeded
 from speedtune.errors import SpeedtuneWarning
 from speedtune.notices import DISABLED, DRAWS_DIFFER, ORDER_DIFFERS
 from speedtune.records.results import Outcome

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from speedtune._compat.dataloader import Loader
+from speedtune._compat.dataloader import Loader, name_of_inner_loader, starts_with_torchs_iterator
 from speedtune.engine.mark import mark_of, marked, queue_of
-from speedtune.loading import build
 from speedtune.loading.lengths import find_lengths, token_budget
 from speedtune.loading.samplers import Indices
 from speedtune.loading.wrappers import rewrapped
@@ -29,7 +28,7 @@ def imitated_queue(request: Request, winner: Settings, needs_workers: bool) -> d
     if request.is_fixed("num_workers"):
         # Beside a dataset, the number is what the user would have given DataLoader.
         is_as_written = not isinstance(request.source, DataLoader) or base.worker_init_fn
-        if is_as_written or not winner.num_workers:
+        if is_as_written or not winner.num_workers or not starts_with_torchs_iterator(base):
             return queue_of(request.baseline.but(num_workers=winner.num_workers))
     if needs_workers and not base.num_workers and winner.num_workers:
         return queue_of(Settings(num_workers=1))
@@ -56,7 +55,7 @@ class TunedLoader:
         mark = mark_of(request.source)
         is_seeded_as_asked = request.reproducible == bool(mark and mark.tuning.reproducible)
         is_as_passed = self.settings == request.own and is_seeded_as_asked
-        return is_as_passed or bool(build.why_fixed(request.source))
+        return is_as_passed or bool(name_of_inner_loader(request.source))
 
     def _loader(self) -> Loader:
         request, settings, lengths = self.request, self.settings, self.lengths

@@ -48,7 +48,13 @@ def test_a_copy_without_its_subclass():
 def test_loaders_that_load_in_their_own_way_are_recognised():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    assert dataloader.has_own_iterator(StatefulDataLoader([1]))
+    class Wrapping(StatefulDataLoader):
+        def _get_iterator(self):
+            return iter(super()._get_iterator())
+
+    assert not dataloader.has_own_iterator(StatefulDataLoader([1]))
+    assert dataloader.has_own_iterator(Wrapping([1]))
+    assert dataloader.starts_with_torchs_iterator(Wrapping([1]))
     loader = Doubling([1])
     assert not dataloader.has_own_iterator(loader)
     assert dataloader.name_of_inner_loader(loader) is None

@@ -1,19 +1,23 @@
 """Loops that workers would get wrong, through each entry point, with settings that are forced."""
 
 import copy
+import gc
 import itertools
 import logging
+import multiprocessing
 import os
 import pickle
 import random
 import signal
 import time
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from accelerate.data_loader import prepare_data_loader
 from helpers import under_run
 from lightning.pytorch.utilities.data import _update_dataloader
@@ -131,18 +135,7 @@ def test_a_samplers_saved_position_is_that_of_the_loop(tuned):
 
 
 def test_a_file_that_is_opened_after_the_tuning_is_not_shared(tuned, tmp_path):
-    np.arange(160).repeat(2048).tofile(path := tmp_path / "records")
-
-    class Records(Rows):
-        file = None
-
-        def __getitem__(self, index):
-            self.file = self.file or open(path, "rb")  # noqa: SIM115
-            self.file.seek(index * 16384)
-            time.sleep(0.001)
-            return index, 1, int.from_bytes(self.file.read(16384)[:8], "little"), workers()
-
-    loader = tuned(DataLoader(Records(), 4, shuffle=True), num_workers=3)
+    loader = tuned(DataLoader(lazy_records(tmp_path / "records"), 4, shuffle=True), num_workers=3)
     next(iter(loader)), loader.dataset[0]
     batches = list(loader)
     assert all(batch[0].equal(batch[2]) for batch in batches) and counts(batches) == {3}
@@ -307,3 +300,117 @@ def test_the_log_says_why_a_loader_went_back(caplog):
         for _ in loader:
             loader.dataset.scale += 1
     assert "back to num_workers=0" in caplog.text and "dataset.scale changes" in caplog.text
+
+
+def lazy_records(path):
+    np.arange(160).repeat(2048).tofile(path)
+
+    class Records(Rows):
+        file = None
+
+        def __getitem__(self, index):
+            self.file = self.file or open(path, "rb")  # noqa: SIM115
+            self.file.seek(index * 16384)
+            time.sleep(0.001)
+            return index, 1, int.from_bytes(self.file.read(16384)[:8], "little"), workers()
+
+    return Records()
+
+
+def test_a_tuned_loader_opens_no_file_that_the_users_other_workers_would_share(tmp_path):
+    records = lazy_records(tmp_path / "records")
+    assert counts(configured(DataLoader(records, 4), num_workers=2)) == {2}
+    assert records.file is None
+
+
+def test_own_workers_that_come_back_share_no_file_that_was_opened_without_them(tmp_path):
+    records = lazy_records(tmp_path / "records")
+    loader = configured(DataLoader(records, 4, shuffle=True, num_workers=2), num_workers=0)
+    assert counts(loader) == {0}
+    with pytest.warns(SpeedtuneWarning, match="its own workers would not have seen"):
+        for _ in loader:
+            records.file = open(records.file.name, "rb")  # noqa: SIM115
+    batches = list(loader)
+    assert all(batch[0].equal(batch[2]) for batch in batches) and counts(batches) == {2}
+
+
+def test_a_pick_without_workers_tells_of_other_draws_and_keeps_the_start_method():
+    own = DataLoader(Rows(8, draw), 4, num_workers=1, multiprocessing_context="spawn", timeout=9)
+    loader = configured(own, num_workers=0)
+    torch.manual_seed(0)
+    with pytest.warns(SpeedtuneWarning, match=DRAWS_DIFFER[:40]):
+        list(loader)
+    again = configured(loader, num_workers=2)
+    assert (again.timeout, again.multiprocessing_context.get_start_method()) == (9, "spawn")
+
+
+class Preempted(Exception):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Preempted, KeyboardInterrupt])
+def test_what_a_signal_handler_raises_reaches_the_script(kind):
+    def handler(*_):
+        raise kind
+
+    def read(index):
+        if index == 2 and get_worker_info():
+            os.kill(os.getppid(), signal.SIGUSR1)
+            time.sleep(0.3)
+        return 0
+
+    stock = signal.signal(signal.SIGUSR1, handler)
+    try:
+        config = {"num_workers": 1, "prefetch_factor": 1}
+        epoch = iter(configured(DataLoader(Rows(6, read), sampler=[2, 3, 4]), **config))
+        with pytest.raises(kind):
+            next(epoch)
+        assert [int(batch[0]) for batch in epoch] == [3, 4]
+    finally:
+        signal.signal(signal.SIGUSR1, stock)
+
+
+def test_errors_that_the_script_catches_restart_no_worker():
+    rows = Rows(40, lambda index: os.getpid() // (index % 2))
+    epoch, pids = iter(configured(DataLoader(rows), num_workers=2)), []
+    for _ in range(40):
+        with suppress(ZeroDivisionError):
+            pids.append(int(next(epoch)[2]))
+    assert len(pids) == 20 and len(set(pids) - {os.getpid()}) == len(set(pids)) == 1
+
+
+def test_workers_end_with_a_job_that_its_own_dataset_refers_to():
+    rows = Rows()
+    rows.job = iter(configured(DataLoader(rows, 4, shuffle=True), num_workers=2))
+    next(rows.job)
+    del rows
+    gc.collect()
+    assert not multiprocessing.active_children()
+
+
+def test_persistent_workers_answer_to_torchs_own_calls():
+    own = DataLoader(Rows(16), 4, num_workers=1, persistent_workers=True)
+    loader = configured(own, num_workers=2)
+    first = list(loader)
+    loader._iterator._reset(loader, False)  # As PyTorch Geometric's wrapper does.
+    assert values(loader._iterator) == values(first)
+    loader._iterator._shutdown_workers()
+    assert not multiprocessing.active_children()
+
+
+def test_the_timeout_stays_the_scripts_to_save_and_to_set():
+    loader = configured(DataLoader(Rows(16, draw), 4), num_workers=2, reproducible=True)
+    assert yaml.safe_load(yaml.safe_dump(loader.timeout)) == 0
+    first = seeded_epochs(loader)
+    loader.timeout = 60
+    assert seeded_epochs(loader) == first
+
+
+def test_a_stateful_loader_whose_sampler_draws_as_it_goes_keeps_its_order():
+    def epochs(tune):
+        sampler = RandomSampler(range(160), True, generator=torch.Generator().manual_seed(0))
+        loader = tune(StatefulDataLoader(Rows(), 16, sampler=sampler, num_workers=1))
+        return values(batch for _ in range(2) for batch in itertools.islice(loader, 2))
+
+    with pytest.warns(SpeedtuneWarning, match="further ahead"):
+        assert epochs(partial(configured, num_workers=3)) == epochs(lambda loader: loader)

@@ -95,7 +95,7 @@ def test_a_clean_loader_gets_workers_and_no_warning(loader):
         (DataLoader(programs.ReshufflingStream(0), 16), "carried-state"),
         (
             StatefulDataLoader(ROWS, 16, sampler=programs.Resuming(), num_workers=1),
-            "sampler-resumes",
+            "own-settings",
         ),
         (DataLoader(ROWS, 16, sampler=InSharedMemory()), "own-settings"),
     ],
@@ -132,15 +132,18 @@ def test_a_stream_whose_state_the_script_saves_gets_no_workers():
     assert torch.cat(seen).tolist() == list(range(400))
 
 
-def test_a_loader_that_saves_its_position_in_its_own_way_is_warned_of():
-    class Saving(DataLoader):
-        def _get_iterator(self):
-            return super()._get_iterator()
+def test_a_loader_that_orders_its_batches_in_its_own_way_is_left_alone():
+    class Backwards(DataLoader):
+        @property
+        def _index_sampler(self):
+            return list(self.batch_sampler)[::-1]
 
-        def state_dict(self):
-            return {}
-
-    assert "checkpointed-loader" in codes(simulate(Saving(Healthy(400), 16)))
+    own = Backwards(ROWS, 16)
+    result = simulate(own)
+    assert result.loader() is own and codes(result) == {"not-measured"}
+    with pytest.warns(SpeedtuneWarning, match="Backwards loads in its own way"):
+        loader = result.config.but(num_workers=3).loader(own)
+    assert not loader.num_workers and next(iter(loader))[0].tolist() == [160, 161, 162]
 
 
 @pytest.mark.parametrize(

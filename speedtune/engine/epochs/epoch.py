@@ -82,9 +82,17 @@ class Epoch:
     def __len__(self) -> int:
         return len(order_of(self._loader))
 
-    def _reset(self, loader: Loader) -> None:
-        """DataLoader's name for `restart`."""
+    def close(self) -> None:
+        """Ends its workers."""
+        dataloader.end_workers(self.torch_iterator)
+
+    def _reset(self, loader: Loader, first_iter: bool = False) -> None:
+        """torch's name for `restart`."""
         self.restart(loader)
+
+    def _shutdown_workers(self) -> None:
+        """torch's name for `close`, which scripts use to end persistent workers."""
+        self.close()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("torch_iterator"), name)

@@ -7,6 +7,7 @@ data is not seen to have changed. Otherwise the batch is loaded again.
 """
 
 import logging
+import traceback
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from speedtune.engine.workers.prefetcher import Prefetcher
 from speedtune.engine.workers.sample_rows import SampleRows
 from speedtune.engine.writes import DataWatch
 from speedtune.errors import last_line
+from speedtune.isolation.signals import is_from_signal_handler
 from speedtune.notices import ROUNDING_DIFFERS
 from speedtune.state.generators import TransformGenerators
 from speedtune.state.state_watch import data_of
@@ -33,6 +35,14 @@ logger = logging.getLogger(__name__)
 
 _NO_BATCH = object()  # None can be a batch.
 _ROUNDING_TOLERANCE = 1e-3
+
+
+class _LoadingRaised(Exception):
+    """A worker has answered with an error in place of the batch."""
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {last_line(error)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,14 +102,18 @@ class InPlaceEpoch(Epoch):
             return self._load_in_place(index_list)
         try:
             batch = self._from_workers(index_list)
-        except Exception as error:
+        except _LoadingRaised as raised:  # The workers are well, and go on with the next batches.
+            failure = str(raised)
+        except BaseException as error:
             self._stop_workers()
-            if workers.is_timeout(error):  # The user has asked not to wait any longer.
+            is_for_the_script = workers.is_timeout(error) or is_from_signal_handler(error)
+            if is_for_the_script or not isinstance(error, Exception):
                 raise
-            failure = f"{type(error).__name__}: {last_line(error)}"
+            failure = _describe(error)
         else:
             return self._load_in_place(index_list) if batch is _NO_BATCH else batch
         batch = self._load_in_place(index_list)  # If the data is at fault, this raises its error.
+        self._stop_workers()
         self._engine.revert_to_baseline(reasons.worker_failed(failure))
         return batch
 
@@ -119,7 +133,13 @@ class InPlaceEpoch(Epoch):
         if added is None:
             return _NO_BATCH
         added.prefetcher.wait()
-        batch, report = open_answer(added.prefetcher.take())
+        answer = added.prefetcher.take()
+        try:
+            batch, report = open_answer(answer)
+        except Exception as error:
+            # torch's frames refer to the error, and that cycle would keep this epoch's workers.
+            traceback.clear_frames(error.__traceback__)
+            raise _LoadingRaised(_describe(error)) from None
 
         # The watch may be late for a large table, so this batch's own rows are compared too.
         changed_table = added.rows.changed(index_list, report.rows)
@@ -188,6 +208,9 @@ class InPlaceEpoch(Epoch):
         prefetcher.next_seed = self._seed and self._seed.at(self._batch_index)
         return _AddedWorkers(prefetcher=prefetcher, watch=watch, rows=rows, draws=draws)
 
+    def close(self) -> None:
+        self._stop_workers()
+
     def _stop_workers(self) -> None:
         added, self._workers = self._workers, None
         if added:
@@ -219,6 +242,8 @@ class InPlaceEpoch(Epoch):
     def _load_here_too(self, index_list: Any, added: _AddedWorkers) -> Any:
         """Loads a batch that a worker has given already, for the sake of what that shows."""
         batch = self._load_in_place(index_list)
+        if self._engine.leaves_handles_closed:
+            self._engine.handles.drop()
         added.watch.take_all_writes()  # So that the next check does not blame the loop for them.
         return batch
 

@@ -25,8 +25,12 @@ from speedtune.engine.workers.prefetcher import Prefetcher
 from speedtune.engine.writes import DataWatch
 from speedtune.loading.build import order_of
 from speedtune.loading.sample_cache.cache import cache_of
+from speedtune.notices import DRAWS_DIFFER
 from speedtune.state.generators import TransformGenerators
+from speedtune.state.random_state import RandomState
 from speedtune.state.state_watch import data_of
+
+_CLOSELY_WATCHED = 8  # So many of the batches that are loaded in place are watched for draws.
 
 
 class _Mode(enum.Enum):
@@ -67,7 +71,10 @@ class ReadAheadEpoch(Epoch):
             self.settings = engine.settings
             same_depth = self.settings.but(prefetch_factor=engine.baseline.prefetch_factor)
             seeds = self._seeds_by_position()
-            self.torch_iterator = self._start_torch_iterator(same_depth, seeds_by_position=seeds)
+            with engine.handles.hidden():  # Those that an epoch without workers has opened.
+                self.torch_iterator = self._start_torch_iterator(
+                    same_depth, seeds_by_position=seeds
+                )
             self._seed = self._first_batch_seed()
 
     def _needs_prefetcher(self) -> bool:
@@ -209,17 +216,29 @@ class ReadAheadEpoch(Epoch):
         return self._hand_over(*open_answer(answer), draws_differ=draws_differ)
 
     def _load_in_place(self) -> Any:
+        engine = self._engine
         writes = self._watch.take_writes() if self._watch else []
-        if writes:
+        changes = [write for write in writes if not write.fills]
+        if changes:
             self._watch = None
-            self._engine.revert_to_baseline(reasons.unseen_by_own_workers(writes[0].path))
+            engine.revert_to_baseline(reasons.unseen_by_own_workers(changes[0].path))
         seeded: Any = nullcontext()
         if self._seed:
             seeded = as_in_a_worker(self._seed.at(self._given), self._transforms)
+        is_early = self._given < _CLOSELY_WATCHED
         index_list = self._pending.popleft()
         self._count_batch()
-        with seeded:
-            return dataloader.load_batch(self._idle_iterator, index_list)
+        random_state = RandomState() if is_early else None
+        with engine.handles.noting(self._loader.dataset), seeded:
+            batch = dataloader.load_batch(self._idle_iterator, index_list)
+        if random_state and random_state.changed():
+            engine.note(DRAWS_DIFFER)
+        return batch
+
+    def close(self) -> None:
+        super().close()
+        if self._prefetcher:
+            self._prefetcher.close()
 
     def _end(self) -> None:
         if self._prefetcher and self._loader.persistent_workers:

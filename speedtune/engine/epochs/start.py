@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from speedtune._compat import dataloader, torchdata
+from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader
 from speedtune.engine.engine import Engine
 from speedtune.engine.epochs.epoch import Epoch
@@ -27,17 +27,17 @@ def _kind_of_epoch(loader: Loader) -> type[Epoch]:
     return ReadAheadEpoch if loader.num_workers else InPlaceEpoch
 
 
-def start_epoch(loader: Loader, engine: Engine, running: Any = None) -> Epoch:
-    """Does what `iter(loader)` would, with the engine's settings. It never changes the loader.
+def start_epoch(loader: Loader, engine: Engine, running: Any = None, **as_written: Any) -> Epoch:
+    """Does what `iter(loader)` would, with the engine's settings.
 
     Args:
-        loader: one with the baseline's settings. Its subclass plays no part.
+        loader: its subclass plays no part.
         running: an iterator that torch has already begun on it, to go on with.
+        as_written: the baseline's values, for any attributes of the loader that are not those.
     """
+    private = torchdata.private_copy(loader, **as_written)
     if torchdata.is_stateful(loader):
-        private = torchdata.for_one_epoch(loader)
-    else:
-        private = dataloader.without_subclass(loader)
+        torchdata.resume_from(loader, None)  # The copy has the checkpoint, which serves one epoch.
     epoch = _kind_of_epoch(private)(private, engine)
     if running is not None:
         epoch.adopt(running)

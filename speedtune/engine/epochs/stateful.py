@@ -13,7 +13,7 @@ from speedtune.engine.engine import Engine
 from speedtune.engine.epochs.epoch import Epoch
 from speedtune.engine.obstacles import note_resumed_in_place
 from speedtune.engine.writes import DataWatch
-from speedtune.loading.build import is_stream
+from speedtune.loading.build import is_stream, order_of
 from speedtune.notices import ORDER_DIFFERS
 from speedtune.settings import Settings
 
@@ -32,6 +32,8 @@ class StatefulEpoch(Epoch):
         else:
             # torchdata's checkpoints with and without workers have nothing in common.
             self.settings = engine.settings if engine.settings.num_workers else engine.baseline
+            if not torchdata.is_order_fixed(order_of(loader)):
+                self.settings = self.settings.but(prefetch_factor=engine.baseline.prefetch_factor)
             if state and torchdata.workers_in(state) and self.settings.num_workers != own_workers:
                 converted = torchdata.for_workers(state, self.settings.num_workers)
                 torchdata.resume_from(loader, converted)

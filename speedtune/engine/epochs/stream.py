@@ -136,7 +136,8 @@ class StreamEpoch(Epoch):
                 return batch
             self._rest += pickle.loads(report.rest)
         samples, self._rest = self._rest[:size], self._rest[size:]
-        return self._loader.collate_fn(samples)
+        batch = self._loader.collate_fn(samples)
+        return dataloader.pin_batch(batch) if dataloader.pins(self.torch_iterator) else batch
 
     def _compare_count(self) -> None:
         """A stream that packs its samples into blocks drops what is left over in each worker."""

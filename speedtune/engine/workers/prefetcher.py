@@ -4,9 +4,11 @@ import collections
 import logging
 import multiprocessing.util
 import pickle
+import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from speedtune.engine.prediction.predictor import Prediction
@@ -34,6 +36,12 @@ def is_same_index(one: Any, other: Any) -> bool:
     ) == sample_digest(other)
 
 
+def _close_if_alive(reference: "weakref.ref[ExitStack]") -> None:
+    stack = reference()
+    if stack is not None:
+        stack.close()
+
+
 @dataclass
 class _ComingBatch:
     index_list: Any
@@ -59,7 +67,9 @@ class Prefetcher:
         self._submitted = 0
         self._guesses: Prediction | None = None
         self._open_prediction = ExitStack()  # It may be a process, which has to end with this.
-        multiprocessing.util.Finalize(self, self._open_prediction.close, exitpriority=1)
+        # Weakly, since the sampler may lead back to this epoch, which could then never be freed.
+        end = partial(_close_if_alive, weakref.ref(self._open_prediction))
+        multiprocessing.util.Finalize(self, end, exitpriority=1)
 
     def reconcile(self, named: Sequence[Any]) -> bool:
         """Makes the queue begin with `named`, and gives whether it did so already.
