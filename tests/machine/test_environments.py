@@ -75,7 +75,8 @@ def test_reused_buffers_that_were_asked_for_need_no_shared_memory(run_script, sm
             loader = speedtune.auto(Large(), 4, num_workers=[0, 8], reuse_buffers=True)
         print(loader.num_workers, len(list(loader)))
     """
-    assert run_script(source, small_shm)[0].split() == ["8", "50"]
+    out, err = run_script(source, small_shm)
+    assert out.split() == ["8", "50"], err
 
 
 def test_running_out_of_shared_memory_unforeseen_costs_one_trial(run_script, small_shm):

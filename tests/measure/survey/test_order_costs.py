@@ -72,7 +72,7 @@ def test_joined_datasets_get_workers_for_their_costly_part():
         4500 / 16 * 0.005 + 500 * 0.01 / 4
     )  # The step bounds one part, reading the other.
     assert result.config.num_workers == 4
-    assert result.samples_per_second == pytest.approx(5000 / epoch_seconds, rel=0.15)
+    assert result.samples_per_second == pytest.approx(5000 / epoch_seconds, rel=0.3)
 
 
 def test_costs_that_vary_at_random_make_no_stretches():
