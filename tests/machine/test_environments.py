@@ -50,6 +50,7 @@ def test_the_winner_fits_dockers_shared_memory(run_script, small_shm):
             def __len__(self):
                 return 400
             def __getitem__(self, index):
+                time.sleep(0.02)
                 return torch.zeros(3 * 2**19, dtype=torch.uint8)
         result = rehearse(Large(), 8, world=World(2, 400, wait=0.02), limits=read_limits)
         for count, batch in enumerate(result.loader()):
@@ -64,12 +65,13 @@ def test_the_winner_fits_dockers_shared_memory(run_script, small_shm):
 
 def test_reused_buffers_that_were_asked_for_need_no_shared_memory(run_script, small_shm):
     source = """
-        import torch, speedtune
+        import time, torch, speedtune
         from simulation import World, simulated_times
         class Large(torch.utils.data.Dataset):
             def __len__(self):
                 return 200
             def __getitem__(self, index):
+                time.sleep(0.05)
                 return torch.zeros(3 * 2**20, dtype=torch.uint8)
         with simulated_times(World(2, 200, wait=0.05)):
             loader = speedtune.auto(Large(), 4, num_workers=[0, 8], reuse_buffers=True)
@@ -81,11 +83,12 @@ def test_reused_buffers_that_were_asked_for_need_no_shared_memory(run_script, sm
 
 def test_running_out_of_shared_memory_unforeseen_costs_one_trial(run_script, small_shm):
     source = """
-        import torch, simulation
+        import time, torch, simulation
         class Large(torch.utils.data.Dataset):
             def __len__(self):
                 return 4000
             def __getitem__(self, index):
+                time.sleep(0.05)
                 return torch.zeros(3 * 2**20, dtype=torch.uint8)
         given = dict(step=0.04, reuse_buffers=False, world=simulation.World(2, 4000, wait=0.05))
         result = simulation.rehearse(Large(), 4, num_workers=[0, 1, 8], **given)
