@@ -1,18 +1,19 @@
 """What users stored with format version 1 still opens whole."""
 
+import multiprocessing
 import pickle
-import shutil
+from itertools import islice
 from pathlib import Path
 
 import fsspec
-import optuna
 import pytest
 import torch
 from helpers import FIXTURES
-from optuna.storages.journal import JournalFileBackend, JournalStorage
 from PIL import Image
+from torch.utils.data import DataLoader
 
 import speedtune
+from speedtune.engine.mark import unmarked
 
 
 def unpickled(name):
@@ -85,8 +86,26 @@ def test_a_config_with_reused_buffers_the_cache_and_seeding():
     assert config.reuse_buffers and config.sample_cache and config.reproducible
 
 
-def test_a_journal(tmp_path):
-    path = shutil.copy(FIXTURES / "journal-v1.log", tmp_path)
-    study = optuna.load_study(study_name=None, storage=JournalStorage(JournalFileBackend(path)))
-    assert study.user_attrs["winner"]["prefetch_factor"] == 16
-    assert {trial.user_attrs["phase"] for trial in study.trials} == {"probe", "search", "confirm"}
+@pytest.mark.parametrize(
+    ("name", "own_workers", "workers"),
+    [("added workers", 0, 2), ("more workers", 1, 2), ("no workers", 1, 0)],
+)
+def test_a_pickled_marked_loader_gives_its_baselines_batches(name, own_workers, workers):
+    loader = unpickled("marked-loaders")[name]
+    own = DataLoader(loader.dataset, 4, shuffle=True, num_workers=own_workers)
+
+    def epochs_with_a_break(loader):
+        torch.manual_seed(0)
+        return [[rows.tolist() for (rows,) in islice(loader, count)] for count in (2, None)]
+
+    assert epochs_with_a_break(loader) == epochs_with_a_break(own)
+    epoch = iter(loader)
+    next(epoch)
+    assert len(multiprocessing.active_children()) == workers
+    assert unmarked(loader).num_workers == own_workers
+
+
+def test_a_config_with_a_baseline():
+    config = unpickled("baseline-config")
+    assert config == speedtune.load(FIXTURES / "baseline-config-v1.yaml")
+    assert config.baseline == {"num_workers": 1, "prefetch_factor": 2}
