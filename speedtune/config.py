@@ -13,7 +13,13 @@ from torch.utils.data import DataLoader, default_collate, default_convert
 from speedtune._compat.dataloader import Loader, name_of_inner_loader
 from speedtune.common import parsers
 from speedtune.common.files import read_yaml, write_atomically
-from speedtune.engine.mark import mark_of, marked, queue_of, unmarked
+from speedtune.engine.mark import (
+    has_reseeded_transforms,
+    is_reproducible,
+    marked,
+    queue_of,
+    unmarked,
+)
 from speedtune.errors import SpeedtuneWarning, UsageError
 from speedtune.loading import build, functions, wrappers
 from speedtune.loading.lengths import find_lengths, token_budget
@@ -123,9 +129,9 @@ class Config(Settings):
         lengths, cache = arguments.pop("lengths", None), arguments.pop("cache", True)
         explicit = {k: parse(k, arguments.pop(k)) for k, parse in checks.items() if k in arguments}
         passed = isinstance(dataset, DataLoader)
-        mark = mark_of(dataset) if passed else None
-        dataset = unmarked(dataset) if passed else dataset
-        seeds = self.reproducible or bool(mark and mark.tuning.reproducible)
+        seeds = self.reproducible or is_reproducible(dataset)
+        was_reseeded = has_reseeded_transforms(dataset)
+        dataset = unmarked(dataset)
         seeds = parsers.boolean("reproducible", arguments.pop("reproducible", seeds))
         if passed and name_of_inner_loader(dataset):
             raise UsageError(build.why_fixed(dataset))
@@ -160,8 +166,7 @@ class Config(Settings):
             baseline=self._baseline_for(dataset, explicit),
             lengths=found,
             reproducible=seeds,
-            reseeds_transforms=not base.num_workers
-            or bool(mark and mark.tuning.reseeds_transforms),
+            reseeds_transforms=was_reseeded or not base.num_workers,
         )
 
     def _baseline_for(self, source: Any, explicit: Mapping[str, Any]) -> Mapping[str, Any] | None:

@@ -3,7 +3,7 @@
 import ctypes
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,7 @@ from speedtune.checks.epoch_effects import differing, random_states
 from speedtune.common.nested import leaves, sample_length
 from speedtune.isolation import descriptors
 from speedtune.isolation.read_samples import samples
+from speedtune.machine.neighbours import run_queue_seconds
 from speedtune.state.random_state import GLOBAL_NAMES
 from speedtune.state.shared_state import find_shared_state
 from speedtune.state.state_watch import BRIEF, StateWatch, data_of
@@ -86,6 +87,19 @@ def _padding(sample: Any, length: int) -> float:
     return 0.0
 
 
+def _timed(source: Iterable[Any]) -> Iterator[tuple[Any, float]]:
+    """Each sample, and the seconds that reading it took. A wait for a core doesn't count, or a busy
+    moment would make a later read of the same sample look like a hit in a cache."""
+    waited_before = run_queue_seconds()
+    start = time.perf_counter()
+    for sample in source:
+        seconds = time.perf_counter() - start
+        waited = run_queue_seconds() - waited_before
+        yield sample, seconds - waited if waited < seconds else seconds
+        waited_before = run_queue_seconds()
+        start = time.perf_counter()
+
+
 def time_samples(
     loader: Loader, keys: Sequence[Any], seconds: float, at_most: float, monitor: Sequence[int]
 ) -> SampleCosts:
@@ -98,12 +112,11 @@ def time_samples(
     states = random_states(loader)
     watch = descriptors.Watch(monitor, buffers)
     state = StateWatch(data_of(loader), BRIEF)
-    source = samples(loader, keys)
+    source = _timed(samples(loader, keys))
 
     def read() -> bool:
-        start = time.perf_counter()
-        for sample in source:
-            seen.seconds.append(time.perf_counter() - start)
+        for sample, read_time in source:
+            seen.seconds.append(read_time)
             if len(seen.lengths) < _DETAILED:
                 seen.lengths.append(sample_length(sample))
                 seen.padding.append(_padding(sample, seen.lengths[-1]))
@@ -139,10 +152,9 @@ def time_samples(
 def read_seconds(loader: Loader, keys: Sequence[Any], seconds: float) -> list[float]:
     """The time of each read, of two at least, for about `seconds`."""
     times: list[float] = []
-    began = start = time.perf_counter()
-    for _ in samples(loader, keys):
-        times.append(time.perf_counter() - start)
-        start = time.perf_counter()
-        if len(times) >= len(keys) or (len(times) > 1 and start - began > seconds):
+    end = time.perf_counter() + seconds
+    for _, read_time in _timed(samples(loader, keys)):
+        times.append(read_time)
+        if len(times) >= len(keys) or (len(times) > 1 and time.perf_counter() > end):
             break
     return times

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
+from torch.utils.data import DataLoader
 
 from speedtune._compat import dataloader, torchdata
 from speedtune._compat.contracts import check_contracts
@@ -138,8 +139,23 @@ def restore_mark(timeout: float, fields: dict[str, Any]) -> Mark:
 
 
 def mark_of(loader: Any) -> Mark | None:
+    """Compare the result with None, since a mark is false when the timeout is 0."""
+    if not isinstance(loader, DataLoader):
+        return None
     timeout = vars(loader).get("timeout")
     return timeout if isinstance(timeout, Mark) else vars(loader).get(SPARE_MARK)
+
+
+def is_reproducible(loader: Any) -> bool:
+    """Whether it is a loader that was tuned with `reproducible`."""
+    mark = mark_of(loader)
+    return mark is not None and mark.tuning.reproducible
+
+
+def has_reseeded_transforms(loader: Any) -> bool:
+    """Whether it is a tuned loader whose workers reseed the transforms' own generators."""
+    mark = mark_of(loader)
+    return mark is not None and mark.tuning.reseeds_transforms
 
 
 def _start_if_marked(loader: Loader) -> Epoch | None:

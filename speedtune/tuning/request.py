@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from speedtune._compat.dataloader import Loader
 from speedtune.common import parsers
 from speedtune.engine.epochs.start import is_run_by_torchdata
-from speedtune.engine.mark import mark_of, unmarked
+from speedtune.engine.mark import has_reseeded_transforms, is_reproducible, mark_of, unmarked
 from speedtune.errors import UsageError
 from speedtune.loading import build, functions, wrappers
 from speedtune.loading.lengths import known_lengths
@@ -69,8 +69,7 @@ class Request:
     @property
     def reseeds_transforms(self) -> bool:
         """Workers of the user's own keep the draws that they have."""
-        mark = mark_of(self.source) if isinstance(self.source, DataLoader) else None
-        return not self.had_workers or bool(mark and mark.tuning.reseeds_transforms)
+        return not self.had_workers or has_reseeded_transforms(self.source)
 
     @property
     def untuned(self) -> Settings:
@@ -142,7 +141,8 @@ def _base(source: Any, choices: Choices, plain: dict[str, Any]) -> tuple[Loader,
             plain["batch_size"] = size
         base = build.base_loader(unmarked(source), plain)
         own = build.settings_of(base)
-        if mark := mark_of(source):  # It was tuned before, and starts from those settings.
+        mark = mark_of(source)
+        if mark is not None:  # It was tuned before, and starts from those settings.
             tuned = mark.settings_in_force(source)
             own = own.but(**{name: getattr(tuned, name) for name in IN_PICK})
         return base, own
@@ -240,8 +240,7 @@ def parse(source: Any, arguments: Mapping[str, Any], environment: Environment) -
     source = wrappers.inner_loader(source)
     if callable(step) and not isinstance(wrapper, DataLoader | None):  # accelerate's only moves it.
         step = wrappers.WrappedStep(step, wrapper)
-    mark = mark_of(source) if isinstance(source, DataLoader) else None
-    was_seeded = bool(mark and mark.tuning.reproducible)
+    was_seeded = is_reproducible(source)
     reproducible = parsers.boolean("reproducible", arguments.get("reproducible", was_seeded))
     if functions.is_function(source):
         if reproducible:

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from speedtune._compat.dataloader import Loader, name_of_inner_loader, starts_with_torchs_iterator
-from speedtune.engine.mark import mark_of, marked, queue_of
+from speedtune.engine.mark import is_reproducible, marked, queue_of
 from speedtune.loading.lengths import find_lengths, token_budget
 from speedtune.loading.samplers import Indices
 from speedtune.loading.wrappers import rewrapped
@@ -52,8 +52,7 @@ class TunedLoader:
         request = self.request
         if not isinstance(request.source, DataLoader) or request.others:
             return False
-        mark = mark_of(request.source)
-        is_seeded_as_asked = request.reproducible == bool(mark and mark.tuning.reproducible)
+        is_seeded_as_asked = request.reproducible == is_reproducible(request.source)
         is_as_passed = self.settings == request.own and is_seeded_as_asked
         return is_as_passed or bool(name_of_inner_loader(request.source))
 

@@ -152,7 +152,9 @@ def seeded_epochs(loader, batches=None):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": Resumable()}], ids=str)
+@pytest.mark.parametrize(
+    "order", [{"shuffle": True}, {"sampler": Resumable()}], ids=["shuffled", "own sampler"]
+)
 def test_the_same_number_of_workers_gives_the_same_draws(tuned, order, persistent):
     def make():
         return DataLoader(Rows(read=draw), 8, **order, num_workers=2, persistent_workers=persistent)

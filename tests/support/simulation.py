@@ -3,10 +3,8 @@
 `simulate` runs the checks and no real trial. `rehearse` also runs each setting once.
 """
 
-import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -15,9 +13,7 @@ from simulator import SimulatedBench, World
 from torch.utils.data import DataLoader
 
 import speedtune
-from speedtune.checks import sample_costs
 from speedtune.machine.environment import Environment
-from speedtune.machine.neighbours import run_queue_seconds
 from speedtune.tuning.function_workload import FunctionWorkload
 from speedtune.tuning.loader_workload import LoaderWorkload
 from speedtune.tuning.request import parse
@@ -28,12 +24,6 @@ IN_MEMORY = World(2, 2000, cpu=1e-6)  # No worker helps.
 STEP_BOUND = World(2, 2000, cpu=1e-6, step_overhead=0.01)  # A larger batch is faster.
 MACHINE = {"cpu": "Example CPU", "cpus": 2}
 ROWS = [[1]] * 2000
-
-
-def _checks_on_idle_cores():
-    """The checks compare the times of single reads. This leaves out their waits for a core."""
-    clock = SimpleNamespace(perf_counter=lambda: time.perf_counter() - run_queue_seconds())
-    return mock.patch.object(sample_costs, "time", clock)
 
 
 def simulate(dataset=ROWS, bench=None, machine=MACHINE, **arguments):
@@ -47,8 +37,7 @@ def simulate(dataset=ROWS, bench=None, machine=MACHINE, **arguments):
     size = {} if isinstance(dataset, DataLoader) else {"batch_size": 16}
     session = Session(parse(dataset, size | arguments, environment), verbose=False)
     session.workload = SimulatedWorkload(session.request, session._stack)
-    with _checks_on_idle_cores():
-        return session.run()[0]
+    return session.run()[0]
 
 
 class Stalls(SimulatedBench):
@@ -136,7 +125,6 @@ def simulated_times(world=WORLD):
 
     with ExitStack() as stack:
         stack.enter_context(using(clock=simulated.clock, neighbours=NoNeighbours))
-        stack.enter_context(_checks_on_idle_cores())
         for kind in (LoaderWorkload, FunctionWorkload):
             stack.enter_context(mock.patch.object(kind, "prepare", rehearsed(kind.prepare)))
         yield

@@ -1,5 +1,6 @@
 """Every test that expects a miss also shows a hit, so that a cache that never answers fails it."""
 
+import os
 import time
 from dataclasses import replace
 
@@ -79,23 +80,25 @@ def test_warnings_come_back_with_a_cached_result():
 
 
 @pytest.mark.usefixtures("virtual_time")
-def test_real_probes_of_an_unchanged_workload_agree_and_changed_ones_do_not():
-    delays = {"load": 0.003, "step": 0.02}  # The key can't see into a closure.
+def test_real_probes_of_an_unchanged_workload_agree_and_changed_ones_do_not(monkeypatch):
+    delays = {"LOAD_SECONDS": (0.003, 0.013), "STEP_SECONDS": (0.02, 0.06)}
+    for name, (delay, _) in delays.items():
+        monkeypatch.setenv(name, str(delay))  # Where the key can't see it, and only a probe can.
 
     class Transformed(Healthy):
         def __getitem__(self, index):
-            return time.sleep(delays["load"]) or super().__getitem__(index)
+            return time.sleep(float(os.getenv("LOAD_SECONDS"))) or super().__getitem__(index)
 
     def cached():
         def step(batch):
-            time.sleep(delays["step"])
+            time.sleep(float(os.getenv("STEP_SECONDS")))
 
         return tune(Transformed(), 8, budget=3, num_workers=0, step=step, restore=[]).cached
 
     assert not cached()
-    for part in delays:
+    for name, (_, longer) in delays.items():
         assert cached()
-        delays[part] += 0.04 if part == "step" else 0.01
+        monkeypatch.setenv(name, str(longer))
         assert not cached()
 
 

@@ -198,5 +198,5 @@ class WatchedWorkers:
             self._stuck_at = start + 1 + 0.1 * len(states)
         workers.stop_workers(iterator, None if idle else self.processes.kill)
         self.shutdown_seconds = time.perf_counter() - start
-        if self._epoch:
+        if self._epoch is not None:
             self._epoch.drop_batches()
