@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -37,6 +38,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="this torch has no TorchScript"))
         if item.get_closest_marker("emulated") and not _CAN_EMULATE:
             item.add_marker(pytest.mark.skip(reason="this torch has no backends written in Python"))
+
+
+def pytest_collection_finish():
+    """Or each collection of garbage goes through all that the tests import, in each worker too."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,6 @@ import ctypes
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -14,11 +13,11 @@ import torch
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.ranks import own_rank
+from speedtune.state.digests import digest
 from speedtune.state.generators import TransformGenerators
 from speedtune.state.random_state import NUMPY, PYTHON, TORCH, RandomState
 from speedtune.state.state_watch import data_of
 
-_REMEMBERED_SEEDS = 64  # Each takes about 40 KB.
 _DRAW_ONCE: dict[str, Callable[[], object]] = {
     PYTHON: random.random,
     NUMPY: np.random.random,
@@ -75,26 +74,19 @@ def as_in_a_worker(seed: BatchSeed, transforms: TransformGenerators) -> Iterator
         state.restore()
 
 
-@dataclass
-class _SeedUse:
-    random_state: RandomState  # The script's, when added workers first started from that seed.
-    repeats: int = 0
+# For each epoch seed, a number for each random state that added workers have started in. It is for
+# the whole process, since a script may make a new loader with the same seed for each epoch.
+_STARTS = collections.defaultdict[int, dict[object, int]](dict)
 
 
-# For the whole process, since a script may make a new loader with the same seed for each epoch.
-_SEED_USES = collections.OrderedDict[int, _SeedUse]()
+def _number_of_start(epoch_seed: int, *, is_new: bool) -> int:
+    """Starts from one seed share a number only if the global generators are in the same state.
 
-
-def _count_repeats(epoch_seed: int, *, always: bool) -> int:
-    """The earlier starts from this seed. Unless `always`, it is 0 after the script has reseeded."""
-    use = _SEED_USES.get(epoch_seed)
-    if use is None:
-        _SEED_USES[epoch_seed] = _SeedUse(RandomState())
-        if len(_SEED_USES) > _REMEMBERED_SEEDS:
-            _SEED_USES.popitem(last=False)
-        return 0
-    use.repeats = use.repeats + 1 if always or use.random_state.changed() else 0
-    return use.repeats
+    The states themselves would not do as a salt, since a script may leave some of them unseeded.
+    """
+    starts = _STARTS[epoch_seed]
+    state = object() if is_new else digest(RandomState().by_name())
+    return starts.setdefault(state, len(starts))
 
 
 class AddedDraws:
@@ -109,8 +101,8 @@ class AddedDraws:
     def __init__(self, loader: Loader, epoch_seed: int, first_batch: int = 0) -> None:
         # No seeding of the global generators rewinds those that transforms keep.
         has_own_generators = bool(TransformGenerators(data_of(loader)))
-        repeats = _count_repeats(epoch_seed, always=has_own_generators)
-        self.salt = (own_rank(), repeats, first_batch)
+        start = _number_of_start(epoch_seed, is_new=has_own_generators)
+        self.salt = (own_rank(), start, first_batch)
         # Drawing the epoch's seed has moved torch's, unless the loader has a generator of its own.
         self._moved = {TORCH} if loader.generator is None else set()
 

@@ -269,6 +269,7 @@ class Sized(DataLoader):
         super().__init__(data, size, **rest)
 
 
+@pytest.mark.slow
 def test_settings_survive_lightnings_rebuild():
     from lightning.fabric.utilities.data import _replace_dunder_methods
     from lightning.pytorch.utilities.data import _update_dataloader
@@ -300,6 +301,7 @@ def test_a_renamed_private_name_is_noticed(name, monkeypatch, tmp_path):
         contracts.check_contracts()
 
 
+@pytest.mark.slow
 def test_wrappers_that_other_libraries_add_break_no_contract(monkeypatch):
     from lightning.fabric.utilities.data import _replace_dunder_methods
 

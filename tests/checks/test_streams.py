@@ -1,5 +1,6 @@
 import itertools
 import random
+import sys
 import time
 
 import hazards
@@ -136,9 +137,12 @@ def test_webdataset(tmp_path):
     assert_whole_epoch(result.loader(), 1200)
 
 
-def test_hugging_face_stream():
+def test_hugging_face_stream(monkeypatch):
     import datasets
 
+    # Other tests do use a stream's state_dict, and would count as part of this one's script.
+    for name in [name for name in sys.modules if name.startswith("test_") and name != __name__]:
+        monkeypatch.delitem(sys.modules, name)
     stream = datasets.Dataset.from_dict({"index": range(1200)}).to_iterable_dataset(num_shards=4)
     stream = stream.map(lambda row: {"value": slowly(row["index"])[1]})
     result = rehearse(stream, 16)

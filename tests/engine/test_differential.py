@@ -13,6 +13,7 @@ from speedtune.notices import DRAWS_DIFFER
 
 @pytest.mark.parametrize("entry", ENTRIES)
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_a_generated_program_has_a_promised_outcome(seed, entry):
     found = comparison.compare(programs.generate(seed), entry, seed, seconds=0)
     assert found["outcome"] in ("same", "told", "kept"), found
@@ -32,7 +33,7 @@ OUTCOMES = [
 ]
 
 
-@pytest.mark.parametrize("entry", ["run", "auto"])
+@pytest.mark.parametrize("entry", ["run", pytest.param("auto", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("program", "outcome"), OUTCOMES, ids=str)
 def test_these_programs_get_workers_and_this_outcome(program, outcome, entry):
     found = comparison.compare(program, entry, 1, seconds=0)

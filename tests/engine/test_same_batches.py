@@ -20,7 +20,6 @@ import torch
 import yaml
 from accelerate.data_loader import prepare_data_loader
 from helpers import under_run
-from lightning.pytorch.utilities.data import _update_dataloader
 from simulation import simulate
 from torch.utils.data import DataLoader, RandomSampler, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -63,7 +62,15 @@ def configured(loader, **settings):
     return Config(**own | settings, baseline=NO_WORKERS).loader(loader)
 
 
-@pytest.fixture(params=["run", "config", "pickle", "accelerate", "lightning"])
+@pytest.fixture(
+    params=[
+        "run",
+        "config",
+        "pickle",
+        "accelerate",
+        pytest.param("lightning", marks=pytest.mark.slow),
+    ]
+)
 def tuned(request):
     """Gives a function that has a loader load with the given settings."""
 
@@ -77,6 +84,8 @@ def tuned(request):
         if request.param == "accelerate":  # Its wrapper reads one batch ahead, so look inside.
             return prepare_data_loader(loader, num_processes=1, process_index=0).base_dataloader
         if request.param == "lightning":
+            from lightning.pytorch.utilities.data import _update_dataloader
+
             return _update_dataloader(loader, loader.sampler)
         return loader
 
@@ -173,13 +182,14 @@ def test_added_workers_repeat_their_draws_only_if_the_script_reseeds(source):
         loader = DataLoader(Rows(16, lambda _: source()), 4, generator=generator)
         return torch.cat([batch[2] for batch in configured(loader, num_workers=2)]).tolist()
 
-    def run():
-        random.seed(5), np.random.seed(5), torch.manual_seed(5)
+    def run(seed):
+        random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
         return epoch() + epoch()
 
     with pytest.warns(SpeedtuneWarning, match=DRAWS_DIFFER[:40]):
-        first = run()
-    assert len(set(first)) == 32 and run() == first
+        first, second = run(4), run(5)
+    assert len(set(first + second)) == 64
+    assert run(5) == second and run(4) == first
 
 
 def test_numpys_global_generator_may_be_of_any_kind(tuned):

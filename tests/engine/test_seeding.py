@@ -54,6 +54,7 @@ ORDERS = {
 
 
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.slow
 def test_configs_and_run_give_the_same_draws_with_any_workers(order):
     def own(count=0):
         return DataLoader(Drawing(), **ORDERS[order], collate_fn=mixing, num_workers=count)

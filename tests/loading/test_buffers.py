@@ -264,6 +264,7 @@ def test_a_batch_that_the_collate_function_keeps_is_not_overwritten():
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_every_start_method_with_a_pickled_loader_and_epochs_that_break_off(method):
     loader = reusing(
         Numbered(),

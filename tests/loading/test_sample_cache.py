@@ -575,6 +575,7 @@ def labelled(self, x, index):
     return self.transform(x), index
 
 
+@pytest.mark.slow
 def test_spawned_workers_use_it_and_a_pickle_starts_empty(log):
     loader = pickle.loads(
         pickle.dumps(cached(Samples(labelled), 1, multiprocessing_context="spawn"))

@@ -248,6 +248,7 @@ def assert_fresh_draws(loader):
 
 
 @pytest.mark.parametrize("make", NOISES)
+@pytest.mark.slow
 def test_a_librarys_generator_is_reseeded_in_each_worker(make):
     with scripted():
         assert_fresh_draws(DataLoader(Augmented(make), 10))
@@ -328,6 +329,7 @@ def test_a_wrapper_of_several_loaders_is_refused():
         rehearse(Pair())
 
 
+@pytest.mark.slow
 def test_a_loader_is_named_by_the_users_own_line(capsys):
     import accelerate
     from lightning.fabric.utilities.data import _update_dataloader
