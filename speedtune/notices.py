@@ -68,11 +68,13 @@ WARNINGS = {
     "checkpointed-data": _KEEPS_OWN_SETTINGS,
     "shared-handle": (
         "{handle} is open before workers fork, and {evidence}. The loader gets at most {limit}. "
-        "Open it on first use inside __getitem__, or in worker_init_fn."
+        "Open it on first use inside __getitem__, or in worker_init_fn. If your script reads a "
+        "sample itself, set the handle back to None afterwards."
     ),
     "inherited-handle": (
         "{handle} is open before workers fork. Workers returned the same {count} samples as a "
-        "single process, but its library may not promise that. Open it on first use."
+        "single process, but its library may not promise that. Open it on first use, and set "
+        "it back to None if your script reads a sample itself."
     ),
     "own-generator": (
         "{path} is copied into every worker, so its random numbers repeat across workers and "

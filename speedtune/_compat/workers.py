@@ -103,6 +103,12 @@ def receive_answer(epoch: Any) -> tuple[int, Any]:
     return task_id, answer
 
 
+def receive_answer_within(epoch: Any, seconds: float) -> tuple[int, Any] | None:
+    """The same, or None if none comes in that time."""
+    _, answer = epoch._try_get_data(seconds)
+    return answer  # type: ignore[no-any-return]
+
+
 def raise_if_error(answer: Any) -> None:
     if issubclass(type(answer), ExceptionWrapper):
         answer.reraise()
@@ -183,6 +189,13 @@ def end_blocked_read(epoch: Any) -> None:
 
 
 @guarded()
+def terminate_workers(epoch: Any) -> None:
+    """For workers that hang. torch's shutdown would wait five seconds for each."""
+    stop_torch_watching(epoch)
+    for process in epoch._workers:
+        process.terminate()
+
+
 def stop_workers(epoch: Any, kill: Callable[[], None] | None = None) -> None:
     """Ends an epoch by torch's own shutdown, or else by `kill`, since a dead worker may hold a
     lock that the shutdown would wait on for good."""

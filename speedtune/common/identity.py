@@ -91,7 +91,7 @@ def identity_of(thing: object) -> Identity:
     """Both at the cost of one."""
     description = _Description()
     description.add("", thing, frozenset(), depth=0)
-    _log.debug("The key of an object is made of %s", description.facts)
+    _log.debug("The key of a %s is made of %s", type(thing).__name__, description.facts)
     return Identity(signature=hashed(description.facts), outline=hashed(sorted(description.parts)))
 
 
@@ -112,6 +112,8 @@ def _plain_text(thing: Any) -> str | None:
         return int.__repr__(thing)
     if issubclass(kind, float):
         return float.__repr__(thing)
+    if _name_of(kind).startswith(("torch.dtype", "numpy.dtypes.")):
+        return str(thing)
     if issubclass(kind, PurePath):
         return repr(PurePath.__str__(thing))
     if issubclass(kind, ModuleType):

@@ -68,6 +68,7 @@ class Engine:
         self.seed_uses = collections.Counter[int]()  # For `reproducible`: epochs by their seed.
         self.has_loaded_in_place = False
         self.has_checked_rounding = False
+        self.first_batch_patience = 10.0  # Seconds, before added workers are suspected of a hang.
         self.setup_writes: set[str] = set()  # What a new worker writes, and the script does not.
         # The batches of a stream's epoch under the baseline, and the stream that gave them.
         self.stream_batches: int | None = None
@@ -86,7 +87,7 @@ class Engine:
 
     def use(self, settings: Settings, globals_snapshot: ModuleState) -> None:
         """Switches to settings that have passed the checks."""
-        logger.debug("a loader goes from %s to %s", self.settings.describe(), settings.describe())
+        logger.debug("From %s to %s", self.settings.describe(), settings.describe())
         # Epochs compare settings by identity before each batch, which is quicker than `==`.
         self.settings = self.baseline if settings == self.baseline else settings
         self.globals_snapshot = globals_snapshot
@@ -94,7 +95,7 @@ class Engine:
     def revert_to_baseline(
         self, reason: Reason, *, warn: bool = True, scope: Scope = "this pick"
     ) -> None:
-        logger.debug("back to %s, as %s", self.baseline.describe(), reason.text)
+        logger.debug("Back to %s, as %s", self.baseline.describe(), reason.text)
         self.settings = self.baseline
         self.on_event(Reverted(reason, warn, scope))
 

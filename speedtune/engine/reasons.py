@@ -29,6 +29,10 @@ COLLATES_IN_WORKER = Reason(
     "its collate function needs a worker, and the samples that several workers end on would be "
     "collated without one. To use more workers, set num_workers yourself"
 )
+WORKERS_HANG = Reason(
+    "loading hangs in a worker, as it does if the data holds a thread pool or a lock that this "
+    "process has used. To use workers, make that in worker_init_fn, or read no sample before them"
+)
 UNWATCHED_WORKERS = Reason(
     "its persistent workers were running before speedtune looked at its data"
 )

@@ -3,11 +3,13 @@
 import dis
 import functools
 import itertools
+import re
 import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 _BY_ANY_NAME = frozenset(("vars", "__dict__", "asdict", "attrgetter"))
+_FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")  # As in "{0.options.size}".format(self).
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +64,8 @@ def mentions(code: types.CodeType) -> Mentions:
     names = frozenset(
         op.argval for op in ops if isinstance(op.argval, str) and "FAST" not in op.opname
     )
+    fields = (field for text in names for field in _FORMAT_FIELD.findall(text))
+    names |= {name for field in fields for name in field.split(".")}
     getattrs = (at for at, op in enumerate(ops) if op.argval == "getattr")
     getattrs_are_plain = all(_names_its_attribute(ops[at:]) for at in getattrs)
     return Mentions(

@@ -11,8 +11,10 @@ import gc
 import io
 import logging
 import math
+import operator
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,6 +49,7 @@ _PROTOCOLS = frozenset(
 )
 # By a class's module: an attribute that it holds, but whose contents it never reads.
 _UNREAD = {"transformers.data.data_collator": "model"}
+_MOST_PARTS_IN_C = 16  # Of one object.
 _MOST_OBJECTS = 4096
 _OBJECTS_PER_ROOT = 256  # Many roots raise that limit.
 _LARGE = 1024  # Elements or items.
@@ -152,6 +155,11 @@ class Reachable(Walk):
             self._visit_function(path, thing)
         elif kind is types.MethodType:
             self._visit_method(visit)
+        elif kind in weakref.ProxyTypes or kind is weakref.ref:
+            if visit.users:
+                self._queue.append(visit._replace(thing=_target_of(thing)))
+        elif kind is operator.attrgetter:
+            self._add_names(self.names, frozenset(".".join(thing.__reduce__()[1]).split(".")))
         elif issubclass(kind, types.ModuleType | type):
             if _is_users(thing.__module__ if issubclass(kind, type) else thing.__name__):
                 constructors = {"__init__", "__new__"}
@@ -161,6 +169,8 @@ class Reachable(Walk):
             self.objects.append(Found(path, thing, visit.users))
             if not issubclass(kind, ARRAYS):
                 self._visit_instance(visit)
+            elif issubclass(kind, np.ndarray) and thing.dtype == object:
+                self._queue_items(visit._replace(thing=_some_items(thing)))
 
     def _visit_instance(self, visit: Visit) -> None:
         path = visit.path
@@ -292,9 +302,32 @@ class Reachable(Walk):
         for name in slots:
             users = kind is functools.partial
             self._follow(f"{path}.{name}", thing, name, users=users, whole=whole)
-        if not (tables or slots or hasattr(kind, "__next__")):  # It is written in C.
-            parts = gc.get_referents(thing)[:16]
-            self._queue.extend(Visit(path, each, users=False, whole=whole) for each in parts)
+        self._queue.extend(
+            Visit(path, each, users=False, whole=whole) for each in parts_in_c(thing)
+        )
+
+
+def parts_in_c(thing: object) -> list[object]:
+    """What an object holds in fields that are written in C, as a DataFrame's columns are held."""
+    kind = type(thing)
+    # pandas lists the views of each block there, so every read changes it.
+    is_bookkeeping = kind.__name__ == "BlockValuesRefs"
+    if is_bookkeeping or hasattr(kind, "__next__") or issubclass(kind, (*CONTAINERS, tuple)):
+        return []
+    tables = tables_of(thing)[:1]
+    in_python = [kind, *tables, *(value for table in tables for value in table.values())]
+    in_python += [getattr(thing, name, None) for name in _slots(thing)]
+    known = set(map(id, in_python))
+    return [each for each in gc.get_referents(thing) if id(each) not in known][:_MOST_PARTS_IN_C]
+
+
+def _target_of(weak: Any) -> object:
+    return weak() if type(weak) is weakref.ref else weak.__repr__.__self__
+
+
+def _some_items(array: np.ndarray) -> list[object]:
+    """All of a short array of objects, and an even spread of a long one."""
+    return list(array.flat[:: array.size // _MOST_OBJECTS + 1])
 
 
 def _is_users(module_name: str) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import ctypes
+import gc
 import itertools
 import logging
 import operator
@@ -19,7 +20,7 @@ import torch
 from speedtune._compat.dataloader import Loader
 from speedtune._compat.torch_state import write_counter
 from speedtune.common.stand_in import innermost
-from speedtune.state.reachable import Reachable, Variables
+from speedtune.state.reachable import Reachable, Variables, parts_in_c
 from speedtune.state.walk import BUFFERS, CONTAINERS, SCALARS, Found
 
 logger = logging.getLogger(__name__)
@@ -222,6 +223,15 @@ def _array_parts(found: Found, places: set[tuple[int, int]], copies: bool) -> It
         yield _Part(found, size * 5e-10, memory.checksum)
 
 
+def _arrays_in_c(thing: object) -> list[int]:
+    """To set a column, pandas gives a block another array, or a frame another tuple of blocks.
+
+    The walk keeps the first ones alive, so no other gets their ids.
+    """
+    referents = gc.get_referents(thing)
+    return [id(each) for each in referents if type(each) is tuple or hasattr(type(each), "nbytes")]
+
+
 def _parts(reached: Reachable, copies: bool) -> Iterator[_Part]:
     yield from map(_VariablesPart, reached.variables)
     places: set[tuple[int, int]] = set()
@@ -235,6 +245,8 @@ def _parts(reached: Reachable, copies: bool) -> Iterator[_Part]:
             elif issubclass(kind, BUFFERS):
                 size = memoryview(found.thing).nbytes
                 yield _Part(found, 4e-7 + size * 1e-10, partial(bytes, found.thing))
+            elif kind.__module__.startswith("pandas") and parts_in_c(found.thing):
+                yield _Part(found, 2e-6, partial(_arrays_in_c, found.thing))
         except Exception as error:
             logger.debug("%s can't be watched: %r", found.path, error)
 

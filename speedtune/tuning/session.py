@@ -1,5 +1,6 @@
 """One tuning run, from a checked request to its result."""
 
+import logging
 import os
 import signal
 from contextlib import ExitStack, suppress
@@ -26,7 +27,7 @@ from speedtune.measure.step.runner import ObservedStep, StepRunner
 from speedtune.measure.step.snapshot import Snapshot
 from speedtune.notices import DISABLED, Notice, size, warning
 from speedtune.records.measurements import Bench, Probe, TrialFailed
-from speedtune.records.results import Conclusion, Outcome
+from speedtune.records.results import Conclusion, Outcome, Trial
 from speedtune.report.progress import Progress
 from speedtune.search.history import History
 from speedtune.search.model.resources import MEMORY, USABLE, needs
@@ -34,6 +35,7 @@ from speedtune.search.runner import TrialRunner
 from speedtune.search.select_winner import select_winner
 from speedtune.search.space import Space
 from speedtune.search.study import SearchStudy
+from speedtune.settings import Settings
 from speedtune.tuning import notes
 from speedtune.tuning.function_workload import FunctionWorkload
 from speedtune.tuning.loader_workload import LoaderWorkload
@@ -42,6 +44,8 @@ from speedtune.tuning.request import Request
 from speedtune.tuning.result import Result
 from speedtune.tuning.result_cache import ResultCache
 from speedtune.tuning.space_builder import safe_workers
+
+logger = logging.getLogger(__name__)
 
 
 def _refuse_if_crowded_out(bench: Bench, space: Space, probe: Probe, snapshot_bytes: int) -> None:
@@ -53,6 +57,13 @@ def _refuse_if_crowded_out(bench: Bench, space: Space, probe: Probe, snapshot_by
                 f"the copy of restore takes {size(snapshot_bytes)} of host memory, which leaves no "
                 "room to run them. Give the step in seconds, or use `speedtune run`."
             )
+
+
+def _log_trials(trials: list[Trial], winner: Settings) -> None:
+    for trial in trials:
+        outcome = trial.failure or f"{trial.samples_per_second or 0:.1f} samples/s"
+        logger.debug("Trial %d (%s), %s: %s", trial.number, trial.phase, trial.describe(), outcome)
+    logger.debug("The winner is %s", winner.describe())
 
 
 class Session:
@@ -188,6 +199,7 @@ class Session:
             key += [True] * request.reproducible
             cache = ResultCache(key, bench.limits, probe)
         if cache and (saved := cache.read()):
+            logger.debug("A cached result still holds, so no trial runs")
             return replace(saved, outcome=replace(saved.outcome, cached=True))
 
         study = SearchStudy(space, request.storage, kind, machine=self.machine)
@@ -198,6 +210,7 @@ class Session:
         conclusion.warnings.extend(notes.on_the_step(step))
         conclusion.outcome.notes.extend(notes.on_compiling(step))
         trials = conclusion.outcome.trials
+        _log_trials(trials, selection.winner)
         confirmed = bool(probe) and any(t.phase == "confirm" and not t.failure for t in trials)
         self._study = study.finish(selection.winner, trials, confirmed)
         conclusion.warnings.extend(study.storage.warnings)

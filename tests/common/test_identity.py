@@ -185,6 +185,8 @@ def test_what_loading_writes_and_the_epoch_and_seed_do_not_count():
     [
         (torch.zeros(4, 2), torch.ones(4, 2), torch.zeros(4, 3)),
         (np.zeros(4), np.ones(4), np.zeros(4, "uint8")),
+        (torch.float32, torch.float32, torch.float64),
+        (np.dtype("<U3"), np.dtype("<U3"), np.dtype("<U4")),
         (np.int64(256), np.int64(256), np.int64(625)),
         (list(range(99)), list(range(99))[::-1], list(range(98))),
         ((256, 625), (256, 625), (625, 256)),
@@ -193,7 +195,19 @@ def test_what_loading_writes_and_the_epoch_and_seed_do_not_count():
         (types.FunctionType, types.FunctionType, types.CodeType),
         ([abs] * 20, [abs] * 20, [abs] * 19 + [max]),
     ],
-    ids=["tensor", "array", "scalar", "data", "size", "path", "module", "class", "transforms"],
+    ids=[
+        "tensor",
+        "array",
+        "dtype",
+        "numpy dtype",
+        "scalar",
+        "data",
+        "size",
+        "path",
+        "module",
+        "class",
+        "transforms",
+    ],
 )
 def test_kinds_of_values(one, alike, other):
     assert signature(Holder(one)) == signature(Holder(alike)) != signature(Holder(other))

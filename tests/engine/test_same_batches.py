@@ -11,6 +11,7 @@ import random
 import signal
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -27,6 +28,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import speedtune
 from speedtune import Config, SpeedtuneWarning
 from speedtune._compat import contracts
+from speedtune.engine.mark import mark_of
 from speedtune.notices import DRAWS_DIFFER
 
 NO_WORKERS = {"num_workers": 0}
@@ -426,3 +428,24 @@ def test_a_stateful_loader_whose_sampler_draws_as_it_goes_keeps_its_order():
 
     with pytest.warns(SpeedtuneWarning, match="further ahead"):
         assert epochs(partial(configured, num_workers=3)) == epochs(lambda loader: loader)
+
+
+def impatient(loader):
+    mark_of(loader).engine_for(loader).first_batch_patience = 0.01
+    return loader
+
+
+def test_a_thread_pool_that_the_script_has_used_does_not_hang_the_epoch():
+    with ThreadPoolExecutor(1) as pool:
+        rows = Rows(24, lambda index: pool.submit(abs, index).result())
+        loader = impatient(configured(DataLoader(rows, 4), num_workers=3))
+        plain = list(DataLoader(rows, 4))
+        with pytest.warns(SpeedtuneWarning, match="loading hangs in a worker"):
+            assert values(loader) == values(plain)
+
+
+def test_a_first_batch_that_is_only_slow_keeps_the_workers():
+    rows = Rows(24, lambda index: time.sleep(0.5 * (index % 4 == 0 and index < 8)) or index)
+    batches = list(impatient(configured(DataLoader(rows, 4), num_workers=2)))
+    assert [batch[2][0] for batch in batches] == [0, 4, 8, 12, 16, 20]
+    assert counts(batches[:1]) == {0} and counts(batches[1:]) == {2}

@@ -371,7 +371,7 @@ def test_the_loaders_parts_are_the_users_own_and_rebuilds_keep_the_buffers():
 
 @pytest.mark.parametrize("reuses", [False, True])
 def test_a_workers_garbage_collector_leaves_inherited_objects_alone(reuses):
-    rows = [[at] for at in range(300_000)]
+    rows, frozen = [[at] for at in range(300_000)], gc.get_freeze_count()
 
     def copied_bytes(_):
         before = psutil.Process().memory_full_info().uss
@@ -381,7 +381,7 @@ def test_a_workers_garbage_collector_leaves_inherited_objects_alone(reuses):
     config = speedtune.Config(num_workers=1, reuse_buffers=reuses)
     assert next(iter(DataLoader(rows, num_workers=1, collate_fn=copied_bytes))) > 15e6
     assert next(iter(config.loader(rows, collate_fn=copied_bytes))) < 3e6
-    assert not gc.get_freeze_count()
+    assert gc.get_freeze_count() <= frozen
 
 
 def test_nothing_is_left_after_sigkill(script, tmp_path):

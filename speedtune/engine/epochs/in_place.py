@@ -7,6 +7,7 @@ data is not seen to have changed. Otherwise the batch is loaded again.
 """
 
 import logging
+import time
 import traceback
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from speedtune.engine.workers.prefetcher import Prefetcher
 from speedtune.engine.workers.sample_rows import SampleRows
 from speedtune.engine.writes import DataWatch
 from speedtune.errors import last_line
+from speedtune.isolation.processes import start_method
 from speedtune.isolation.signals import is_from_signal_handler
 from speedtune.notices import ROUNDING_DIFFERS
 from speedtune.state.generators import TransformGenerators
@@ -35,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 _NO_BATCH = object()  # None can be a batch.
 _ROUNDING_TOLERANCE = 1e-3
+_SLOWEST_WORKER = 10  # In times as long as the same batch takes in place.
 
 
 class _LoadingRaised(Exception):
@@ -132,6 +135,9 @@ class InPlaceEpoch(Epoch):
         added = self._set_workers_to(index_list)
         if added is None:
             return _NO_BATCH
+        is_forked = start_method(self._loader.multiprocessing_context) == "fork"
+        if is_forked and not added.prefetcher.pool.shows_life(self._engine.first_batch_patience):
+            return self._load_for_silent_workers(index_list, added)
         added.prefetcher.wait()
         answer = added.prefetcher.take()
         try:
@@ -161,6 +167,22 @@ class InPlaceEpoch(Epoch):
         if not report.drew and not self._engine.has_checked_rounding:
             self._check_rounding(index_list, added, batch)
         return self._hand_over(batch, report)
+
+    def _load_for_silent_workers(self, index_list: Any, added: _AddedWorkers) -> Any:
+        """A fork has none of the script's threads, and may wait for one for ever. Loading the batch
+        here tells that from data that is only slow."""
+        start = time.perf_counter()
+        batch = self._load_here_too(index_list, added)
+        patience = _SLOWEST_WORKER * (time.perf_counter() - start)
+        if added.prefetcher.pool.shows_life(patience):
+            self._engine.first_batch_patience += patience
+            added.prefetcher.wait()
+            added.prefetcher.take()
+        else:
+            workers.terminate_workers(added.prefetcher.pool.worker_host)
+            self._stop_workers()
+            self._engine.revert_to_baseline(reasons.WORKERS_HANG)
+        return batch
 
     def _stop_workers_if_stale(self) -> None:
         writes = self._workers.watch.take_writes() if self._workers else []
@@ -218,6 +240,7 @@ class InPlaceEpoch(Epoch):
 
     def _record_miss(self, reason: Reason, *, is_final: bool = False) -> None:
         """Too many misses in quick succession, or a final one, restore the baseline's settings."""
+        logger.debug("Batch %d was not loaded ahead: %s", self._batch_index, reason.text)
         self._misses.record_miss()
         if is_final or self._misses.are_too_many:
             self._engine.revert_to_baseline(reason)
@@ -230,9 +253,8 @@ class InPlaceEpoch(Epoch):
     ) -> Any:
         """The script has to see what loading this batch writes, so it loads the batch itself."""
         batch = self._load_in_place(index_list)
-        if (
-            not added.watch.take_all_writes() and is_first
-        ):  # That was only the worker setting itself up.
+        wrote_here = added.watch.take_all_writes()
+        if is_first and not wrote_here:  # That was only the worker setting itself up.
             self._engine.setup_writes.update(wrote)
         else:
             self._stop_workers()

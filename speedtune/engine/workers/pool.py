@@ -50,6 +50,7 @@ class WorkerPool:
         self._unanswered: set[int] = set()
         self._cancelled: set[int] = set()  # Those of the unanswered that nobody waits for.
         self._answers: dict[int, Any] = {}
+        self._has_answered = False
 
     @property
     def tasks_held(self) -> int:
@@ -73,7 +74,18 @@ class WorkerPool:
     def receive(self) -> None:
         """Waits for one answer. Raises at the loader's timeout or if a worker has died, and all
         tasks are then as they were."""
-        task_id, answer = workers.receive_answer(self.worker_host)
+        self._file(*workers.receive_answer(self.worker_host))
+
+    def shows_life(self, seconds: float) -> bool:
+        """Whether any worker has ever answered. It waits that long for the first answer."""
+        if not self._has_answered:
+            received = workers.receive_answer_within(self.worker_host, seconds)
+            if received is not None:
+                self._file(*received)
+        return self._has_answered
+
+    def _file(self, task_id: int, answer: Any) -> None:
+        self._has_answered = True
         self._unanswered.remove(task_id)
         if task_id in self._cancelled:
             self._cancelled.remove(task_id)

@@ -1,7 +1,7 @@
 """Checks the rows that one batch is made from, in tables too large to compare for every batch.
 
-A table here is a list, dict or array with an entry for each sample, such as the labels. Tensors are
-left out, since torch counts the writes to them.
+A table here is a list, dict or array with an entry for each sample, such as the labels or a
+DataFrame's columns. Tensors are left out, since torch counts the writes to them.
 """
 
 import marshal
@@ -35,14 +35,23 @@ def _array_rows(array: Any, keys: Sequence[Any]) -> bytes:
     return bytes(array[keys].tobytes())
 
 
+def _entries_reader(table: Any) -> Read | None:
+    read = partial(_entries, table.__getitem__, hasattr(table[0], "__dict__"))
+    return read if len(read([0])) <= _ROW_BYTES else None
+
+
 def _reader(table: Any, count: int) -> Read | None:
+    if type(table) is np.ndarray and table.shape[1:] == (count,) and len(table) != count:
+        table = table.T  # A DataFrame keeps its columns as the rows of an array.
+    if type(table) is np.ndarray and table.dtype == object and table.shape == (count,):
+        with suppress(ValueError):  # marshal can't write these, so only their addresses count.
+            return _entries_reader(table)
     if isinstance(table, np.ndarray) and table.flags.writeable and len(table) == count:
         is_cheap = table.flags.c_contiguous and not isinstance(table, np.memmap)
         is_wide = table.nbytes > _ROW_BYTES * count
         return partial(_array_rows, table) if is_cheap or not is_wide else None
     if type(table) in (list, dict) and len(table) == count:
-        read = partial(_entries, table.__getitem__, hasattr(table[0], "__dict__"))
-        return read if len(read([0])) <= _ROW_BYTES else None
+        return _entries_reader(table)
     return None
 
 
