@@ -155,9 +155,7 @@ def end_workers_at_exit(epoch: Any) -> None:
     def end(*queues: Any) -> None:
         running = reference()
         if running is not None:  # Otherwise it is being freed, and torch ends them.
-            stop_torch_watching(running)
-            for process in running._workers:
-                process.terminate()
+            terminate_workers(running)
 
     queues = (*epoch._index_queues, epoch._worker_result_queue)
     multiprocessing.util.Finalize(epoch, end, queues, exitpriority=1)
@@ -190,7 +188,7 @@ def end_blocked_read(epoch: Any) -> None:
 
 @guarded()
 def terminate_workers(epoch: Any) -> None:
-    """For workers that hang. torch's shutdown would wait five seconds for each."""
+    """At once. torch's shutdown would wait five seconds for each worker that hangs."""
     stop_torch_watching(epoch)
     for process in epoch._workers:
         process.terminate()

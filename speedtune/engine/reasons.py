@@ -30,8 +30,8 @@ COLLATES_IN_WORKER = Reason(
     "collated without one. To use more workers, set num_workers yourself"
 )
 WORKERS_HANG = Reason(
-    "loading hangs in a worker, as it does if the data holds a thread pool or a lock that this "
-    "process has used. To use workers, make that in worker_init_fn, or read no sample before them"
+    "loading hangs in a worker. If the data holds a thread pool or a lock that your script has "
+    "used, make a new one in worker_init_fn, or read no sample before training"
 )
 UNWATCHED_WORKERS = Reason(
     "its persistent workers were running before speedtune looked at its data"

@@ -49,6 +49,8 @@ _PROTOCOLS = frozenset(
 )
 # By a class's module: an attribute that it holds, but whose contents it never reads.
 _UNREAD = {"transformers.data.data_collator": "model"}
+# pandas lists the views of a block in the first, and a manager's proxy connects in the second.
+_CHANGED_BY_READS = ("BlockValuesRefs", "ForkAwareLocal")
 _MOST_PARTS_IN_C = 16  # Of one object.
 _MOST_OBJECTS = 4096
 _OBJECTS_PER_ROOT = 256  # Many roots raise that limit.
@@ -302,17 +304,15 @@ class Reachable(Walk):
         for name in slots:
             users = kind is functools.partial
             self._follow(f"{path}.{name}", thing, name, users=users, whole=whole)
-        self._queue.extend(
-            Visit(path, each, users=False, whole=whole) for each in parts_in_c(thing)
-        )
+        for part in parts_in_c(thing):
+            self._queue.append(Visit(path, part, users=False, whole=whole))
 
 
 def parts_in_c(thing: object) -> list[object]:
     """What an object holds in fields that are written in C, as a DataFrame's columns are held."""
     kind = type(thing)
-    # pandas lists the views of each block there, so every read changes it.
-    is_bookkeeping = kind.__name__ == "BlockValuesRefs"
-    if is_bookkeeping or hasattr(kind, "__next__") or issubclass(kind, (*CONTAINERS, tuple)):
+    is_container = hasattr(kind, "__next__") or issubclass(kind, (*CONTAINERS, tuple))
+    if is_container or kind.__name__ in _CHANGED_BY_READS:
         return []
     tables = tables_of(thing)[:1]
     in_python = [kind, *tables, *(value for table in tables for value in table.values())]

@@ -313,7 +313,7 @@ def test_the_log_says_why_a_loader_went_back(caplog):
     with caplog.at_level(logging.DEBUG, "speedtune"):
         for _ in loader:
             loader.dataset.scale += 1
-    assert "back to num_workers=0" in caplog.text and "dataset.scale changes" in caplog.text
+    assert "Back to num_workers=0" in caplog.text and "dataset.scale changes" in caplog.text
 
 
 def lazy_records(path):

@@ -5,6 +5,7 @@ import operator
 import types
 import warnings
 import weakref
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -87,7 +88,7 @@ def attrgetter(options):
 
 
 def format_field(options):
-    return lambda _: "{0.label}".format(options)  # noqa: UP032
+    return lambda _: "{given.label}".format(given=options)  # noqa: UP032
 
 
 HOLDERS = {
@@ -96,10 +97,10 @@ HOLDERS = {
     "texts in a frame": frame(set_texts, "0"),
     "object array": object_array,
     "cached function": cached_function,
-    **{
-        each.__name__: options_through(each)
-        for each in (proxy, reference, attrgetter, format_field)
-    },
+    "weak proxy": options_through(proxy),
+    "weak reference": options_through(reference),
+    "attrgetter": options_through(attrgetter),
+    "format field": options_through(format_field),
 }
 
 
@@ -114,9 +115,7 @@ def with_workers(dataset):
 )
 def test_the_next_batch_has_the_new_labels(holder, size):
     read, write = HOLDERS[holder](size)
-    for number, (labels, in_worker) in zip(
-        range(30), with_workers(Labels(size, read)), strict=False
-    ):
+    for number, (labels, in_worker) in enumerate(islice(with_workers(Labels(size, read)), 30)):
         assert labels.tolist() == [int(number > 10)] * 4
         assert in_worker.all() or number == 11
         if number == 10:
@@ -125,11 +124,10 @@ def test_the_next_batch_has_the_new_labels(holder, size):
 
 def test_a_loop_that_only_reads_a_frame_keeps_its_workers():
     table = pd.DataFrame({"label": range(120), "name": "x"})
+    loader = with_workers(Labels(120, lambda index: table.iloc[index]["label"]))
     kept = []
     with warnings.catch_warnings():
         warnings.simplefilter("error", SpeedtuneWarning)
-        for labels, in_worker in with_workers(
-            Labels(120, lambda index: table.iloc[index]["label"])
-        ):
+        for labels, in_worker in loader:
             kept += [table["label"], table.iloc[labels.tolist()], table.loc[int(labels[0]), "name"]]
             assert in_worker.all()
