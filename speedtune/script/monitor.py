@@ -69,7 +69,9 @@ class LoaderMonitor:
         self.phase = phase
         self.status = status or self.status
         self.engine.may_switch = not self.is_decided
-        logger.debug("%s: %s (%s)", self.log.name, phase.value, self.status)
+        logger.debug("%s: %s", self.log.name, phase.value)
+        if status and self.is_decided:
+            logger.debug("%s: %s", self.log.name, status)
 
     @property
     def settings(self) -> Settings:
