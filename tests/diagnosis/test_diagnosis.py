@@ -131,3 +131,16 @@ def test_buckets_are_advised_for_padded_batches():
     )
     (tip,) = result.diagnosis.advice
     assert tip.kind == "buckets" and tip.gain > 1
+
+
+@pytest.mark.usefixtures("virtual_time")
+def test_buckets_are_not_advised_for_a_step_that_takes_as_long_on_short_batches():
+    samples = [torch.ones(100 if index % 10 == 0 else 10) for index in range(4000)]
+
+    def step(batch):
+        time.sleep(0.03)
+
+    result = tune(
+        samples, 32, shuffle=True, collate_fn=speedtune.PadCollate(), step=step, restore=[]
+    )
+    assert "buckets" not in [tip.kind for tip in result.diagnosis.advice]
