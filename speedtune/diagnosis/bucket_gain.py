@@ -20,6 +20,7 @@ from speedtune.measure.step.warm_up import lone_step
 _BATCHES = 200
 _BATCHES_READ = 4  # From this many on, the shortest quarter of the samples fills a batch.
 _QUANTILES = (0.25, 0.65, 0.92)
+TIMED_STEPS = len(_QUANTILES) + 1  # The first batch runs twice.
 
 
 @dataclass(frozen=True)

@@ -250,10 +250,11 @@ class LoaderWorkload:
     def _try_buckets(self, history: History, winner: Settings, seconds: float) -> list[Advice]:
         survey, runner = self._survey, self._bench.runner
         step, budget = float(history.probes[winner.batching].step_seconds.mean()), history.budget
-        can_time = runner.step and not isinstance(runner, SyncedStep) and step < 3 * seconds
-        for_batches = 0.0  # A sampler of the user's own may never put similar lengths together.
-        if can_time and winner.sampling == "random":
-            for_batches = min(Share.SLOW_BATCH * budget.seconds, budget.left / 3)
+        allowed = min(Share.SLOW_BATCH * budget.seconds, budget.left / 3)
+        is_affordable = step < 3 * seconds or bucket_gain.TIMED_STEPS * step < allowed
+        can_time = runner.step and not isinstance(runner, SyncedStep) and is_affordable
+        # A sampler of the user's own may never put similar lengths together.
+        for_batches = allowed if can_time and winner.sampling == "random" else 0.0
         keys, size = survey.fresh_keys(4000)[0], winner.batch_size or 1
         found = survey.reader.call(bucket_gain.widths, keys, size, seconds, for_batches)
         return advice.from_buckets(history, winner, bucket_gain.step_share(found, runner, step))
