@@ -194,6 +194,7 @@ def terminate_workers(epoch: Any) -> None:
         process.terminate()
 
 
+@guarded()
 def stop_workers(epoch: Any, kill: Callable[[], None] | None = None) -> None:
     """Ends an epoch by torch's own shutdown, or else by `kill`, since a dead worker may hold a
     lock that the shutdown would wait on for good."""
