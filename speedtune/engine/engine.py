@@ -11,7 +11,7 @@ from speedtune.engine import reasons
 from speedtune.engine.events import Event, Note, Reason, Reverted, Scope
 from speedtune.engine.lazy_handles import LazyHandles
 from speedtune.engine.workers.kept_batches import KeptBatches
-from speedtune.isolation.processes import start_method
+from speedtune.isolation.processes import forks
 from speedtune.loading.build import with_fetching
 from speedtune.loading.sample_cache.cache import Cached, uncached
 from speedtune.settings import Settings
@@ -22,8 +22,7 @@ logger = logging.getLogger(__name__)
 
 def snapshot_globals(loader: Loader) -> ModuleState:
     """The globals that loading reads, if added workers would miss a later change to them."""
-    is_forked = start_method(loader.multiprocessing_context) == "fork"
-    return {} if is_forked else module_state(loader)
+    return {} if forks(loader.multiprocessing_context) else module_state(loader)
 
 
 class Engine:

@@ -14,7 +14,7 @@ from speedtune._compat.dataloader import Loader
 from speedtune.engine import reasons, stream_state
 from speedtune.engine.events import Reason
 from speedtune.engine.prediction.predictor import why_unpredictable
-from speedtune.isolation.processes import start_method
+from speedtune.isolation.processes import forks
 from speedtune.loading.build import is_stream, order_of
 from speedtune.state.reachable import Reachable
 
@@ -67,7 +67,7 @@ def _is_main_guard(statement: ast.stmt, line: int) -> bool:
 
 def _would_run_script_again(loader: Loader) -> bool:
     """Whether a worker that is not forked would get to this point by importing the script."""
-    if loader.num_workers or start_method(loader.multiprocessing_context) == "fork":
+    if loader.num_workers or forks(loader.multiprocessing_context):
         return False
     for frame, line in walk_stack(sys._getframe()):
         code = frame.f_code

@@ -25,6 +25,11 @@ from speedtune.records.measurements import TrialFailed
 Prepare = Callable[[], object] | None
 
 
+def forks(context: BaseContext | None) -> bool:
+    """Whether a loader with this `multiprocessing_context` forks its workers."""
+    return start_method(context) == "fork"
+
+
 def start_method(context: BaseContext | None) -> str:
     """The method that training will use. Asking multiprocessing outright would fix it for good."""
     method = context.get_start_method() if context else multiprocessing.get_start_method(True)

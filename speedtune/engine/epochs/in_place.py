@@ -27,7 +27,7 @@ from speedtune.engine.workers.prefetcher import Prefetcher
 from speedtune.engine.workers.sample_rows import SampleRows
 from speedtune.engine.writes import DataWatch
 from speedtune.errors import last_line
-from speedtune.isolation.processes import start_method
+from speedtune.isolation.processes import forks
 from speedtune.isolation.signals import is_from_signal_handler
 from speedtune.notices import ROUNDING_DIFFERS
 from speedtune.state.generators import TransformGenerators
@@ -56,6 +56,7 @@ class _AddedWorkers:
     watch: DataWatch
     rows: SampleRows
     draws: AddedDraws
+    are_forked: bool
 
 
 class InPlaceEpoch(Epoch):
@@ -135,8 +136,8 @@ class InPlaceEpoch(Epoch):
         added = self._set_workers_to(index_list)
         if added is None:
             return _NO_BATCH
-        is_forked = start_method(self._loader.multiprocessing_context) == "fork"
-        if is_forked and not added.prefetcher.pool.shows_life(self._engine.first_batch_patience):
+        patience = self._engine.first_batch_patience
+        if added.are_forked and not added.prefetcher.pool.shows_life(patience):
             return self._load_for_silent_workers(index_list, added)
         added.prefetcher.wait()
         answer = added.prefetcher.take()
@@ -228,7 +229,13 @@ class InPlaceEpoch(Epoch):
         # The script can do without these workers, so a death must not raise in its step.
         workers.stop_torch_watching(prefetcher.pool.worker_host)
         prefetcher.next_seed = self._seed and self._seed.at(self._batch_index)
-        return _AddedWorkers(prefetcher=prefetcher, watch=watch, rows=rows, draws=draws)
+        return _AddedWorkers(
+            prefetcher=prefetcher,
+            watch=watch,
+            rows=rows,
+            draws=draws,
+            are_forked=forks(self._loader.multiprocessing_context),
+        )
 
     def close(self) -> None:
         self._stop_workers()
