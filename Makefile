@@ -34,8 +34,9 @@ test-oldest test-newest: test-%: $(MATRIX)/%/installed
 	$(MATRIX)/$*/bin/pip install --quiet --no-deps -e .
 	$(MATRIX)/$*/bin/pytest $(PYTEST_ARGS)
 
-gpu-check: .venv/installed-gpu-check
-	$(BIN)/python studies/gpu_check.py
+# On the machine's own Python and torch, which suit its driver.
+gpu-check:
+	$(PYTHON) -m studies.gpu_check
 
 studies-env: .venv/installed-studies
 

@@ -63,7 +63,7 @@ def _auto(flags: dict[str, Any], as_json: bool, quiet: bool) -> int:
     from speedtune.api import tune
     from speedtune.common.files import check_writable
     from speedtune.common.ranks import own_rank
-    from speedtune.machine.device import device_started
+    from speedtune.machine.device import start_device
     from speedtune.sources.options import read_options
     from speedtune.sources.targets import open_job
 
@@ -74,7 +74,12 @@ def _auto(flags: dict[str, Any], as_json: bool, quiet: bool) -> int:
     with _stdout_to_stderr(), open_job(options) as job:
         if not quiet and not own_rank():
             print(f"speedtune: tuning {job.description}", file=sys.stderr)
-        with warnings.catch_warnings(), device_started(job.arguments.get("device")):
+        device = start_device(job.arguments.get("device"))
+        if device.failure:
+            text = f"the GPU can't start, so this tunes for the CPU: {device.failure}."
+            print(f"speedtune: warning: {text}", file=sys.stderr)
+            job.arguments["device"] = device.place
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", SpeedtuneWarning)
             result = tune(job.data, verbose=not quiet, **job.arguments)
     if own_rank():

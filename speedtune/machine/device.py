@@ -6,10 +6,9 @@ forked later can use it, and some launchers fork their ranks after the loaders a
 
 import collections
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +16,20 @@ import torch
 from speedtune._compat.dataloader import pin_batch
 from speedtune._compat.torch_state import release_pinned_cache
 from speedtune.common.nested import instances_of, leaves
-from speedtune.errors import UsageError
+from speedtune.errors import UsageError, first_sentence
 from speedtune.machine.nvml import Card
 
 _CPU = torch.device("cpu")
+# The last line of a traceback from torch, CuPy, Numba, JAX or a library below them, such as
+# "CUDA error", "cudaErrorInitializationError", "CUBLAS_STATUS_..." or "cuInit failed".
+_ACCELERATOR_ERROR = re.compile(
+    r"^(?=[\w.]+: ).*(?<![\w/])"
+    r"(CUDA|Cuda|cuda[A-Z.]|CU(BLAS|DNN|FFT|RAND)|NVJPEG|cu[A-Z]|hip[A-Z]|(HIP|XPU|MPS)\b)",
+    re.MULTILINE,
+)
+_OUT_OF_MEMORY = re.compile(
+    r"out[ _]?of[ _]?memory|ALLOC(ATION)?_FAILED|cudaErrorMemoryAllocation", re.IGNORECASE
+)
 
 
 def _count(place: torch.device) -> int:
@@ -70,14 +79,26 @@ def find_device(device: Any, restore: Iterable[Any] = ()) -> torch.device:
     return found
 
 
-@contextmanager
-def device_started(device: Any) -> Iterator[None]:
-    """For a process of speedtune's own, which forks nothing that needs the device."""
-    held = torch.empty(
-        1, device=find_device(device)
-    )  # MPS is in use only while it holds something.
-    yield
-    del held
+@dataclass(frozen=True)
+class Started:
+    place: torch.device
+    held: torch.Tensor | None = None  # MPS is in use only while it holds something.
+    failure: str | None = None  # Why `place` is the CPU, on a machine with an accelerator.
+
+
+def start_device(device: Any) -> Started:
+    """For a process of speedtune's own, which forks nothing that needs the device.
+
+    A card can be counted and yet fail to start, as with a driver that is older than torch's CUDA.
+    """
+    place = find_device(device)
+    try:
+        return Started(place, held=torch.empty(1, device=place))
+    except RuntimeError as error:
+        cause = first_sentence(error)
+    if device is not None:
+        raise UsageError(f"Can't use device {device!r}: {cause}. Leave device out.")
+    return Started(_CPU, failure=cause)
 
 
 def accelerator_is_started() -> bool:
@@ -93,7 +114,7 @@ def device_in_use() -> torch.device:
 
 def is_accelerator_error(text: str) -> bool:
     """Whether a traceback's error comes from using an accelerator, which no forked child can."""
-    return bool(re.search(r"^[\w.]+: .*\b(CUDA|HIP|XPU|MPS)\b", text, re.M))
+    return bool(_ACCELERATOR_ERROR.search(text))
 
 
 @dataclass(frozen=True)
@@ -132,8 +153,12 @@ class Device:
             torch.accelerator.synchronize(self.place)
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        return is_typed or bool(re.search("out of memory|ALLOC_FAILED", str(error)))
+        """Whether it says so, or the error that it was raised from does."""
+        causes = filter(None, (error, error.__cause__))
+        return any(
+            isinstance(each, MemoryError) or _OUT_OF_MEMORY.search(f"{type(each)} {each}")
+            for each in causes
+        )
 
     def release_memory(self) -> None:
         """Empties torch's caches of device memory and of pinned memory."""
@@ -145,17 +170,23 @@ class Device:
             release_pinned_cache()
 
     def save_random_state(self) -> Callable[[], object]:
-        """Returns the undo."""
-        module = torch.get_device_module(self.place)
-        if self.active:
-            return partial(module.set_rng_state, module.get_rng_state(self.place), self.place)
+        """Of every card, since a model may span several. Returns the undo.
 
-        def rewind() -> None:
-            """If the step has started the device, its generators go back to their first number."""
-            if self.active and hasattr(module, "initial_seed"):
+        Reading a card's generator takes none of its memory.
+        """
+        module = torch.get_device_module(self.place)
+        count = _count(self.place) if self.active else 0
+        cards = [torch.device(self.place.type, index) for index in range(count)]
+        states = {card: module.get_rng_state(card) for card in cards}
+
+        def restore() -> None:
+            for card, state in states.items():
+                module.set_rng_state(state, card)
+            if not states and self.active and hasattr(module, "initial_seed"):
+                # The step has started the device, so its generators go back to their first number.
                 module.manual_seed_all(module.initial_seed())
 
-        return rewind
+        return restore
 
     def open_card(self) -> AbstractContextManager[Card]:
         """NVML's view of this device, for its utilization and memory."""

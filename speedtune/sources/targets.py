@@ -13,7 +13,7 @@ from speedtune.errors import UsageError
 from speedtune.loading.functions import is_function
 from speedtune.loading.padding import PadCollate
 from speedtune.loading.wrappers import is_wrapper
-from speedtune.machine.device import find_device
+from speedtune.machine.device import start_device
 from speedtune.sources import models, objects, text_files
 from speedtune.sources.texts import Texts
 
@@ -37,7 +37,7 @@ def _images(root: Path | str, options: dict[str, Any]) -> tuple[Any, str]:
     size = options.pop("image_size", 224)
     images = ImageFolder(root, augmentation(size))
     if model := options.pop("model", None):
-        device = find_device(options.get("device"))
+        device = start_device(options.get("device")).place
         options |= models.image_training(model, len(images.classes), size, device)
     return images, f"{len(images):,} images in {len(images.classes)} classes from {images.root}"
 
@@ -47,7 +47,8 @@ def _texts(path: Path, options: dict[str, Any]) -> tuple[Any, str]:
     texts = Texts(lines, options.pop("tokenizer", None), options.pop("max_length", 512))
     options.setdefault("collate_fn", PadCollate(texts.pad_id))
     if model := options.pop("model", None):
-        options |= models.text_training(model, texts.vocabulary, find_device(options.get("device")))
+        device = start_device(options.get("device")).place
+        options |= models.text_training(model, texts.vocabulary, device)
     return texts, f"{len(texts):,} texts from {column!r} in {path}"
 
 

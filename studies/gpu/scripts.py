@@ -1,0 +1,65 @@
+"""Times whole training scripts on a GPU: plain, under `speedtune run`, and under it once more.
+
+    python -m studies.gpu.scripts [KIND ...]
+
+The scripts are in train.py. A run resumes from studies/results/gpu-scripts.jsonl.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+from workloads import photo_folder
+
+from studies.gpu.loaders import machine_line
+from studies.tools.stopwatch import Record
+
+BATCH_SIZE = 128
+# In an epoch. The Trainer has no workers, so its plain run takes as long with fewer.
+BATCHES = {"plain": 160, "compiled": 160, "lightning": 160, "transformers": 50}
+
+
+def launch(kind: str, batches: int, cache: str | None = None) -> dict[str, Any]:
+    """Under `speedtune run` if there is a folder for its cache."""
+    tuner = ["-m", "speedtune", "run"] if cache else []
+    script = ["-m", "studies.gpu.train", kind, photo_folder(1200), batches, BATCH_SIZE]
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, *tuner, *map(str, script)],
+        env={**os.environ, "SPEEDTUNE_CACHE_DIR": cache or ""},
+        capture_output=True,
+        text=True,
+    )
+    seconds = time.perf_counter() - start
+    if done.returncode:
+        sys.exit(done.stderr)
+    return {
+        "seconds": seconds,
+        "said": [line for line in done.stderr.splitlines() if line.startswith("speedtune")],
+        "losses": done.stdout.splitlines()[-1],  # As text, which the record does not round.
+    }
+
+
+def compare(kind: str, record: Record) -> str:
+    record.once(f"{kind}/warm-up", launch, kind, 1)  # Fills the page cache and the compiler's.
+    plain = record.once(f"{kind}/plain", launch, kind, BATCHES[kind])
+    cells = [kind, f"{plain['seconds']:.1f} s"]
+    with tempfile.TemporaryDirectory() as cache:
+        runs = [record.once(f"{kind}/{n}", launch, kind, BATCHES[kind], cache) for n in (1, 2)]
+    for run in runs:
+        print(*run["said"], sep="\n")
+        cells.append(f"{run['seconds']:.1f} s ({plain['seconds'] / run['seconds']:.2f}x)")
+    is_same = all(run["losses"] == plain["losses"] for run in runs)
+    cells.append(f"all {len(json.loads(plain['losses']))} equal" if is_same else "different")
+    return f"| {' | '.join(cells)} |"
+
+
+if __name__ == "__main__":
+    record = Record("gpu-scripts")
+    rows = [compare(kind, record) for kind in sys.argv[1:] or BATCHES]
+    print("| script | plain | first run | second run | losses |", "| --- " * 5 + "|", sep="\n")
+    print(*rows, machine_line(), sep="\n")
