@@ -167,6 +167,7 @@ class Config(Settings):
             lengths=found,
             reproducible=seeds,
             reseeds_transforms=was_reseeded or not base.num_workers,
+            adds_pinning=bool(self.baseline) and "pin_memory" not in explicit,
         )
 
     def _baseline_for(self, source: Any, explicit: Mapping[str, Any]) -> Mapping[str, Any] | None:

@@ -20,11 +20,12 @@ TESTS_SECONDS = 240
 
 def run_tests(emulated: bool) -> tuple[bool, str]:
     """Whether they passed, and pytest's last line."""
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/machine/test_gpu.py"]
+    more = ["-p", "emulator"] if emulated else ["tests/machine/test_cuda.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/machine/test_gpu.py", *more]
     paths = [str(ROOT), str(ROOT / "tests/support"), os.environ.get("PYTHONPATH")]
     try:
         done = subprocess.run(
-            [*command, *["-p", "emulator"] * emulated],
+            command,
             cwd=ROOT,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
             capture_output=True,
@@ -60,6 +61,7 @@ def main() -> int:
     parser.add_argument("--emulated", action="store_true")
     parser.add_argument("--output", type=Path, default=ROOT / "studies/results/gpu-check.md")
     options, began = parser.parse_args(), time.perf_counter()
+    sys.path.insert(0, str(ROOT))  # For when this is run as a file.
     try:
         for name in ("studies", "pytest", "pytest_timeout", "speedtune.api", "speedtune.cli"):
             import_module(name)

@@ -8,6 +8,7 @@ from typing import Any
 
 from speedtune._compat.dataloader import Loader, copied
 from speedtune.engine import reasons
+from speedtune.engine.added_pinning import AddedPinning
 from speedtune.engine.events import Event, Note, Reason, Reverted, Scope, WorkersLost
 from speedtune.engine.file_changes import FileChanges
 from speedtune.engine.lazy_handles import LazyHandles
@@ -61,6 +62,7 @@ class Engine:
         leaves_handles_closed: whether a batch that is loaded in place only for a check leaves no
             file open on the dataset. The user's other loaders may count on that, unless the
             baseline is what the script has been running.
+        adds_pinning: whether the baseline pins although the user never asked for that.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Engine:
         reproducible: bool = False,
         reseeds_transforms: bool = False,
         leaves_handles_closed: bool = False,
+        adds_pinning: bool = False,
     ) -> None:
         self.baseline = baseline
         self.settings = baseline
@@ -81,6 +84,7 @@ class Engine:
         # Whether `use` may still be called. If so, epochs keep what a switch would need.
         self.may_switch = False
 
+        self.added_pinning = AddedPinning() if adds_pinning else None
         self.handles = LazyHandles()
         self.kept_batches = KeptBatches()
         self.seed_uses = collections.Counter[int]()  # For `reproducible`: epochs by their seed.
@@ -111,6 +115,8 @@ class Engine:
         logger.debug("From %s to %s", self.settings.describe(), settings.describe())
         # Epochs compare settings by identity before each batch, which is quicker than `==`.
         self.settings = self.baseline if settings == self.baseline else settings
+        if settings.pin_memory and not self.baseline.pin_memory:
+            self.added_pinning = self.added_pinning or AddedPinning()
 
     def revert_to_baseline(
         self, reason: Reason, *, warn: bool = True, scope: Scope = "this pick"

@@ -46,6 +46,7 @@ class Tuning:
     beside_loader: Mapping[str, Any] = field(default_factory=dict)  # Such as `reuse_buffers`.
     reproducible: bool = False
     reseeds_transforms: bool = False
+    adds_pinning: bool = False  # Whether it pins by speedtune's choice, and not by the user's.
     told: tuple[str, ...] = ()  # The notes that the user has had from the tuning.
     # The loader's own, which it can't keep if the tuned number of workers is 0.
     timeout: float = 0
@@ -109,6 +110,7 @@ class Mark(float):
             reproducible=tuning.reproducible and not build.is_stream(loader),
             reseeds_transforms=tuning.reseeds_transforms,
             leaves_handles_closed=True,
+            adds_pinning=tuning.adds_pinning,
         )
         if settings != baseline:
             engine.use(settings)
@@ -184,6 +186,7 @@ def marked(
     lengths: Indices | None = None,
     reproducible: bool = False,
     reseeds_transforms: bool = False,
+    adds_pinning: bool = False,
     told: tuple[str, ...] = (),
 ) -> Loader:
     """A copy of `loader` whose epochs load with `settings`, and give the batches of `baseline`.
@@ -210,6 +213,7 @@ def marked(
         beside_loader={name: getattr(settings, name) for name in _BESIDE_LOADER},
         reproducible=reproducible,
         reseeds_transforms=reseeds_transforms,
+        adds_pinning=adds_pinning and settings.pin_memory and not loader.pin_memory,
         told=told,
         timeout=loader.timeout,
         multiprocessing_context=loader.multiprocessing_context,
@@ -228,9 +232,10 @@ def _can_imitate(baseline: Mapping[str, Any], settings: Settings) -> bool:
 def unmarked(loader: Loader) -> Loader:
     """The loader with its baseline's workers, as the user wrote it. Any other is returned as is."""
     mark = mark_of(loader)
-    return (
-        loader if mark is None else dataloader.copied(loader, **mark.arguments_as_written(loader))
-    )
+    if mark is None:
+        return loader
+    pinning = {"pin_memory": False} if mark.tuning.adds_pinning else {}
+    return dataloader.copied(loader, **mark.arguments_as_written(loader), **pinning)
 
 
 def queue_of(loader: Loader | Settings) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader
+from speedtune.checks.cuda_graphs import file_that_captures
 from speedtune.common.ranks import has_peers
 from speedtune.engine.obstacles import why_no_other_workers
 from speedtune.loading.build import is_stream, usable, why_not_reproducible
@@ -91,7 +92,10 @@ def start(loader: Loader, monitor: LoaderMonitor, meeting: str) -> None:
         status = "its saved pick is its own settings" if saved else "it has no saved pick"
         monitor.enter(Phase.STEADY, status)
     choices = {} if options.watch else usable(options.choices, loader)
-    wanted = within(own.but(**usable(pick or {}, loader)), choices)
+    picked = own.but(**usable(pick or {}, loader))
+    if picked.pin_memory and not own.pin_memory and file_that_captures():
+        picked = picked.but(pin_memory=False)
+    wanted = within(picked, choices)
     # Batches come in order, unless they come from torchdata's own workers.
     as_loaded = wanted if torchdata.is_stateful(loader) else wanted.but(in_order=True)
     if options.reproducible and (cause := why_not_reproducible(loader, as_loaded)):

@@ -145,6 +145,11 @@ class LoaderWorkload:
                 "pin_memory was not searched, since that would start the accelerator in this "
                 "process. To search it, move your model to the device before tuning."
             )
+        elif len(space["pin_memory"]) > 1 and bench.retyped:
+            self._notes.append(
+                f"pin_memory was not searched: pinning turns a batch's {bench.retyped} into "
+                "another type."
+            )
         else:
             return space
         return space.but(pin_memory=(own,))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from speedtune.checks.cuda_graphs import file_that_captures
 from speedtune.checks.findings import Findings
 from speedtune.errors import UsageError
 from speedtune.loading import build
@@ -139,6 +140,12 @@ class SpaceBuilder:
         if len(space["pin_memory"]) > 1 and not request.device.can_pin:
             space = space.but(pin_memory=(own.pin_memory,))
             self.notes.append("pin_memory was not searched: there is no accelerator that it helps.")
+        would_add_pinning = len(space["pin_memory"]) > 1 and not request.own.pin_memory
+        if would_add_pinning and (file := file_that_captures()):
+            space = space.but(pin_memory=(own.pin_memory,))
+            self.notes.append(
+                f"pin_memory was not searched: it could break the CUDA graph capture in {file}."
+            )
         if not can_reuse_buffers():
             space = space.but(reuse_buffers=(own.reuse_buffers,))
         most = (own.batch_size or math.inf) if build.can_thread(request.base) else 1

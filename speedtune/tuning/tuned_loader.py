@@ -73,5 +73,6 @@ class TunedLoader:
             lengths=lengths,
             reproducible=request.reproducible,
             reseeds_transforms=request.reseeds_transforms,
+            adds_pinning=not request.is_fixed("pin_memory"),
             told=self.told,
         )

@@ -127,3 +127,16 @@ def test_garbage_on_the_card_does_not_end_added_workers(on_card):
         assert result.config.num_workers and not result.warnings
         assert torch.cat(list(result.loader()))[:, 0].equal(torch.arange(400.0))
     """)
+
+
+@pytest.mark.parametrize("target", ["labels", "labels.numpy()"])
+def test_added_pinning_leaves_a_copy_as_it_was_when_the_loop_asked_for_it(on_card, target):
+    on_card(f"""
+        config = speedtune.Config(2, pin_memory=True, batch_size=4, baseline={{"num_workers": 0}})
+        copies = []
+        for labels in config.loader(Rows(80, seconds=0)):
+            torch.cuda._sleep(2 * 10**7)
+            copies.append(labels.to("cuda", non_blocking=True))
+            {target}[:] = -100
+        assert torch.cat(copies)[:, 0].cpu().equal(torch.arange(80.0))
+    """)

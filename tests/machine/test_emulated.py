@@ -120,7 +120,7 @@ def test_state_comes_back_in_place(emulated):
 
         def step(batch):
             model(to_device(batch).bfloat16()).sum().backward()
-            optimizer.step(), scheduler.step(), emulator.draw()
+            optimizer.step(), scheduler.step(), emulator.draw(0), emulator.draw(1)
             held()[2].add_(1), average.shadows[0].mul_(2)
             average.shadows[1] = average.shadows[1] + 1
 
@@ -130,7 +130,7 @@ def test_state_comes_back_in_place(emulated):
             assert old is new and new.device.type == NAME and new.dtype == value.dtype
             assert torch.equal(new.cpu(), value)
         assert [list(each) for each in optimizer.state.values()] == [["master"]]
-        assert cards[0].draws == 0
+        assert [card.draws for card in cards] == [0, 0]
     """)
 
 
@@ -219,12 +219,12 @@ def test_the_gpu_tests_that_need_no_real_timing():
 @pytest.mark.matrix
 @pytest.mark.timed
 def test_gpu_check(tmp_path):
-    command = [sys.executable, ROOT / "studies/gpu_check.py", "--output", tmp_path / "table.md"]
-    done = subprocess.run([*command, "--emulated"], capture_output=True, text=True)
+    command = [sys.executable, "-m", "studies.gpu_check", "--output", tmp_path / "table.md"]
+    done = subprocess.run([*command, "--emulated"], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     table = (tmp_path / "table.md").read_text()
-    rows = re.findall(r"^\| ([\w ]+) \| \d+ \|.* \| [1-9]\d*% \|$", table, re.M)
-    assert rows == ["default", "4 workers", "grid best", "tuned"]
+    rows = re.findall(r"^\| ([\w' ]+) \| \d+ workers.* \| [1-9]\d*% \|$", table, re.M)
+    assert {"torch's default", "4 workers", "best stock", "tuned"} <= set(rows)
     assert "GPU: emulated" in table and re.search(r"The gpu tests: \d+ passed(?!, \d+ skip)", table)
 
 

@@ -75,8 +75,18 @@ class Epoch:
         """Begins another epoch. A loader with persistent workers has one iterator for them all."""
         dataloader.reset_epoch(self.torch_iterator, loader)
 
-    def __next__(self) -> Any:
+    def _next_batch(self) -> Any:
         raise NotImplementedError
+
+    def __next__(self) -> Any:
+        pinning = self._engine.added_pinning
+        if pinning is None:
+            return self._next_batch()
+        pinning.look_for_writes()
+        batch = self._next_batch()
+        if self.settings.pin_memory:
+            pinning.hand_over(batch)
+        return batch
 
     def __iter__(self) -> Iterator[Any]:
         return self

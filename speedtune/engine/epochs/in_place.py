@@ -72,7 +72,7 @@ class InPlaceEpoch(Epoch):
         self._workers: _AddedWorkers | None = None
         self._misses = MissCounter()
 
-    def __next__(self) -> Any:
+    def _next_batch(self) -> Any:
         engine = self._engine
         if self._batch_index == 0 and (engine.may_switch or engine.settings.num_workers):
             self._predictor.note_start()

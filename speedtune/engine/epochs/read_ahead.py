@@ -171,7 +171,7 @@ class ReadAheadEpoch(Epoch):
             self._predictor.predict(self._sampler, first + len(self._pending))
         )
 
-    def __next__(self) -> Any:
+    def _next_batch(self) -> Any:
         if self.settings is not self._engine.settings:
             self._switch_if_safe()
         if self._mode is _Mode.TORCH:

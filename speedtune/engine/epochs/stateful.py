@@ -80,7 +80,7 @@ class StatefulEpoch(Epoch):
             return state
         return torchdata.for_workers(state, own)
 
-    def __next__(self) -> Any:
+    def _next_batch(self) -> Any:
         engine = self._engine
         writes = self._watch.take_writes() if self._watch else []
         if writes:

@@ -130,9 +130,9 @@ class StreamEpoch(Epoch):
         self._has_other_workers = True
         self._shares = [Share() for _ in range(self.settings.num_workers)]
 
-    def __next__(self) -> Any:
+    def _next_batch(self) -> Any:
         try:
-            batch = self._next_batch()
+            batch = self._uncounted_batch()
         except StopIteration:
             self._compare_count()
             raise
@@ -140,7 +140,7 @@ class StreamEpoch(Epoch):
             self._given += 1
         return batch
 
-    def _next_batch(self) -> Any:
+    def _uncounted_batch(self) -> Any:
         if self._in_place is not None:
             return next(self._in_place)
         if not self._has_other_workers:
@@ -157,7 +157,7 @@ class StreamEpoch(Epoch):
         except _WorkersAreOut as out:
             reason = out.args[0]
         self._go_on_without_workers(reason)
-        return self._next_batch()
+        return self._uncounted_batch()
 
     def _go_on_without_workers(self, reason: Reason | None) -> None:
         """With a `reason`, later epochs have the baseline's settings."""

@@ -13,12 +13,14 @@ from torch.utils.data import BatchSampler, DataLoader
 from speedtune._compat.dataloader import (
     Loader,
     copied,
+    pin_batch,
     replace_start,
     start_epoch,
     without_subclass,
 )
 from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
-from speedtune.common.nested import leaves
+from speedtune.common.nested import leaves, parts_of
+from speedtune.common.patching import replaced
 from speedtune.errors import Unmeasurable
 from speedtune.isolation.read_samples import raise_if_batch_fails
 from speedtune.loading.build import is_stream, settings_of, with_fetching
@@ -81,6 +83,20 @@ def unpinned_kind(batch: Any) -> str | None:
     return type(batch).__name__ if has_tensors else None
 
 
+def _kinds_in(value: Any, depth: int = 8) -> list[type]:
+    parts = (parts_of(value) or ()) if depth else ()
+    return [type(value), *(kind for part in parts for kind in _kinds_in(part, depth - 1))]
+
+
+def retyped_kind(batch: Any) -> str | None:
+    """The class of something in `batch` that pinning would turn into another, as older releases of
+    torch turn a tuple into a list. This pins nothing, so a child can ask."""
+    with suppress(Exception), replaced(torch.Tensor, "pin_memory", lambda tensor, *_: tensor):
+        pairs = zip(_kinds_in(batch), _kinds_in(pin_batch(batch)), strict=False)
+        return next((own.__name__ for own, pinned in pairs if own is not pinned), None)
+    return None
+
+
 @dataclass
 class Loaded:
     """What the child saw."""
@@ -100,6 +116,7 @@ class Loaded:
     tensors: int = 0
     on_device: bool = False
     unpinned: str | None = None
+    retyped: str | None = None
 
     def weigh(self, batch: Any) -> None:
         parts = list(leaves(batch))
@@ -162,6 +179,8 @@ def _load(
             if keep and kept_bytes < _KEPT_BYTES and len(loaded.kept) < _KEPT_BATCHES:
                 loaded.kept.append(packed(batch))
                 kept_bytes += len(loaded.kept[-1])
+            if keep and len(wall) == 1:
+                loaded.retyped = retyped_kind(batch)
             spent += took
             if (spent >= seconds and len(wall) > is_stream(base)) or len(wall) == log.capacity:
                 break
