@@ -73,6 +73,14 @@ def _share_of_cores(neighbours: Sequence[frozenset[int]], launched: float) -> fl
     return min(len(own), len(own | _cores(os.getppid())) / launched)
 
 
+def _ranks_in_a_task(env: Mapping[str, str], slurm_tasks: float) -> float:
+    """`LOCAL_WORLD_SIZE` has two meanings. torchrun sets it to the number of ranks that it starts,
+    in each of Slurm's tasks. submitit starts none, and sets it to the number of those tasks."""
+    local_world_size = _setting(env, "LOCAL_WORLD_SIZE", 1)
+    counts_tasks = local_world_size <= slurm_tasks and "TORCHELASTIC_RUN_ID" not in env
+    return 1 if counts_tasks else local_world_size
+
+
 def read_limits(
     root: Path = Path("/"), env: Mapping[str, str] = os.environ, seats: Sequence[Seat] = ()
 ) -> Limits:
@@ -82,7 +90,7 @@ def read_limits(
     """
     slurm_tasks = _setting(env, "SLURM_STEP_TASKS_PER_NODE", 1)
     neighbours = [cores for host, cores in seats if host == platform.node()]
-    launched = _setting(env, "LOCAL_WORLD_SIZE", 1)
+    launched = _ranks_in_a_task(env, slurm_tasks)
     ranks = max(int(launched * slurm_tasks), len(neighbours))
 
     # Without srun, one task has the whole allocation, however many tasks it was requested for.

@@ -85,3 +85,20 @@ def test_cores_are_divided_among_the_ranks_that_may_use_them(
         patch.setattr("os.sched_getaffinity", lambda pid: range(launcher) if pid else masks[0])
         found = limits.read_limits(tmp_path, {"LOCAL_WORLD_SIZE": "8"}, seats * in_group)
     assert (found.cpus, found.local_ranks, found.reachable_cpus) == (cpus, 8, width)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "launcher", "ranks"),
+    [
+        (8, {"LOCAL_WORLD_SIZE": "8"}, 8),  # submitit.
+        (2, {"LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}, 4),
+        (1, {"LOCAL_WORLD_SIZE": "8", "TORCHELASTIC_RUN_ID": "none"}, 8),
+        (2, {"LOCAL_WORLD_SIZE": "4"}, 8),  # Another launcher in each task.
+    ],
+)
+def test_slurms_tasks_are_counted_once(tmp_path, monkeypatch, tasks, launcher, ranks):
+    slurm = {"SLURM_STEP_TASKS_PER_NODE": str(tasks), "SLURM_CPUS_ON_NODE": "96"}
+    with monkeypatch.context() as patch:
+        patch.setattr("os.sched_getaffinity", lambda pid: range(96 // tasks))
+        found = limits.read_limits(tmp_path, slurm | launcher)
+    assert (found.local_ranks, found.cpus) == (ranks, 96 / ranks)
