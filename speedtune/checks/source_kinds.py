@@ -1,9 +1,9 @@
 """Tells data that gives the sample it is asked for from data that gives whatever comes next."""
 
-import dis
 import types
 
 from speedtune._compat.dataloader import Loader
+from speedtune.common.instructions import instructions
 from speedtune.common.stand_in import innermost
 from speedtune.isolation.guard.guard import Guard
 from speedtune.loading.build import is_stream
@@ -17,9 +17,7 @@ def _ignores_index(dataset: object) -> bool:
         return False
     code = method.__code__
     index = code.co_varnames[1]
-    ops = [op for op in dis.get_instructions(code) if "LOAD" in op.opname]
-    loads = (op.argval for op in ops if "FAST" in op.opname)  # From 3.13 on, some load two.
-    is_loaded = any(index in (each if type(each) is tuple else (each,)) for each in loads)
+    is_loaded = any("LOAD_FAST" in op.opname and op.argval == index for op in instructions(code))
     is_abstract = "NotImplementedError" in code.co_names
     return not (is_loaded or index in code.co_cellvars or is_abstract)
 

@@ -17,6 +17,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from speedtune.common.instructions import instructions
+
 # Code under these paths is not the user's own.
 LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -83,9 +85,7 @@ def _written_names(code: CodeType, steps: list[dis.Instruction]) -> Iterator[str
             yield step.argval
         elif step.opname == "STORE_ATTR":
             target = steps[at - 1]
-            # Newer Pythons load the value and the target in one instruction.
-            variable = target.argval[-1] if type(target.argval) is tuple else target.argval
-            is_a_local = "LOAD_FAST" in target.opname and (variable,) != code.co_varnames[:1]
+            is_a_local = "LOAD_FAST" in target.opname and target.argval not in code.co_varnames[:1]
             if not is_a_local:
                 yield step.argval
         elif step.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF") and at + 2 < len(steps):
@@ -103,7 +103,7 @@ def _summary(outermost: CodeType) -> _Summary:
     strings: set[str] = set()
     written: set[str] = set()
     for code in _with_nested(outermost):
-        steps = list(dis.get_instructions(code))
+        steps = instructions(code)
         attributes.update(step.argval for step in steps if step.opname in _LOADS_ATTRIBUTE)
         global_names.update(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
         for constant in code.co_consts:

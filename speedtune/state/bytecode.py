@@ -8,6 +8,8 @@ import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from speedtune.common.instructions import instructions
+
 ASKS_EXACT_TYPE = "type(...) is"  # Among the names of code that may have such a test.
 _BY_ANY_NAME = frozenset(("vars", "__dict__", "asdict", "attrgetter"))
 _FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")  # As in "{0.options.size}".format(self).
@@ -47,9 +49,8 @@ def _passes_self(code: types.CodeType, ops: Sequence[dis.Instruction]) -> bool:
     first_argument = code.co_varnames[:1]
     for op, following in itertools.pairwise(ops):
         if op.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            loaded = op.argval if type(op.argval) is tuple else [op.argval]  # Two, from 3.13 on.
             takes_attribute = following.opname.endswith(("_ATTR", "_METHOD"))
-            if any(name in loaded for name in first_argument) and not takes_attribute:
+            if op.argval in first_argument and not takes_attribute:
                 return True
     return False
 
@@ -81,7 +82,7 @@ def _counted(ops: Sequence[dis.Instruction]) -> Iterator[str]:
 
 @functools.lru_cache(4096)
 def mentions(code: types.CodeType) -> Mentions:
-    ops = [op for each in _nested(code) for op in dis.get_instructions(each)]
+    ops = [op for each in _nested(code) for op in instructions(each)]
     names = frozenset(
         op.argval for op in ops if isinstance(op.argval, str) and "FAST" not in op.opname
     )

@@ -1,7 +1,6 @@
 """Finds the transforms that a dataset holds, and watches their calls."""
 
 import copy
-import dis
 import functools
 import itertools
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from typing import Any
 
 import wrapt
 
+from speedtune.common.instructions import instructions
 from speedtune.state.digests import own_code
 from speedtune.state.held import is_dataset
 
@@ -28,7 +28,7 @@ def transforms_of(datasets: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
 def compares_identities(kind: Any) -> bool:
     """Whether its methods use `type()` or `a is b`, which see a stand-in and don't touch it."""
     methods = (code for code in own_code(kind) if code.co_name not in ("__init__", "__repr__"))
-    pairs = (pair for code in methods for pair in itertools.pairwise(dis.get_instructions(code)))
+    pairs = (pair for code in methods for pair in itertools.pairwise(instructions(code)))
     return any(
         (step.opname == "IS_OP" and before.opname != "LOAD_CONST")
         or (step.opname, step.argval) == ("LOAD_GLOBAL", "type")
