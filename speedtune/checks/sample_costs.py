@@ -1,6 +1,8 @@
 """A first look at single samples, in a child: their cost, and what reading them changes."""
 
 import ctypes
+import os
+import re
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,6 +29,32 @@ from speedtune.state.watch.state_watch import BRIEF, StateWatch, data_of
 FAST_SAMPLE_SECONDS = 1e-4  # Timing samples faster than this one by one would distort them.
 _SEGMENTS = 4
 _DETAILED = 48  # Samples whose content is looked at.
+_COPIED_BY_A_FORK_BYTES = 2**24  # A guess at what running Python and torch writes to.
+
+
+def _anonymous_bytes(pid: int) -> int:
+    """Of all the process's mappings. Of gVisor's kinds of pages, only this one is as on Linux."""
+    text = Path(f"/proc/{pid}/smaps").read_bytes()
+    return 1024 * sum(map(int, re.findall(rb"^Anonymous: +(\d+)", text, re.MULTILINE)))
+
+
+def _is_fork_of(pid: int, parent: int) -> bool:
+    """The kernel gives a new program random addresses in this file, and a fork keeps them."""
+    return Path(f"/proc/{pid}/auxv").read_bytes() == Path(f"/proc/{parent}/auxv").read_bytes()
+
+
+def _tells_shared_pages() -> bool:
+    """gVisor gives 0 for them, though Python's own code is shared, and calls every page private."""
+    return getattr(psutil.Process().memory_info(), "shared", None) != 0
+
+
+def _growth_since_start(process: psutil.Process) -> int:
+    """A fork starts with its parent's heap. Which pages of that it has copied doesn't show."""
+    own, parent = _anonymous_bytes(process.pid), process.ppid()
+    with suppress(OSError):
+        if _is_fork_of(process.pid, parent):
+            return max(0, own - _anonymous_bytes(parent)) + _COPIED_BY_A_FORK_BYTES
+    return own
 
 
 def private_bytes(process: psutil.Process) -> int:
@@ -37,6 +65,9 @@ def private_bytes(process: psutil.Process) -> int:
     with suppress(OSError, IndexError):
         text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
         return 1024 * int(text.split("Private_Dirty:")[1].split()[0])
+    if not _tells_shared_pages():
+        with suppress(OSError):
+            return _growth_since_start(process)
     try:
         return int(process.memory_full_info().uss)
     except psutil.AccessDenied:
@@ -45,6 +76,9 @@ def private_bytes(process: psutil.Process) -> int:
 
 def heap_bytes() -> int:
     """Resident memory that no file backs."""
+    if not _tells_shared_pages():
+        with suppress(OSError):
+            return _anonymous_bytes(os.getpid())
     info = psutil.Process().memory_info()
     return int(info.rss - getattr(info, "shared", 0))
 
@@ -109,6 +143,7 @@ def time_samples(
     buffers = find_shared_state(loader).buffers if monitor else {}
     unflushed_files(loader)  # What the caller has left there is not the dataset's.
     _release_free_heap()
+    heap_before = heap_bytes()
     seen = SampleCosts()
     process = psutil.Process()
     began = time.perf_counter()
@@ -137,7 +172,8 @@ def time_samples(
             pass
         if more:
             marks.append((len(seen.seconds), heap_bytes(), private_bytes(process)))
-    seen.memory_bytes = marks[-1][2]
+    # Where private bytes are told from the parent's heap, the heap just released hides some.
+    seen.memory_bytes = max(marks[-1][2], marks[-1][1] - heap_before)
     if len(marks) > _SEGMENTS:
         # A leak shows in every segment; an allocator that warms up grows in some only.
         counts, heap, private = np.diff(marks, axis=0).T

@@ -57,7 +57,11 @@ class Profile:
 
 
 class _Timers:
-    """Charges each timed call for its own time, less that of timed calls within it."""
+    """Charges each timed call for its own time, less that of timed calls within it.
+
+    A charge is negative where the CPU clock of an inner call has jumped by a whole tick. That
+    evens out over many calls.
+    """
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = Counter()  # type: ignore[assignment]
@@ -73,7 +77,7 @@ class _Timers:
                 return function(*args, **kwargs)
             finally:
                 took = clock() - start
-                self.seconds[name] += max(0.0, took - self._within.pop())
+                self.seconds[name] += took - self._within.pop()
                 self._within[-1] += took
 
         return call
@@ -189,7 +193,7 @@ def profile(
     usual = statistics.median_low(sum(row.values()) for row in rows)
     rows = [row for row in rows[1:] or rows if sum(row.values()) < 8 * usual] or rows
     names = dict.fromkeys([READING, *(name for row in rows for name in row)])
-    parts = {name: sum(row.get(name, 0.0) for row in rows) / len(rows) for name in names}
+    parts = {name: max(0.0, statistics.fmean(row.get(name, 0.0) for row in rows)) for name in names}
     transfer = None
     floats = _is_float_image(kept[0])  # Collating may change the samples.
     if loader.batch_sampler is not None and (fetches_singly(loader.dataset) or is_stream(loader)):

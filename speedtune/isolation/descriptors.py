@@ -7,7 +7,6 @@ import socket
 import stat
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 
 Inherited = dict[int, int]  # Descriptor to inode, which tells whether it is still the same file.
 Identity = tuple[int, int]  # A file's device and inode.
@@ -25,14 +24,20 @@ def _listed() -> list[int]:
         return []
 
 
+def _access(fd: int) -> int:
+    """`O_RDONLY`, `O_WRONLY` or `O_RDWR`. Under gVisor, its link in /proc doesn't tell."""
+    import fcntl
+
+    return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+
+
 def inherited(connections: Iterable[int]) -> Inherited:
     """The regular files open for reading in this process, and the given pipes and sockets."""
     found = {}
     for fd in _listed():
         with suppress(OSError):
             status = os.fstat(fd)
-            link = Path(f"/proc/self/fd/{fd}")
-            readable = link.lstat().st_mode & stat.S_IRUSR
+            readable = _access(fd) != os.O_WRONLY
             is_file = stat.S_ISREG(status.st_mode) and not name_of(fd).startswith("/dev/shm/")
             is_output = any(os.path.sameopenfile(fd, stream) for stream in (1, 2))
             if fd > 2 and not is_output and ((is_file and readable) or fd in connections):
@@ -106,10 +111,8 @@ def _in_place_of_socket(fd: int) -> int | None:
 
 
 def _stand_in(fd: int) -> int | None:
-    import fcntl
-
     mode = os.fstat(fd).st_mode
-    access = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+    access = _access(fd)
     if stat.S_ISSOCK(mode):
         return _in_place_of_socket(fd)
     if stat.S_ISFIFO(mode):
@@ -139,13 +142,11 @@ def cut_off(callers: Collection[Identity]) -> set[int]:
 def silence(*kept: int) -> None:
     """Points all that is open for writing at /dev/null, except `kept`. Where there is no /proc, as
     on macOS, nothing was detached, so what is open for reading goes too."""
-    import fcntl
-
     nowhere = os.open(os.devnull, os.O_RDWR)
     is_detached = bool(_listed())
     for fd in set(map(int, os.listdir("/dev/fd"))) - {*kept}:
         with suppress(OSError):
-            if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY or not is_detached:
+            if _access(fd) != os.O_RDONLY or not is_detached:
                 os.dup2(nowhere, fd)
 
 

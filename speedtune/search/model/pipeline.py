@@ -23,6 +23,9 @@ _PACK_SECONDS = 1e-5  # These two take their place with reused buffers.
 _REUSED_BYTES_PER_SECOND = 2e10
 _THREAD_SECONDS = 3e-5  # For each sample that a thread pool hands over.
 
+# The CPU clocks of gVisor and Windows move in ticks, so a short run may read 0, or a tick too much.
+_NO_CPU_SECONDS = 1e-6  # No batch takes so little. Such a reading means that no tick fell in it.
+
 _OVERRULES = 1.3  # How far beyond the limit on CPUs a run has to go, to be more than noise.
 
 
@@ -39,7 +42,8 @@ def _cores_used(run: Run) -> float:
     fetch = float(run.fetch_seconds.mean())
     consume = float(run.consume_seconds.mean())
     workers = run.settings.num_workers
-    return run.cpu_seconds / (max(fetch / workers, consume) if workers else fetch + consume)
+    cpu = run.cpu_seconds - max(0.0, run.load_cpu_seconds - fetch)  # A tick too much.
+    return cpu / (max(fetch / workers, consume) if workers else fetch + consume)
 
 
 def _cpus(limits: Limits, runs: Sequence[Run]) -> float:
@@ -104,13 +108,18 @@ class Pipeline:
         if parallel:
             self._fit(parallel)
 
-    def _fit(self, runs: list[Run]) -> None:
+    def _fit_cpu(self, runs: list[Run]) -> None:
+        """The first guesses stay where no run has measured any CPU time."""
+        runs = [run for run in runs if run.cpu_seconds > _NO_CPU_SECONDS]
         ratios = [run.cpu_seconds / self.predict_run(run.settings).cpu_seconds for run in runs]
-        self._cpu_factor = statistics.median(ratios)
+        self._cpu_factor = statistics.median(ratios or [1.0])
         paths = [_path(run.settings) for run in runs]
         for path in set(paths):
             own = (ratio for ratio, each in zip(ratios, paths, strict=True) if each == path)
             self._cpu_factors[path] = statistics.median(own)
+
+    def _fit(self, runs: list[Run]) -> None:
+        self._fit_cpu(runs)
         waits = [r.consume_seconds.mean() - self._step_seconds(r.settings).mean() for r in runs]
         receives = np.divide(waits, [self._caller_guess(run.settings) for run in runs])
         for pinned in {run.settings.pin_memory for run in runs}:
@@ -183,7 +192,8 @@ class Pipeline:
         pooling = self._pooling[settings.batching]
         alone = pooling * float(probed.fetch_seconds.mean())
         cpu = pooling * (probe.load_cpu_seconds if probed is probe.run else probed.load_cpu_seconds)
-        wait = max(0.0, alone - cpu) * math.ceil(size / threads) / math.ceil(size)
+        cpu = min(cpu, alone)  # It is one thread's, so anything more is the clock's rounding.
+        wait = (alone - cpu) * math.ceil(size / threads) / math.ceil(size)
         threading = _THREAD_SECONDS * size if threads > 1 else 0.0
         if workers:
             cpu_factor = self._cpu_factor_of(settings)
@@ -195,7 +205,7 @@ class Pipeline:
             consume = self._step_seconds(settings) + max(0.0, in_caller - probe.queued_seconds)
             cpu += (receive + probe.step_cpu_seconds) * cpu_factor
         else:
-            fetch = min(cpu, alone) + threading + wait
+            fetch = cpu + threading + wait
             consume = probed.consume_seconds
             cpu = probed.cpu_seconds + threading
         processes = max(1, workers)
