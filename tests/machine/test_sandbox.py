@@ -24,6 +24,7 @@ from speedtune.isolation import descriptors
 from speedtune.machine.limits import Limits
 from speedtune.search.model.pipeline import Pipeline
 from speedtune.settings import Settings
+from speedtune.state.files.open_files import open_files
 
 MIB = 2**20
 DEFAULT = Settings(batch_size=32, sampling="random")
@@ -164,3 +165,15 @@ def test_a_log_is_not_reopened_though_its_link_looks_readable(tmp_path, monkeypa
             patch.setattr(Path, "lstat", lambda path: link)
             found = descriptors.inherited(())
         assert [each.fileno() in found for each in (log, data, both)] == [False, True, True]
+
+
+def test_open_files_are_found_though_psutil_cannot_list_them(tmp_path, monkeypatch):
+    def without_positions(process):
+        raise IndexError("gVisor's fdinfo has no line for the position")
+
+    monkeypatch.setattr(psutil.Process, "open_files", without_positions)
+    with open(tmp_path / "kept", "w"), open(tmp_path / "removed", "w"), open(os.devnull):
+        (tmp_path / "removed").unlink()
+        found = open_files()
+    assert {path for path in found if path.startswith(str(tmp_path))} == {str(tmp_path / "kept")}
+    assert os.devnull not in found

@@ -12,7 +12,18 @@ import psutil
 from speedtune.state.held import NEAREST, held_by
 
 
+def _linked_files(folder: str) -> set[str]:
+    paths = set()
+    for link in os.listdir(folder):
+        with suppress(OSError):  # It is closed by now.
+            paths.add(os.readlink(os.path.join(folder, link)))
+    return {path for path in paths if os.path.isabs(path) and os.path.isfile(path)}
+
+
 def open_files() -> set[str]:
+    """psutil is asked only where there is no /proc, since it can't parse gVisor's."""
+    with suppress(OSError):
+        return _linked_files("/proc/self/fd")
     with suppress(psutil.Error):
         return {each.path for each in psutil.Process().open_files()}
     return set()
