@@ -26,6 +26,11 @@ def test_waiting_for_others_is_taken_out_and_sharing_with_our_own_is_not(workers
     assert without_queueing(run, queued, cpu, 2).fetch_seconds == pytest.approx([idle])
 
 
+def test_a_run_in_which_no_cpu_tick_fell_keeps_its_start_up():
+    run = Run(Settings(4), 1, np.array([0.05]), np.zeros(1), 0.0, overhead_seconds=0.3)
+    assert without_queueing(run, np.array([0.01]), np.zeros(1), 2).overhead_seconds == 0.3
+
+
 def test_a_group_s_cpu_time_is_read_from_either_version(tmp_path):
     (tmp_path / "cpuacct.usage").write_text("3000000000\n")
     assert cgroups.cpu_seconds(tmp_path) == 3

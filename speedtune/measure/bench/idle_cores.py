@@ -37,6 +37,8 @@ def without_queueing(run: Run, queued: Seconds, cpu_seconds: Seconds, cpus: floa
     fetch = np.clip(fetch, 1e-9, run.fetch_seconds)
     on_cpu = sharing * float(np.mean(cpu_seconds))
     starting = min(1.0, on_cpu / (float(np.mean(cpu_seconds + queued)) + 1e-9))
+    if on_cpu < 1e-6:  # No tick of a coarse CPU clock fell in the run, so that share is unknown.
+        starting = 1.0
     return replace(
         run,
         fetch_seconds=fetch,
