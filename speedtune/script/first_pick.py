@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 from speedtune._compat import torchdata
 from speedtune._compat.dataloader import Loader
-from speedtune.checks.cuda_graphs import file_that_captures
 from speedtune.common.ranks import has_peers
 from speedtune.engine.obstacles import why_no_other_workers
+from speedtune.isolation.unforked.user_modules import user_files
 from speedtune.loading.build import is_stream, usable, why_not_reproducible
+from speedtune.machine.graph_capture import file_that_captures
 from speedtune.measure.step.runner import ObservedStep
 from speedtune.notices import DIFFERENCES, warning
 from speedtune.script import decision
@@ -93,7 +94,7 @@ def start(loader: Loader, monitor: LoaderMonitor, meeting: str) -> None:
         monitor.enter(Phase.STEADY, status)
     choices = {} if options.watch else usable(options.choices, loader)
     picked = own.but(**usable(pick or {}, loader))
-    if picked.pin_memory and not own.pin_memory and file_that_captures():
+    if picked.pin_memory and not own.pin_memory and file_that_captures(user_files()):
         picked = picked.but(pin_memory=False)
     wanted = within(picked, choices)
     # Batches come in order, unless they come from torchdata's own workers.

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from speedtune.checks.cuda_graphs import file_that_captures
 from speedtune.checks.findings import Findings
 from speedtune.errors import UsageError
+from speedtune.isolation.unforked.user_modules import user_files
 from speedtune.loading import build
 from speedtune.loading.buffers.pool import can_reuse_buffers
 from speedtune.loading.lengths import token_budget
+from speedtune.machine.graph_capture import file_that_captures
 from speedtune.measure.survey.length_scan import NoLengths, scan_lengths
 from speedtune.measure.survey.survey import Survey
 from speedtune.notices import warning
@@ -141,10 +142,10 @@ class SpaceBuilder:
             space = space.but(pin_memory=(own.pin_memory,))
             self.notes.append("pin_memory was not searched: there is no accelerator that it helps.")
         would_add_pinning = len(space["pin_memory"]) > 1 and not request.own.pin_memory
-        if would_add_pinning and (file := file_that_captures()):
+        if would_add_pinning and (file := file_that_captures(user_files())):
             space = space.but(pin_memory=(own.pin_memory,))
             self.notes.append(
-                f"pin_memory was not searched: it could break the CUDA graph capture in {file}."
+                f"pin_memory was not searched: it could break the graph capture in {file}."
             )
         if not can_reuse_buffers():
             space = space.but(reuse_buffers=(own.reuse_buffers,))

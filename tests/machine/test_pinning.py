@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import torch
 
-from speedtune.checks import cuda_graphs
+from speedtune.machine.graph_capture import file_that_captures
 from speedtune.measure.bench.no_workers import retyped_kind
 
 SETUP = """
@@ -59,7 +59,7 @@ def test_a_script_that_captures_a_graph_gets_no_pin_thread(emulated, captures):
         capture = lambda: {"torch.cuda.graph" if captures else "print"}
         result = rehearse(Rows(6400, 0), 8, step=0.01, world=COPY_BOUND)
         assert result.config.num_workers and result.config.pin_memory != {captures}
-        assert any("CUDA graph capture in" in note for note in result.notes) == {captures}
+        assert any("graph capture in" in note for note in result.notes) == {captures}
     """)
 
 
@@ -72,12 +72,9 @@ def test_a_script_that_captures_a_graph_gets_no_pin_thread(emulated, captures):
         ("# torch.cuda.graph\nbatch.graph.cuda('torch.cuda.graph')", False),
     ],
 )
-def test_ways_to_name_a_capture(tmp_path, monkeypatch, source, captures):
-    module = type(pytest)("helper")
-    module.__file__ = str(tmp_path / "helper.py")
-    (tmp_path / "helper.py").write_text(source)
-    monkeypatch.setattr(cuda_graphs, "user_modules", lambda: {"helper": module})
-    assert cuda_graphs.file_that_captures() == (module.__file__ if captures else None)
+def test_ways_to_name_a_capture(tmp_path, source, captures):
+    (path := tmp_path / "helper.py").write_text(source)
+    assert file_that_captures([str(path)]) == (str(path) if captures else None)
 
 
 def test_a_batch_whose_types_pinning_changes_is_noticed():

@@ -34,6 +34,12 @@ def user_modules() -> dict[str, ModuleType]:
     return found
 
 
+def user_files() -> list[str]:
+    """The source files of those modules."""
+    files = {tables_of(module)[0].get("__file__") for module in user_modules().values()}
+    return sorted(map(str, filter(None, files)))
+
+
 def outline(module: ModuleType) -> tuple[dict[str, Any], frozenset[str]]:
     """The arguments of `add_empty_module` after the name."""
     variables = tables_of(module)[0]

@@ -6,10 +6,9 @@ By default a capture fails if another thread pins memory meanwhile, and it may c
 import ast
 import linecache
 import re
+from collections.abc import Iterable
 
 from speedtune.common.user_code import parsed
-from speedtune.isolation.unforked.user_modules import user_modules
-from speedtune.state.walk import tables_of
 
 _CAPTURE = re.compile(r"\bcuda\.graphs?\b|\bCUDAGraph\b|\bmake_graphed_callables\b")
 
@@ -20,10 +19,9 @@ def _names_in(node: ast.AST) -> list[str]:
     return [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
 
 
-def file_that_captures() -> str | None:
-    """One of the user's imported files whose code, and not just a comment, names a capture."""
-    files = {str(tables_of(module)[0].get("__file__")) for module in user_modules().values()}
-    for file in sorted(files):
+def file_that_captures(files: Iterable[str]) -> str | None:
+    """The first of these source files whose code, and not just a comment, names a capture."""
+    for file in files:
         text = "".join(linecache.getlines(file)).lower()
         if "graph" in text and "cuda" in text:  # Parsing them all would take long.
             names = (name for node in ast.walk(parsed(file)) for name in _names_in(node))
