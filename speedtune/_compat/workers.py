@@ -1,5 +1,6 @@
 """Watches and ends the workers of a running epoch, and lets a process pose as a worker."""
 
+import functools
 import itertools
 import multiprocessing.util
 import os
@@ -7,7 +8,7 @@ import queue
 import selectors
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from traceback import walk_tb
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -233,6 +234,20 @@ def watch_workers(epoch: Any, polled: Callable[[bool], None]) -> None:
         return arrived, data
 
     vars(epoch)["_try_get_data"] = poll
+
+
+@guarded()
+def preparing_pin_threads(prepare: Callable[[], None]) -> AbstractContextManager[None]:
+    """A pin thread that starts inside this block calls `prepare()` first."""
+    module = _torch._utils.pin_memory
+    stock = module._pin_memory_loop
+
+    @functools.wraps(stock)
+    def loop(*args: Any, **kwargs: Any) -> None:
+        prepare()
+        stock(*args, **kwargs)
+
+    return replaced(module, "_pin_memory_loop", loop)
 
 
 def is_pin_thread(traceback: TracebackType | None) -> bool:

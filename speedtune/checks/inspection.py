@@ -19,6 +19,7 @@ from speedtune.checks.batched_maps import batched_maps, packing_map
 from speedtune.checks.findings import Findings
 from speedtune.checks.order import draw, some_slots
 from speedtune.checks.sample_costs import SampleCosts, time_samples
+from speedtune.checks.shared_buffers import pinned_memory
 from speedtune.checks.side_effects import advanced_counter, shared_counters
 from speedtune.checks.source_kinds import guard_for
 from speedtune.checks.stream_code import removing_function
@@ -34,6 +35,7 @@ from speedtune.isolation.read_samples import become_worker
 from speedtune.isolation.reader_process import Reader
 from speedtune.isolation.retries import try_twice
 from speedtune.loading.build import is_stream, reseeds_transforms, why_fixed
+from speedtune.loading.fetching import holds_plain_tensors
 from speedtune.loading.samplers import Indices
 from speedtune.machine.device import accelerator_is_started
 from speedtune.machine.limits import Limits
@@ -136,6 +138,7 @@ class Inspection:
             if self.loader.worker_init_fn and not use.had_workers:
                 checks.worker_init()
             checks.buffered_writes()
+            checks.scratch_memory()
             is_torchdatas = torchdata.is_stateful(self.loader) or not use.is_corrected
             rewinds = is_torchdatas and hasattr(self.loader.dataset, "load_state_dict")
             self._try_twice(partial(checks.carried_state, *self._repeated_keys(), reseeds, rewinds))
@@ -212,6 +215,14 @@ class Inspection:
             raise Unmeasurable(reason)
         if multiprocessing.current_process().daemon:
             raise Unmeasurable("a daemon process can't start workers. Tune outside the pool.", True)
+        only_reads = holds_plain_tensors(self.loader.dataset) and (
+            self.loader.collate_fn is default_collate
+        )
+        if not only_reads and (path := pinned_memory(self.loader)):
+            raise Unmeasurable(
+                f"{path} is in pinned memory, which workers would share. Keep it in ordinary "
+                "memory, and give the loader pin_memory=True."
+            )
         self.shared = find_shared_state(self.loader)
         self.inherited = descriptors.inherited(()) if self.method == "fork" else {}
         self.guard = self._stack.enter_context(guard_for(self.loader))

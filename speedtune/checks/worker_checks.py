@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from speedtune.checks.repeated_passes import (
 )
 from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS, SampleCosts, read_seconds
 from speedtune.checks.sharding import find_sharding
+from speedtune.checks.shared_buffers import scratch_memory, shared_arrays
 from speedtune.errors import Unmeasurable, WorkloadError, last_line
 from speedtune.isolation import descriptors
 from speedtune.isolation.guard.stopping import ChangesSource
@@ -128,6 +129,18 @@ class WorkerChecks:
     def buffered_writes(self) -> None:
         if self.seen.unflushed and not self.own.num_workers:
             self.findings.stay(0, "buffered-writes", path=self.seen.unflushed)
+
+    def scratch_memory(self) -> None:
+        if is_stream(self.loader) or not shared_arrays(self.loader):
+            return
+        # Collating one sample many times may fail, and says nothing then.
+        with suppress(WorkloadError), self._reader_as_in_training() as reader:
+            if path := reader.call(scratch_memory, self.keys):
+                reason = (
+                    f"loading overwrites {path}, which all processes share, so workers would mix "
+                    "up their batches. To use workers, make a new array for each batch"
+                )
+                self.findings.stay(self.own.num_workers, "own-settings", reason=reason)
 
     def carried_state(
         self, keys: Sequence[Any], batch: Sequence[Any], reseeds: bool, rewinds: bool

@@ -1,5 +1,6 @@
 """A Dataset or a DataLoader as the thing to tune."""
 
+import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -43,6 +44,8 @@ from speedtune.tuning.request import Request
 from speedtune.tuning.space_builder import SpaceBuilder, narrowed
 from speedtune.tuning.tuned_loader import TunedLoader, imitated_queue
 
+logger = logging.getLogger(__name__)
+
 
 class LoaderWorkload:
     def __init__(self, request: Request, stack: ExitStack) -> None:
@@ -72,6 +75,7 @@ class LoaderWorkload:
         request, survey = self.request, self._survey
         doing("looking at the dataset")
         traits = survey.run(limits, request.choices["persistent_workers"] != (False,))
+        logger.debug("The survey of %s found %s", self.name, traits)
         self._drawn = survey.seen.drawn
         self._heed_obstacles()
         if runner.step:

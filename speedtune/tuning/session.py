@@ -63,7 +63,8 @@ def _refuse_if_crowded_out(bench: Bench, space: Space, probe: Probe, snapshot_by
 def _log_trials(trials: list[Trial], winner: Settings) -> None:
     for trial in trials:
         outcome = trial.failure or f"{trial.samples_per_second or 0:.1f} samples/s"
-        logger.debug("Trial %d (%s), %s: %s", trial.number, trial.phase, trial.describe(), outcome)
+        name = f"Trial {trial.number} ({trial.phase}, {trial.seconds:.1f} s)"
+        logger.debug("%s, %s: %s", name, trial.describe(), outcome)
     logger.debug("The winner is %s", winner.describe())
 
 

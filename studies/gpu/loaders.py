@@ -36,7 +36,7 @@ class Scale:
     batch_size: int = 128
     epoch_batches: int = 300
     repeats: int = 3  # Whole epochs of the best stock loader and of the tuned one, in turn.
-    part_seconds: float = 2.5  # For each other loader, once its workers have started.
+    part_seconds: float = 2  # For each other loader, once its workers have started.
     budget: float = 30
 
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from workloads import photo_folder
@@ -45,7 +46,6 @@ def launch(kind: str, batches: int, cache: str | None = None) -> dict[str, Any]:
 
 
 def compare(kind: str, record: Record) -> str:
-    record.once(f"{kind}/warm-up", launch, kind, 1)  # Fills the page cache and the compiler's.
     plain = record.once(f"{kind}/plain", launch, kind, BATCHES[kind])
     cells = [kind, f"{plain['seconds']:.1f} s"]
     with tempfile.TemporaryDirectory() as cache:
@@ -60,6 +60,10 @@ def compare(kind: str, record: Record) -> str:
 
 if __name__ == "__main__":
     record = Record("gpu-scripts")
-    rows = [compare(kind, record) for kind in sys.argv[1:] or BATCHES]
+    kinds = sys.argv[1:] or list(BATCHES)
+    photo_folder(1200)
+    with ThreadPoolExecutor() as pool:  # Fills the page cache and the compiler's.
+        list(pool.map(launch, kinds, [1] * len(kinds)))
+    rows = [compare(kind, record) for kind in kinds]
     print("| script | plain | first run | second run | losses |", "| --- " * 5 + "|", sep="\n")
     print(*rows, machine_line(), sep="\n")

@@ -69,7 +69,8 @@ def test_training_goes_on_after_a_batch_size_ran_out_of_memory(on_card, with_ncc
 
         given = dict(sampler=sampler, step=step, restore=[model, optimizer], world=STEP_BOUND)
         result = rehearse(rows, [2, 8, 40, 256], **given)
-        assert (result.config.batch_size, codes(result)) == (8, {{"trial-failed"}}), result
+        assert result.config.batch_size == 8
+        assert codes(result) == {{"trial-failed", "batch-size-changed"}}
         assert all(value.equal(before[name]) for name, value in model.state_dict().items())
         for batch in result.loader():
             step(batch)
@@ -93,19 +94,20 @@ def test_a_dataset_that_uses_cupy_is_left_alone(on_card):
     """)
 
 
-def test_a_dataset_in_pinned_memory_gives_its_latest_values(on_card):
+def test_a_library_can_capture_a_graph_beside_added_pinning(on_card):
     on_card("""
-        class Pinned(Rows):
-            values = torch.zeros(400, 2**12).pin_memory()
+        class Growing(Rows):  # Each batch needs a new block of pinned memory.
             def __getitem__(self, index):
-                return super().__getitem__(index)[0] + self.values[index]
+                return super().__getitem__(index)[0].repeat(2**index)
 
-        Pinned.values.cuda(non_blocking=True)
-        loader = rehearse(DataLoader(Pinned(400), 8)).loader()
-        for epoch in range(2):
-            for number, batch in enumerate(loader):
-                assert batch[0, 0] == 8 * number + 50 * epoch + number, (epoch, number, batch)
-                Pinned.values.copy_(Pinned.values.cuda() + 1)
+        config = speedtune.Config(1, 16, pin_memory=True, baseline={"num_workers": 0})
+        values = torch.ones(8, device="cuda")
+        for _ in config.loader(Growing(24, seconds=0.02)):
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                values.add_(1)
+                time.sleep(0.05)
+            graph.replay()
+        assert values.eq(25).all()
     """)
 
 

@@ -1,6 +1,8 @@
 """Runs on any accelerator. `make gpu-check` runs it, and so does CI, on the emulated one."""
 
 import copy
+import os
+import pickle
 import time
 
 import pytest
@@ -103,3 +105,67 @@ def test_a_collate_function_that_uses_the_device_is_left_alone(device):
     loader = DataLoader(Images(), 8, collate_fn=lambda rows: torch.stack(rows).to(device) - mean)
     result = rehearse(loader)
     assert result.loader() is loader and f"mean ({device}) is on a device" in result.warnings[0]
+
+
+def test_a_collate_function_that_can_reach_an_optimizer_gets_workers(device):
+    class Module:
+        def __init__(self):
+            self.model = torch.nn.Linear(2, 2).to(device)
+            self.optimizer = torch.optim.Adam(self.model.parameters())
+
+        def collate(self, rows):
+            return torch.stack(rows)
+
+    module = Module()
+    module.model(torch.ones(2, device=device)).sum().backward()
+    module.optimizer.step()
+    result = rehearse(Images(), 8, collate_fn=module.collate)
+    assert result.config.num_workers and not result.warnings
+
+
+def test_a_pinned_buffer_that_loading_fills_is_left_alone(backend):
+    buffer = torch.zeros(8, 3, 32, 32).pin_memory()
+    loader = DataLoader(Images(), 8, collate_fn=lambda rows: torch.stack(rows, out=buffer) * 1)
+    result = rehearse(loader)
+    assert result.loader() is loader and "buffer is in pinned memory" in result.warnings[0]
+    assert not buffer.any()
+
+
+def test_pinned_tensors_that_are_only_read_are_tuned(backend):
+    rows = torch.rand(640, 4).pin_memory()
+    result = rehearse(DataLoader(TensorDataset(rows), 8))
+    assert result.config.batch_indexing and not result.warnings
+    assert torch.cat([batch for (batch,) in result.loader()]).equal(rows)
+
+
+def works_in_a_fork(action):
+    if not (pid := os.fork()):
+        try:
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+def test_what_a_fork_can_do(device, backend):
+    """This holds the emulator to what a real card does."""
+    tensor, pinned = torch.ones(4, device=device), torch.ones(4).pin_memory()
+    actions = {
+        "shape": lambda: tensor.shape,
+        "view": lambda: tensor.detach().view(2, 2),
+        "seed": lambda: torch.manual_seed(0),
+        "write to pinned memory": lambda: pinned.add_(1),
+        "print": lambda: repr(tensor),
+        "pickle": lambda: pickle.dumps(tensor),
+        "index": lambda: tensor[0],
+        "compute": lambda: tensor + 1,
+        "allocate": lambda: torch.empty(1, device=device),
+        "pin": lambda: torch.ones(1).pin_memory(),
+        "ask whether pinned": lambda: pinned.is_pinned(),
+        "read the generator": backend.get_rng_state,
+        "read its seed": backend.initial_seed,
+    }
+    working = [name for name, action in actions.items() if works_in_a_fork(action)]
+    assert working == ["shape", "view", "seed", "write to pinned memory"]
+    assert pinned.eq(2).all()

@@ -6,7 +6,9 @@ device comes from `kernel(seconds)` and from copies. Like a GPU, it
 - queues work, and holds the host up only at a wait or when the queue is full;
 - copies pinned memory in the queue, and other memory more slowly, after the queue has emptied;
 - runs out of memory, and keeps freed memory, pinned memory too, until its caches are emptied;
-- starts on first use, after which a forked child can't use it;
+- starts on first use, after which a forked child can't use it, print or pickle its tensors, or ask
+  whether a tensor is pinned;
+- shares pinned memory with forked children, which get no copy of their own;
 - answers NVML's queries, here from its queue.
 
 It has two cards, and rests on an experimental API of torch.
@@ -14,6 +16,7 @@ It has two cards, and rests on an experimental API of torch.
 
 import collections
 import math
+import mmap
 import os
 import time
 import weakref
@@ -66,9 +69,17 @@ host = SimpleNamespace(started_in=None, pinned=set(), cached_bytes=0)
 _allocated: set[int] = set()
 
 
+def _is_in_bad_fork() -> bool:
+    return host.started_in not in (None, os.getpid())
+
+
+def _fail_in_bad_fork() -> None:
+    if _is_in_bad_fork():
+        raise RuntimeError("CUDA error: initialization error")  # The driver's words.
+
+
 def _start() -> None:
-    if host.started_in not in (None, os.getpid()):
-        raise RuntimeError("CUDA error: initialization error")  # The driver's words, after a fork.
+    _fail_in_bad_fork()
     host.started_in = os.getpid()
 
 
@@ -146,7 +157,6 @@ class EmulatedTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, values: torch.Tensor, index: int = 0) -> "EmulatedTensor":
-        _start()
         if values.dtype == torch.float64 and not hardware.has_float64:
             raise TypeError(f"The {NAME} device doesn't support float64.")
         _allocate(values, cards[index])
@@ -158,14 +168,17 @@ class EmulatedTensor(torch.Tensor):
         return tensor
 
     def __repr__(self, **_: Any) -> str:
+        _start()
         return f"{self.on_host} on {self.device}"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        _start()
         return EmulatedTensor, (self.on_host, self.device.index)
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None):
-        _start()
+        if operation not in (torch.ops.aten.detach.default, torch.ops.aten.view.default):
+            _start()
         given, shape = _pytree.tree_flatten((args, kwargs or {}))
         device = next(each.device for each in given if isinstance(each, cls))
         target = (kwargs or {}).get("device") or device
@@ -192,12 +205,14 @@ class EmulatedTensor(torch.Tensor):
 
 
 def _empty(size: Any, stride: Any = None, dtype: Any = None, device: Any = None, **_: Any):
+    _start()
     values = torch.empty(size, dtype=dtype)
     values = values if stride is None else torch.empty_strided(size, stride, dtype=dtype)
     return EmulatedTensor(values, _index(device))
 
 
 def _is_pinned(tensor: torch.Tensor, *_: Any) -> bool:
+    _fail_in_bad_fork()
     return tensor.is_cpu and id(tensor.untyped_storage()) in host.pinned
 
 
@@ -205,7 +220,13 @@ def _pinned(tensor: torch.Tensor, *_: Any) -> torch.Tensor:
     _start()
     if not tensor.is_cpu:
         raise RuntimeError("Only dense CPU tensors can be pinned.")
-    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+    if _is_pinned(tensor):
+        return tensor
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = 1 + sum(max(0, size - 1) * stride for size, stride in steps)
+    shared = mmap.mmap(-1, elements * tensor.element_size())
+    copy = torch.frombuffer(shared, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
+    copy = copy.detach().copy_(tensor)
     host.pinned.add(key := id(copy.untyped_storage()))
     weakref.finalize(copy.untyped_storage(), host.pinned.discard, key)
     host.cached_bytes = max(host.cached_bytes, 2 ** math.ceil(math.log2(1 + copy.nbytes)))
@@ -217,6 +238,9 @@ class _Module(backend_registration._DummyBackendModule):
 
     def is_initialized(self) -> bool:
         return host.started_in == os.getpid()
+
+    def _is_in_bad_fork(self) -> bool:
+        return _is_in_bad_fork()
 
     def device_count(self) -> int:
         return len(cards)
@@ -233,6 +257,7 @@ class _Module(backend_registration._DummyBackendModule):
         cards[_index(device)].draws = int(state)
 
     def initial_seed(self) -> int:
+        _start()
         return 0
 
     def manual_seed_all(self, seed: int) -> None:

@@ -28,6 +28,7 @@ from speedtune._compat.workers import (
     LoopArguments,
     confirms_another_epoch,
     is_batch,
+    preparing_pin_threads,
     replace_shared_storage,
 )
 from speedtune.engine.workers.report import Report
@@ -41,6 +42,7 @@ from speedtune.loading import pipelines
 from speedtune.loading.buffers import packing
 from speedtune.loading.buffers.pool import Borrower, Pool, can_reuse_buffers
 from speedtune.loading.sample_cache.cache import Ticket, cache_of
+from speedtune.machine.graph_capture import ignore_other_threads_captures
 
 logger = logging.getLogger(__name__)
 
@@ -290,11 +292,15 @@ class WorkerContext(BaseContext):
 
 def start_iterator(loader: Loader, setup: WorkerSetup, patience: Patience | None = None) -> Any:
     """torch's own, with its workers set up so. Added ones need a `patience`."""
-    is_stock = setup == WorkerSetup() and cache_of(loader.dataset) is None
-    if is_stock or not loader.num_workers:
+    if not loader.num_workers:
         return start_epoch(loader)
     context = WorkerContext(loader.multiprocessing_context, setup)
-    iterator = start_epoch(copied(loader, multiprocessing_context=context))
+    is_stock = setup == WorkerSetup() and cache_of(loader.dataset) is None
+    pinning = preparing_pin_threads(ignore_other_threads_captures)
+    with pinning if loader.pin_memory else nullcontext():
+        iterator = start_epoch(
+            loader if is_stock else copied(loader, multiprocessing_context=context)
+        )
     if setup.are_added and patience:
         Supervisor(iterator, patience, 0 if forks(context.base) else _IMPORT_SECONDS)
     return iterator

@@ -79,6 +79,11 @@ class Memory:
         owner = _owner(thing)
         return bool(thing.flags.writeable or (type(owner) is np.ndarray and owner.flags.writeable))
 
+    def is_pinned(self) -> bool:
+        """Not for a forked child, where asking raises."""
+        owner = _owner(self.found.thing)
+        return type(owner) in (torch.Tensor, torch.nn.Parameter) and bool(owner.is_pinned())
+
     def holds_objects(self) -> bool:
         return not self.is_tensor and self._array().dtype.hasobject
 
