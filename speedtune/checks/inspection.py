@@ -19,7 +19,7 @@ from speedtune.checks.batched_maps import batched_maps, packing_map
 from speedtune.checks.findings import Findings
 from speedtune.checks.order import draw, some_slots
 from speedtune.checks.sample_costs import SampleCosts, time_samples
-from speedtune.checks.shared_buffers import pinned_memory
+from speedtune.checks.shared_buffers import MOST_BYTES, pinned_sizes, written_array
 from speedtune.checks.side_effects import advanced_counter, shared_counters
 from speedtune.checks.source_kinds import guard_for
 from speedtune.checks.stream_code import removing_function
@@ -34,8 +34,7 @@ from speedtune.isolation.processes import start_method
 from speedtune.isolation.read_samples import become_worker
 from speedtune.isolation.reader_process import Reader
 from speedtune.isolation.retries import try_twice
-from speedtune.loading.build import is_stream, reseeds_transforms, why_fixed
-from speedtune.loading.fetching import holds_plain_tensors
+from speedtune.loading.build import can_index_batches, is_stream, reseeds_transforms, why_fixed
 from speedtune.loading.samplers import Indices
 from speedtune.machine.device import accelerator_is_started
 from speedtune.machine.limits import Limits
@@ -109,6 +108,7 @@ class Inspection:
         if self.order.epoch_samples == 0:
             raise UsageError("The loader gives no samples. Check the dataset and the sampler.")
         self._refuse_shared_writes()
+        self._refuse_pinned_writes()
         self.seen, self.samples_read = self._first_look()
         if self.seen.on_device:
             raise self.on_device("a sample")
@@ -138,7 +138,7 @@ class Inspection:
             if self.loader.worker_init_fn and not use.had_workers:
                 checks.worker_init()
             checks.buffered_writes()
-            checks.scratch_memory()
+            self._try_twice(checks.scratch_memory)
             is_torchdatas = torchdata.is_stateful(self.loader) or not use.is_corrected
             rewinds = is_torchdatas and hasattr(self.loader.dataset, "load_state_dict")
             self._try_twice(partial(checks.carried_state, *self._repeated_keys(), reseeds, rewinds))
@@ -185,6 +185,21 @@ class Inspection:
                 act = f"advance {path}, which all processes share"
                 raise ChangesSource(f"{act}. Set num_workers yourself")
 
+    def _refuse_pinned_writes(self) -> None:
+        """A child's write to pinned memory would reach the script, and every other worker."""
+        sizes = {} if self.use.had_workers else pinned_sizes(self.loader)
+        if not sizes or can_index_batches(self.loader):  # The second only slices its tensors.
+            return
+        path: str | None = max(sizes, key=sizes.__getitem__)
+        if sum(sizes.values()) <= MOST_BYTES:
+            with self.new_reader() as reader:
+                path = reader.call(written_array, self._first_keys().keys, set(sizes))
+        if path:
+            raise Unmeasurable(
+                f"{path} is in pinned memory, which workers would share. Keep it in ordinary "
+                "memory, and give the loader pin_memory=True."
+            )
+
     def _repeated_keys(self) -> tuple[Sequence[Any], Sequence[Any]]:
         """As many samples as there is time to read again and again, and a batch to collate."""
         affordable = int(_REPEAT_SHARE * self.budget.seconds / (self.seen.typical_seconds + 1e-9))
@@ -215,14 +230,6 @@ class Inspection:
             raise Unmeasurable(reason)
         if multiprocessing.current_process().daemon:
             raise Unmeasurable("a daemon process can't start workers. Tune outside the pool.", True)
-        only_reads = holds_plain_tensors(self.loader.dataset) and (
-            self.loader.collate_fn is default_collate
-        )
-        if not only_reads and (path := pinned_memory(self.loader)):
-            raise Unmeasurable(
-                f"{path} is in pinned memory, which workers would share. Keep it in ordinary "
-                "memory, and give the loader pin_memory=True."
-            )
         self.shared = find_shared_state(self.loader)
         self.inherited = descriptors.inherited(()) if self.method == "fork" else {}
         self.guard = self._stack.enter_context(guard_for(self.loader))

@@ -1,11 +1,15 @@
 """Finds memory that loading uses as its own, although every forked worker would share it."""
 
+import copy
+import itertools
+import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from speedtune._compat.dataloader import Loader
-from speedtune.isolation.read_samples import read_one
+from speedtune.isolation.read_samples import read_one, samples
+from speedtune.loading.build import is_stream
 from speedtune.machine.device import accelerator_is_started
 from speedtune.state.random_state import seed_globals
 from speedtune.state.reachable import Reachable
@@ -13,7 +17,10 @@ from speedtune.state.walk import ARRAYS
 from speedtune.state.watch.memory import Memory, SharedMappings
 from speedtune.state.watch.state_watch import data_of
 
-_MOST_BYTES = 2**28  # Anything larger holds the data set, and not one batch.
+logger = logging.getLogger(__name__)
+
+MOST_BYTES = 2**28  # Of the arrays that a check compares, together. More is a data set.
+_MOST_FILE_BYTES = 2**20  # A larger mapped file holds data, and may be slow to read.
 _TURNS = 4  # Loading may use so many buffers in turn.
 
 
@@ -23,16 +30,56 @@ def _arrays(loader: Loader) -> list[Memory]:
     return [each for each in arrays if each.can_be_written()]
 
 
-def pinned_memory(loader: Loader) -> str | None:
-    """The path of some. A fork gets no copy of it, so even tuning's reads could change it."""
+def _size(array: Memory) -> int:
+    return array.place()[1]
+
+
+def _load(loader: Loader, keys: Sequence[Any], position: int) -> None:
+    """Reads one sample under a fixed seed, and collates a batch of copies of it."""
+    seed_globals(0)
+    sample: Any
+    if is_stream(loader):
+        sample = next(itertools.islice(samples(loader, keys), position, None), None)
+    else:
+        sample = read_one(loader, keys[position % len(keys)])
+    try:
+        if loader.batch_sampler is None:
+            loader.collate_fn(sample)
+        else:
+            loader.collate_fn([copy.deepcopy(sample) for _ in range(loader.batch_size or 1)])
+    except Exception as error:  # It may need samples that differ.
+        logger.debug("Copies of a sample can't be collated: %r", error)
+
+
+def pinned_sizes(loader: Loader) -> dict[str, int]:
+    """The bytes of each pinned array, by its path. A fork gets no copy of those."""
     arrays = _arrays(loader) if accelerator_is_started() else []
-    return next((each.found.path for each in arrays if each.is_pinned()), None)
+    return {each.found.path: _size(each) for each in arrays if each.is_pinned()}
+
+
+def written_array(loader: Loader, keys: Sequence[Any], paths: Collection[str]) -> str | None:
+    """In a child: one of these `paths` that loading writes to. It puts their contents back."""
+    saved = [(each, each.view().copy()) for each in _arrays(loader) if each.found.path in paths]
+    try:
+        for position in (0, 1):
+            _load(loader, keys, position)
+    finally:
+        written = [(array, before) for array, before in saved if (array.view() != before).any()]
+        for array, before in written:
+            array.view()[:] = before
+    return written[0][0].found.path if written else None
 
 
 def shared_arrays(loader: Loader) -> list[Memory]:
+    """The smallest of them, up to `MOST_BYTES`."""
     mappings = SharedMappings()
-    small = (each for each in _arrays(loader) if each.place()[1] <= _MOST_BYTES)
-    return list(filter(mappings.is_shared, small))
+    shared = filter(mappings.is_shared, _arrays(loader))
+    small = (
+        each for each in shared if _size(each) <= _MOST_FILE_BYTES or not mappings.has_name(each)
+    )
+    arrays = sorted(small, key=_size)
+    totals = itertools.accumulate(map(_size, arrays))
+    return [each for each, total in zip(arrays, totals, strict=True) if total <= MOST_BYTES]
 
 
 def scratch_memory(loader: Loader, keys: Sequence[Any]) -> str | None:
@@ -43,16 +90,13 @@ def scratch_memory(loader: Loader, keys: Sequence[Any]) -> str | None:
     """
     arrays = shared_arrays(loader)
 
-    def contents_after(key: Any) -> list[int]:
+    def contents_after(position: int) -> list[int]:
         for _ in range(_TURNS):
-            seed_globals(0)
-            sample = read_one(loader, key)
-            is_batched = loader.batch_sampler is not None
-            loader.collate_fn([sample] * (loader.batch_size or 1) if is_batched else sample)
+            _load(loader, keys, position)
         return [zlib.crc32(each.view()) for each in arrays]
 
-    first, other, again = map(contents_after, (keys[0], keys[-1], keys[0]))
-    for position, array in enumerate(arrays):
-        if first[position] == again[position] != other[position]:
+    first, other, again = map(contents_after, (0, 1, 0))
+    for number, array in enumerate(arrays):
+        if first[number] == again[number] != other[number]:
             return array.found.path
     return None

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -131,13 +131,12 @@ class WorkerChecks:
             self.findings.stay(0, "buffered-writes", path=self.seen.unflushed)
 
     def scratch_memory(self) -> None:
-        if is_stream(self.loader) or not shared_arrays(self.loader):
+        if not shared_arrays(self.loader):
             return
-        # Collating one sample many times may fail, and says nothing then.
-        with suppress(WorkloadError), self._reader_as_in_training() as reader:
+        with self._reader_as_in_training() as reader:
             if path := reader.call(scratch_memory, self.keys):
                 reason = (
-                    f"loading overwrites {path}, which all processes share, so workers would mix "
+                    f"loading overwrites {path}, which all processes share, so workers could mix "
                     "up their batches. To use workers, make a new array for each batch"
                 )
                 self.findings.stay(self.own.num_workers, "own-settings", reason=reason)

@@ -5,6 +5,7 @@ reads pinned memory later. So a script that never pinned may write to a tensor a
 when it masks its labels, and with pinned memory the device would get the written values.
 """
 
+import collections
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,25 +14,37 @@ import torch
 from speedtune._compat.torch_state import write_counter
 from speedtune.common.nested import leaves
 
-# These show what the loop does with a batch, and so they are handed over in ordinary memory.
-_TRIAL_BATCHES = 2
+# A loop, or its trainer, may fetch a few batches before it uses the first. So this many are given
+# in ordinary memory, to see what it does with them, and each is watched for this many more.
+_TRIAL_BATCHES = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Handed:
-    """A tensor that the script has been given."""
+@dataclass(frozen=True)
+class _Counted:
+    """Sees the writes that torch counts, and keeps no memory alive."""
 
-    position: int  # Among the tensors of its batch.
-    tensor: torch.Tensor
+    stand_in: torch.Tensor
     writes: int
-    original: torch.Tensor | None  # In a trial. It also shows writes that torch does not count.
 
-    @property
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "_Counted":
+        with torch.inference_mode(False):
+            stand_in = tensor.detach()  # The two have one count.
+            stand_in.data = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        return cls(stand_in, write_counter(stand_in)())
+
     def was_written(self) -> bool:
-        if write_counter(self.tensor)() != self.writes:
-            return True
-        if self.original is None:
-            return False
+        return write_counter(self.stand_in)() != self.writes
+
+
+@dataclass(frozen=True)
+class _Compared:
+    """Sees any write, also one through NumPy or in inference mode."""
+
+    tensor: torch.Tensor
+    original: torch.Tensor
+
+    def was_written(self) -> bool:
         try:
             return not torch.equal(_as_bytes(self.tensor), _as_bytes(self.original))
         except RuntimeError:  # The script has moved it, or its dtype has no plain bytes.
@@ -45,34 +58,46 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def _unpin(tensor: torch.Tensor) -> torch.Tensor:
     """Moves it to ordinary memory, and gives what it was."""
-    pinned = tensor.data
-    tensor.data = pinned.clone()
+    with torch.inference_mode(tensor.is_inference()):
+        pinned = tensor.data
+        tensor.data = pinned.clone()
     return pinned
+
+
+_Watches = list[tuple[int, _Counted | _Compared]]  # Each with its tensor's position in the batch.
 
 
 class AddedPinning:
     """For one loader. Tensors that the loop is seen to write to are no longer given pinned."""
 
     def __init__(self) -> None:
-        self._batches = 0
+        self._trials_left = _TRIAL_BATCHES
         self._written: set[int] = set()  # Positions.
-        self._handed: list[_Handed] = []
+        self._latest = collections.deque[_Watches](maxlen=_TRIAL_BATCHES)
+
+    def begin_epoch(self) -> None:
+        """A peek at a batch or two says nothing about the training loop."""
+        if self._trials_left:
+            self._trials_left = _TRIAL_BATCHES
 
     def look_for_writes(self) -> None:
         """When the script asks for another batch."""
-        handed, self._handed = self._handed, []
-        self._written.update(each.position for each in handed if each.was_written)
+        for watches in self._latest:
+            self._written.update(position for position, watch in watches if watch.was_written())
 
     def hand_over(self, batch: Any) -> None:
-        is_trial = self._batches < _TRIAL_BATCHES
+        watches: _Watches = []
         tensors = (leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor))
         for position, tensor in enumerate(tensors):
             if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_pinned():
                 continue
-            original = _unpin(tensor) if is_trial or position in self._written else None
-            if position not in self._written:
-                writes = write_counter(tensor)()
-                self._handed.append(
-                    _Handed(position=position, tensor=tensor, writes=writes, original=original)
-                )
-        self._batches += bool(self._handed)
+            if position in self._written:
+                _unpin(tensor)
+                continue
+            if self._trials_left:
+                watches.append((position, _Compared(tensor, original=_unpin(tensor))))
+            if not tensor.is_inference():
+                watches.append((position, _Counted.of(tensor)))
+        self._latest.append(watches)
+        if watches and self._trials_left:
+            self._trials_left -= 1

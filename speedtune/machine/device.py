@@ -24,7 +24,8 @@ _CPU = torch.device("cpu")
 # "CUDA error", "cudaErrorInitializationError", "CUBLAS_STATUS_..." or "cuInit failed".
 _ACCELERATOR_ERROR = re.compile(
     r"^(?=[\w.]+: ).*(?<![\w/])"
-    r"(CUDA|Cuda|cuda[A-Z.]|CU(BLAS|DNN|FFT|RAND)|NVJPEG|cu[A-Z]|hip[A-Z]|(HIP|XPU|MPS)\b)",
+    r"((CUDA|HIP|XPU|MPS)\b|(CUDA|Cuda|cuda|hip)\w*(Error|ERROR)|"
+    r"(CU(BLAS|DNN|FFT|RAND)|NVJPEG)_|cu(Init|Ctx|Mem|Device))",
     re.MULTILINE,
 )
 _OUT_OF_MEMORY = re.compile(

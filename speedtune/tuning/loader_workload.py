@@ -149,11 +149,8 @@ class LoaderWorkload:
                 "pin_memory was not searched, since that would start the accelerator in this "
                 "process. To search it, move your model to the device before tuning."
             )
-        elif len(space["pin_memory"]) > 1 and bench.retyped:
-            self._notes.append(
-                f"pin_memory was not searched: pinning turns a batch's {bench.retyped} into "
-                "another type."
-            )
+        elif len(space["pin_memory"]) > 1 and bench.pinning_shows:
+            self._notes.append(f"pin_memory was not searched: pinning {bench.pinning_shows}.")
         else:
             return space
         return space.but(pin_memory=(own,))

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 from torchvision import datasets, models
 
 import speedtune
+from speedtune.engine.mark import mark_of
 from speedtune.machine.device import Device, find_device
 from speedtune.machine.fingerprint import fingerprint
 from speedtune.sources.images import augmentation
@@ -132,7 +133,8 @@ def compare_loaders(root: Path, model: str, scale: Scale, once: Callable[..., An
         return DataLoader(dataset, scale.batch_size, True, num_workers=workers, **settings)
 
     def part(loader: DataLoader, reuse_buffers: bool = False) -> dict[str, Any]:
-        name = f"{model}/part/{described(loader, reuse_buffers)}"
+        kind = "stock" if mark_of(loader) is None else "speedtune"
+        name = f"{model}/{kind}/{described(loader, reuse_buffers)}"
         return once(name, timer.part, loader, scale.part_seconds)
 
     def tune() -> dict[str, Any]:

@@ -45,11 +45,16 @@ def launch(kind: str, batches: int, cache: str | None = None) -> dict[str, Any]:
     }
 
 
+def launch_twice(kind: str) -> list[dict[str, Any]]:
+    """With an empty cache, and then with what the first run has left there."""
+    with tempfile.TemporaryDirectory() as cache:
+        return [launch(kind, BATCHES[kind], cache) for _ in range(2)]
+
+
 def compare(kind: str, record: Record) -> str:
     plain = record.once(f"{kind}/plain", launch, kind, BATCHES[kind])
     cells = [kind, f"{plain['seconds']:.1f} s"]
-    with tempfile.TemporaryDirectory() as cache:
-        runs = [record.once(f"{kind}/{n}", launch, kind, BATCHES[kind], cache) for n in (1, 2)]
+    runs = record.once(f"{kind}/tuned", launch_twice, kind)
     for run in runs:
         print(*run["said"], sep="\n")
         cells.append(f"{run['seconds']:.1f} s ({plain['seconds'] / run['seconds']:.2f}x)")

@@ -5,8 +5,11 @@ import multiprocessing
 import numpy as np
 import pytest
 import torch
+from added import Stream
 from simulation import simulate
 from torch.utils.data import DataLoader
+
+from speedtune.checks.shared_buffers import shared_arrays
 
 
 class Stages:
@@ -51,3 +54,25 @@ def test_a_shared_scratch_buffer_keeps_the_workers_as_they_are(use, stages, path
 def test_other_writes_to_shared_memory_cost_no_workers(use):
     result = simulate(DataLoader(Rows(use), 4))
     assert result.config.num_workers and not result.warnings
+
+
+class Records(Rows):
+    def __getitem__(self, index):
+        return [super().__getitem__(index)]
+
+
+@pytest.mark.parametrize("data", [Records(), Stream(lambda at: torch.full((2,), float(at)), 400)])
+def test_a_scratch_buffer_is_found_behind_a_stream_and_a_collate_that_pops(data):
+    stage = Stages(1)
+
+    def collate(rows):
+        return stage([row.pop() if type(row) is list else row[0] for row in rows])
+
+    result = simulate(DataLoader(data, 4, collate_fn=collate))
+    assert result.config.num_workers == 0 and "loading overwrites" in " ".join(result.warnings)
+
+
+def test_mapped_shards_are_not_read_whole(tmp_path):
+    rows = Rows("cache")
+    rows.memory = np.memmap(tmp_path / "shard", np.float64, "w+", shape=2**22)
+    assert shared_arrays(DataLoader(rows)) == []

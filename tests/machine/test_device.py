@@ -69,6 +69,7 @@ def test_each_library_s_words_for_running_out_of_memory(text, is_out_of_memory):
             "FileNotFoundError: [Errno 2] No such file or directory: '/data/CUDA/barracuda.jpg'",
             False,
         ),
+        ("KeyError: ('hipCenter', 'cuID', 'Cudahy')", False),
         ("    images = images.to(CUDA)\nKeyError: 'cuda'", False),
     ],
 )

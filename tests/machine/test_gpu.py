@@ -138,6 +138,21 @@ def test_pinned_tensors_that_are_only_read_are_tuned(backend):
     assert torch.cat([batch for (batch,) in result.loader()]).equal(rows)
 
 
+def test_a_dataset_that_only_reads_pinned_memory_gets_workers(backend):
+    class Labelled(Images):
+        labels = torch.arange(2000).pin_memory()
+
+        def __len__(self):
+            return 160
+
+        def __getitem__(self, index):
+            return super().__getitem__(index), self.labels[index]
+
+    result = rehearse(DataLoader(Labelled(), 8))
+    assert result.config.num_workers and not result.warnings
+    assert torch.cat([labels for _, labels in result.loader()]).tolist() == list(range(160))
+
+
 def works_in_a_fork(action):
     if not (pid := os.fork()):
         try:

@@ -5,8 +5,9 @@ import textwrap
 import pytest
 import torch
 
+from speedtune._compat.workers import preparing_pin_threads
 from speedtune.machine.graph_capture import file_that_captures
-from speedtune.measure.bench.no_workers import retyped_kind
+from speedtune.measure.bench.pinning import how_pinning_shows
 
 SETUP = """
 import emulator, torch, speedtune
@@ -26,18 +27,50 @@ def emulated(run_script):
 @pytest.mark.emulated
 @pytest.mark.parametrize(
     ("write", "first_unpinned"),
-    [("labels[0] = -100", 0), ("labels.numpy()[0] = -100", 0), ("number < 5 or labels.neg_()", 6)],
+    [("labels[0] = -100", 0), ("labels.numpy()[0] = -100", 0), ("number < 7 or labels.neg_()", 8)],
 )
 def test_a_tensor_that_the_loop_writes_to_is_not_pinned(emulated, write, first_unpinned):
     emulated(f"""
         result = rehearse(DataLoader(Rows(6400, 0), 8), step=0.01, world=COPY_BOUND)
         assert result.config.pin_memory
         for loader in (result.loader(), result.config.loader(Rows(6400, 0))):
-            for number, (rows, labels) in zip(range(9), loader):
+            for number, (rows, labels) in zip(range(11), loader):
                 assert labels.tolist() == list(range(8 * number, 8 * number + 8))
-                assert rows.is_pinned() == (number >= 2)
-                assert labels.is_pinned() == (2 <= number < {first_unpinned})
+                assert rows.is_pinned() == (number >= 4)
+                assert labels.is_pinned() == (4 <= number < {first_unpinned})
                 {write}
+    """)
+
+
+@pytest.mark.emulated
+def test_writes_are_seen_after_peeks_and_by_a_loop_that_fetches_ahead(emulated):
+    emulated("""
+        import collections, weakref
+        config = speedtune.Config(2, pin_memory=True, batch_size=8, baseline={"num_workers": 0})
+        loader = config.loader(Rows(160, 0))
+        for _ in range(5):
+            next(iter(loader))
+        fetched = collections.deque()
+        for number, (rows, labels) in enumerate(loader):
+            assert not labels.is_pinned() and rows.is_pinned() == (number >= 4)
+            fetched.append(labels)
+            if len(fetched) > 2:
+                fetched.popleft().numpy()[0] = -100
+        memory = weakref.ref(rows.untyped_storage())
+        del rows
+        assert memory() is None
+    """)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("workers", [0, 2])
+def test_added_pinning_in_inference_mode(emulated, workers):
+    emulated(f"""
+        given = dict(pin_memory=True, batch_size=8, baseline={{"num_workers": 0}})
+        loader = speedtune.Config({workers}, **given).loader(Rows(80, 0))
+        with torch.inference_mode():
+            for number, (rows, labels) in enumerate(loader):
+                assert not labels.neg_().is_pinned() and rows.is_pinned() == (number >= 4)
     """)
 
 
@@ -77,11 +110,34 @@ def test_ways_to_name_a_capture(tmp_path, source, captures):
     assert file_that_captures([str(path)]) == (str(path) if captures else None)
 
 
-def test_a_batch_whose_types_pinning_changes_is_noticed():
-    assert retyped_kind([torch.ones(2), {"names": ["a"]}]) is None
-    assert retyped_kind({"rows": torch.ones(2), "positions": range(3)}) == "range"
-    pinned = torch.utils.data._utils.pin_memory.pin_memory(("a",))
-    assert retyped_kind((torch.ones(2), "a")) == (None if type(pinned) is tuple else "tuple")
+class Slotted:
+    __slots__ = ("rows",)
+
+    def __init__(self):
+        self.rows = torch.ones(2)
+
+    def pin_memory(self):
+        self.rows = self.rows.pin_memory()
+        return self
+
+
+def test_the_ways_in_which_pinning_would_show():
+    rows = torch.ones(4)
+    assert how_pinning_shows([rows, {"names": ["a"], "labels": rows + 1}]) is None
+    assert "a batch's range into a list" in how_pinning_shows({"rows": rows, "at": range(3)})
+    assert "share their memory" in how_pinning_shows({"inputs": rows[:-1], "labels": rows[1:]})
+    assert "in Slotted that can't be watched" in how_pinning_shows(Slotted())
+    keeps_tuples = type(torch.utils.data._utils.pin_memory.pin_memory(("a",))) is tuple
+    assert (how_pinning_shows((rows, "a")) is None) == keeps_tuples
+
+
+def test_a_pin_thread_is_prepared_before_it_pins(monkeypatch):
+    module, calls = torch.utils.data._utils.pin_memory, []
+    monkeypatch.setattr(module, "_pin_memory_loop", stock := lambda queue: calls.append(queue))
+    with preparing_pin_threads(lambda: calls.append("prepared")):
+        loop = module._pin_memory_loop
+    loop("queue")
+    assert calls == ["prepared", "queue"] and module._pin_memory_loop is stock
 
 
 @pytest.mark.emulated

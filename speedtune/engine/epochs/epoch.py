@@ -62,6 +62,8 @@ class Epoch:
         self._loader = loader
         self._engine = engine
         self.settings = engine.baseline  # Those that load the batches now.
+        if engine.added_pinning:
+            engine.added_pinning.begin_epoch()
 
     def start(self) -> None:
         """Does what `iter(loader)` would."""

@@ -52,7 +52,7 @@ class LoaderBench:
         self.runner = runner
         self.limits = limits
         self.unpinned: str | None = None  # A class in the batches that pinning skips.
-        self.retyped: str | None = None  # One that it turns into another.
+        self.pinning_shows: str | None = None  # How it could change the training.
         self.steps = StepBench(runner, survey, traits.epoch_samples, neighbours)
         self._may_pin = may_pin
         self._probes: dict[Settings, Probe] = {}
@@ -109,7 +109,7 @@ class LoaderBench:
         if loaded.on_device:
             raise survey.on_device("a batch")
         self.unpinned = self.unpinned or loaded.unpinned
-        self.retyped = self.retyped or loaded.retyped
+        self.pinning_shows = self.pinning_shows or loaded.pinning_shows
         if loaded.stream_samples and not self.traits.epoch_samples:
             self.traits = replace(self.traits, epoch_samples=loaded.stream_samples)
             self.steps.epoch_samples = loaded.stream_samples

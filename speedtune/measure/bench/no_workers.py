@@ -1,7 +1,7 @@
 """The loading half of a trial without workers. A child loads, and hands its batches on."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,20 +13,19 @@ from torch.utils.data import BatchSampler, DataLoader
 from speedtune._compat.dataloader import (
     Loader,
     copied,
-    pin_batch,
     replace_start,
     start_epoch,
     without_subclass,
 )
 from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
-from speedtune.common.nested import leaves, parts_of
-from speedtune.common.patching import replaced
+from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable
 from speedtune.isolation.read_samples import raise_if_batch_fails
 from speedtune.loading.build import is_stream, settings_of, with_fetching
 from speedtune.loading.sample_cache.cache import cache_of
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import copying_seconds
+from speedtune.measure.bench.pinning import how_pinning_shows, unpinned_kind
 from speedtune.measure.bench.slow_batches import SampleStride, packed
 from speedtune.records.measurements import Seconds
 from speedtune.settings import Settings
@@ -72,31 +71,6 @@ def _starts_as_usual(loader: Loader) -> bool:
     return starts > 0
 
 
-def unpinned_kind(batch: Any) -> str | None:
-    """The class of a container in `batch` whose tensors pinning would skip."""
-    if hasattr(batch, "pin_memory"):
-        return None
-    if isinstance(batch, Mapping | list | tuple):
-        parts = batch.values() if isinstance(batch, Mapping) else batch
-        return next(filter(None, map(unpinned_kind, parts)), None)
-    has_tensors = any(isinstance(leaf, torch.Tensor) for leaf in leaves(batch))
-    return type(batch).__name__ if has_tensors else None
-
-
-def _kinds_in(value: Any, depth: int = 8) -> list[type]:
-    parts = (parts_of(value) or ()) if depth else ()
-    return [type(value), *(kind for part in parts for kind in _kinds_in(part, depth - 1))]
-
-
-def retyped_kind(batch: Any) -> str | None:
-    """The class of something in `batch` that pinning would turn into another, as older releases of
-    torch turn a tuple into a list. This pins nothing, so a child can ask."""
-    with suppress(Exception), replaced(torch.Tensor, "pin_memory", lambda tensor, *_: tensor):
-        pairs = zip(_kinds_in(batch), _kinds_in(pin_batch(batch)), strict=False)
-        return next((own.__name__ for own, pinned in pairs if own is not pinned), None)
-    return None
-
-
 @dataclass
 class Loaded:
     """What the child saw."""
@@ -116,7 +90,7 @@ class Loaded:
     tensors: int = 0
     on_device: bool = False
     unpinned: str | None = None
-    retyped: str | None = None
+    pinning_shows: str | None = None
 
     def weigh(self, batch: Any) -> None:
         parts = list(leaves(batch))
@@ -180,7 +154,7 @@ def _load(
                 loaded.kept.append(packed(batch))
                 kept_bytes += len(loaded.kept[-1])
             if keep and len(wall) == 1:
-                loaded.retyped = retyped_kind(batch)
+                loaded.pinning_shows = how_pinning_shows(batch)
             spent += took
             if (spent >= seconds and len(wall) > is_stream(base)) or len(wall) == log.capacity:
                 break
