@@ -63,5 +63,6 @@ class Space:
         """Among settings that are equally fast, the lowest of these wins."""
         prefetch = settings.prefetch_factor or 0
         depth = 3 if prefetch == 1 else prefetch  # 1 leaves no slack at all.
-        extras = len(settings.non_defaults().keys() - BATCHING)
+        extras = len(settings.non_defaults().keys() - {*BATCHING, "pin_memory"})
+        extras += settings.pin_memory != self.baseline.pin_memory
         return self.changes(settings), settings.num_workers, settings.fetch_threads, depth, extras

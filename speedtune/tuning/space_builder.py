@@ -141,6 +141,10 @@ class SpaceBuilder:
         if len(space["pin_memory"]) > 1 and not request.device.can_pin:
             space = space.but(pin_memory=(own.pin_memory,))
             self.notes.append("pin_memory was not searched: there is no accelerator that it helps.")
+        has_own_pinning = request.own.pin_memory and request.choices["pin_memory"] == AUTO
+        if has_own_pinning and not callable(request.step):
+            # Only the real step shows how much of a pinned copy it hides, as on another stream.
+            space = space.but(pin_memory=(True,))
         would_add_pinning = len(space["pin_memory"]) > 1 and not request.own.pin_memory
         if would_add_pinning and (file := file_that_captures(user_files())):
             space = space.but(pin_memory=(own.pin_memory,))

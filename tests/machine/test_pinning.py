@@ -86,6 +86,18 @@ def test_pinning_that_the_user_asked_for_is_left_as_it_is(emulated):
 
 
 @pytest.mark.emulated
+def test_the_user_s_pinning_stays_unless_the_real_step_is_faster_without(emulated):
+    emulated("""
+        loader = DataLoader(Rows(6400, 0), 8, pin_memory=True)
+        world = World(2, 64_000, cpu=0.002, sample_bytes=2e6)  # Pinning only costs CPU time.
+        guessed = rehearse(loader, world=world, step=0.001).config
+        timed = rehearse(loader, world=world, step=lambda batch: None, restore=[]).config
+        assert guessed.num_workers and guessed.pin_memory
+        assert timed.num_workers and not timed.pin_memory
+    """)
+
+
+@pytest.mark.emulated
 @pytest.mark.parametrize("captures", [False, True])
 def test_a_script_that_captures_a_graph_gets_no_pin_thread(emulated, captures):
     emulated(f"""
