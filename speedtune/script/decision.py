@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 
 _WAITING = 0.05  # A loader that takes less of the time than this is fast enough.
 _WORTH_SECONDS = 3.0  # About the least that tuning costs.
-_LEAST_BUDGET = 10.0
+_LEAST_BUDGET = 10.0  # On two CPUs.
+# Each further CPU calls for a worker, and about seven trials start and end it, at 50 ms a time.
+_BUDGET_FOR_A_CPU = 0.35
 KEPT_EARLIER = "nothing beat these settings in an earlier run"
 TOO_FEW = "it gave too few batches to judge"
 TOO_SHORT = "it is too short to repay tuning"
@@ -37,7 +39,7 @@ def is_waiting(seen: Window) -> bool:
 
 
 def budget_for(
-    seen: Window, depth: int, at_stake: float, earlier: EarlierRun, most: float
+    seen: Window, depth: int, at_stake: float, earlier: EarlierRun, options: Options
 ) -> float | str:
     """The seconds to tune for, or why not to. `at_stake` is the waiting that is sure to come."""
     wait, seconds = seen.wait_seconds, seen.batches * seen.seconds
@@ -55,7 +57,9 @@ def budget_for(
         return earlier.budget
     if at_stake < _WORTH_SECONDS:
         return TOO_SHORT
-    return min(most, max(_LEAST_BUDGET, round(at_stake / 2)))
+    more_cpus = max(0.0, options.environment.limits().cpus - 2)
+    enough = max(_LEAST_BUDGET + _BUDGET_FOR_A_CPU * more_cpus, at_stake / 2)
+    return min(options.budget, round(enough))
 
 
 @dataclass(frozen=True)

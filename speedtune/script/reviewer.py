@@ -120,8 +120,8 @@ class Reviewer:
         hidden_by_device = seen.step.queued_seconds * monitor.before.batches
         waited = max(0.0, monitor.before.waited_seconds - hidden_by_device)
         at_stake = waited + seen.wait_seconds * remaining  # Later epochs are unknown.
-        depth, most = monitor.first.queue_depth, self._options.budget
-        verdict = decision.budget_for(seen, depth, at_stake, earlier, most)
+        depth = monitor.first.queue_depth
+        verdict = decision.budget_for(seen, depth, at_stake, earlier, self._options)
         why_not = verdict if isinstance(verdict, str) else None
         budget = 0.0 if isinstance(verdict, str) else verdict
 
