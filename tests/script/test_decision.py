@@ -29,8 +29,18 @@ def test_the_flag_limits_it_on_any_machine():
 @pytest.mark.parametrize("seed", range(3))
 def test_it_has_room_to_try_a_worker_for_each_of_many_cores(seed):
     """The costs are those of JPEGs on a machine with an H100."""
-    costs = dict(cpu=3.3e-3, sample_bytes=6e5, step=1e-4, step_overhead=0.004, first_read_cpu=0.1)
-    world = World(16, 20_480, fork_seconds=0.02, exit_cpu=0.4, accelerator=True, **costs)
+    world = World(
+        cores=16,
+        samples=20_480,
+        cpu=3.3e-3,
+        first_read_cpu=0.1,
+        sample_bytes=6e5,
+        step=1e-4,
+        step_overhead=0.004,
+        accelerator=True,
+        fork_seconds=0.02,
+        exit_cpu=0.4,
+    )
     batching = Settings(batch_size=128, sampling="random")
     own = batching.but(num_workers=4)
     space = space_for(world, own, (batching,), pin_memory=(False, True))
