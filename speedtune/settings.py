@@ -79,12 +79,20 @@ class Settings:
     sample_cache: bool = _row(  # It would change training if the data changed.
         False, boolean, "cache", _BOTH, changes_training=True, shapes_batches=True, distance=2
     )
+    native_threads: int | None = _row(  # The most that BLAS, OpenMP and OpenCV use in a worker.
+        None, optional(whole(1)), "native threads", derived=True, needs_workers=True
+    )
+    keep_workers: bool = _row(  # Between epochs, where they load as new ones would.
+        False, boolean, "keep", derived=True, needs_workers=True
+    )
 
     def __post_init__(self) -> None:
         # DataLoader rejects these without workers.
         workers = self.num_workers > 0
         object.__setattr__(self, "prefetch_factor", self.prefetch_factor or 2 if workers else None)
         object.__setattr__(self, "persistent_workers", self.persistent_workers and workers)
+        object.__setattr__(self, "native_threads", self.native_threads if workers else None)
+        object.__setattr__(self, "keep_workers", self.keep_workers and workers)
         if self.sampling != "tokens":
             object.__setattr__(self, "token_budget", None)
 
@@ -119,6 +127,7 @@ BATCHING = [name for name, row in TABLE.items() if row.shapes_batches]
 IN_PICK = [
     name
     for name, row in TABLE.items()
-    if row.searched_by_default or name in ("fetch_threads", "batch_indexing", "sample_cache")
+    if row.searched_by_default
+    or name in ("fetch_threads", "batch_indexing", "sample_cache", "native_threads", "keep_workers")
 ]
 IN_LOADER = [name for name, row in TABLE.items() if row.in_loader]

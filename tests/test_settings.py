@@ -39,7 +39,8 @@ def test_each_automatic_value_survives_a_file(name, tmp_path):
 
 
 def test_settings_that_need_workers_are_not_varied_without_them():
-    both = {name: (False, True) for name, row in TABLE.items() if row.needs_workers}
+    needing = {name: row for name, row in TABLE.items() if row.needs_workers}
+    both = {name: (row.default, not row.default) for name, row in needing.items()}
     space = Space(Settings(), (Settings(),), {"num_workers": (0, 2), **both})
     workers = [ladder[0].num_workers for ladder in space.ladders(Settings())]
     assert (workers.count(0), workers.count(2)) == (1, 2 ** len(both))

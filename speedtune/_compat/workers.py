@@ -286,12 +286,14 @@ def stop_workers(epoch: Any, kill: Callable[[], None] | None = None) -> None:
 
 
 @guarded()
-def replace_shared_storage(make: Callable[[int], torch.UntypedStorage]) -> None:
-    """From now on `make(bytes)` gives the memory that collate functions stack into in a worker."""
+def replace_shared_storage(make: Callable[[int], torch.UntypedStorage | None]) -> None:
+    """From now on `make(bytes)` gives the memory that collate functions stack into in a worker,
+    or None to leave that to torch."""
     kind: Any = torch.UntypedStorage
     stock = kind._new_shared
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
-        return make(size) if torch.device(device).type == "cpu" else stock(size, device=device)
+        storage = make(size) if torch.device(device).type == "cpu" else None
+        return stock(size, device=device) if storage is None else storage
 
     kind._new_shared = staticmethod(new_shared)

@@ -13,6 +13,7 @@ from speedtune.engine.events import Event, Note, Reason, Reverted, Scope, Worker
 from speedtune.engine.file_changes import FileChanges
 from speedtune.engine.lazy_handles import LazyHandles
 from speedtune.engine.spot_checks import SpotChecks
+from speedtune.engine.workers.board import Board
 from speedtune.engine.workers.kept_batches import KeptBatches
 from speedtune.engine.workers.supervisor import Patience
 from speedtune.loading.build import with_fetching
@@ -50,8 +51,9 @@ class Engine:
 
     Whatever `settings` are, an epoch gives the batches that `baseline` would give. Where it can't,
     it calls `revert_to_baseline`. Each kind of epoch takes up new settings as soon as that is
-    safe for it. `InPlaceEpoch` does at the next batch, `ReadAheadEpoch` too if they have another
-    number of workers than the baseline, and any other change waits for the next epoch.
+    safe for it, and its `settings` say which it has. Those on the `board` change at once. Other
+    workers take over once the present ones have given what they were asked for. A stream's
+    settings, and any others for the baseline's own workers, wait for the next epoch.
 
     Args:
         baseline: the settings of the loader as the user wrote it.
@@ -83,11 +85,14 @@ class Engine:
         self.leaves_handles_closed = leaves_handles_closed
         # Whether `use` may still be called. If so, epochs keep what a switch would need.
         self.may_switch = False
+        self.board: Board | None = None  # Made with the first workers that may be switched.
+        # It can be set before the first epoch, so that no later switch changes a random draw.
+        self.seeds_each_batch = reproducible
 
         self.added_pinning = AddedPinning() if adds_pinning else None
         self.handles = LazyHandles()
         self.kept_batches = KeptBatches()
-        self.seed_uses = collections.Counter[int]()  # For `reproducible`: epochs by their seed.
+        self.seed_uses = collections.Counter[int]()  # For `seeds_each_batch`: epochs by their seed.
         self.has_loaded_in_place = False
         self.peeks = Peeks()
         self.spot_checks = SpotChecks()

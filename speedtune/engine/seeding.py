@@ -26,7 +26,7 @@ _DRAW_ONCE: dict[str, Callable[[], object]] = {
 
 
 class BatchSeed(NamedTuple):
-    """For `reproducible`: what a batch's random numbers are made from, in any process."""
+    """For `seeds_each_batch`: what a batch's random numbers are made from, in any process."""
 
     epoch_seed: int  # The one that DataLoader draws for each epoch.
     rank: int
@@ -69,13 +69,18 @@ def on_one_thread() -> Iterator[None]:
 
 
 @contextmanager
-def as_in_a_worker(seed: BatchSeed, transforms: TransformGenerators) -> Iterator[None]:
-    """Seeds a batch that the training process loads. Its own random numbers go on afterwards."""
-    state = RandomState()
+def as_in_a_worker(seed: BatchSeed, transforms: TransformGenerators) -> Iterator[set[str]]:
+    """Seeds a batch that the training process loads. Its own random numbers go on afterwards.
+
+    The set that it gives then has the names of the global generators that loading drew from.
+    """
+    state, drew = RandomState(), set[str]()
     try:
         with on_one_thread():
             seed_batch(seed, transforms)
-            yield
+            seeded = state.now()
+            yield drew
+            drew |= seeded.changed()
     finally:
         state.restore()
 
@@ -107,8 +112,8 @@ class AddedDraws:
     def __init__(self, loader: Loader, epoch_seed: int, first_batch: int = 0) -> None:
         # No seeding of the global generators rewinds those that transforms keep.
         has_own_generators = bool(TransformGenerators(data_of(loader)))
-        start = _number_of_start(epoch_seed, is_new=has_own_generators)
-        self.salt = (own_rank(), start, first_batch)
+        self.start = _number_of_start(epoch_seed, is_new=has_own_generators)
+        self.salt = (own_rank(), self.start, first_batch)
         # Drawing the epoch's seed has moved torch's, unless the loader has a generator of its own.
         self._moved = {TORCH} if loader.generator is None else set()
 

@@ -122,10 +122,10 @@ def _call_fusing(self: Any, img: Any) -> Any:
     return run_stages(list(self.transforms), img)
 
 
-def fuse_normalising() -> None:
-    """For the rest of this process, which is a worker."""
+def fuse_normalising(on: bool = True) -> None:
+    """For all of this process, which is a worker."""
     global _fuses
     compose = _class(_V1, "Compose")
-    if compose and _is_unpatched(compose.__call__, "__call__"):
-        _fuses = True
+    if on and compose and _is_unpatched(compose.__call__, "__call__"):
         compose.__call__ = _call_fusing
+    _fuses = on and bool(compose) and compose.__call__ is _call_fusing

@@ -10,6 +10,7 @@ from speedtune._compat.dataloader import Loader
 from speedtune.common.ranks import own_rank
 from speedtune.engine.engine import Engine
 from speedtune.engine.seeding import BatchSeed
+from speedtune.engine.workers.board import Board, differ_in_switches_only
 from speedtune.engine.workers.context import start_iterator
 from speedtune.engine.workers.log_records import log_here
 from speedtune.engine.workers.pool import WorkerPool
@@ -62,6 +63,7 @@ class Epoch:
         self._loader = loader
         self._engine = engine
         self.settings = engine.baseline  # Those that load the batches now.
+        self._has_board = False  # Whether its workers read the engine's.
         if engine.added_pinning:
             engine.added_pinning.begin_epoch()
 
@@ -140,32 +142,49 @@ class Epoch:
 
     def _worker_setup(self, settings: Settings, **more: Any) -> WorkerSetup:
         engine = self._engine
+        self._has_board = engine.may_switch
+        if engine.may_switch:
+            engine.board = engine.board or Board()
+            engine.board.switch_to(settings)
         return WorkerSetup(
             reuse_buffers=settings.reuse_buffers,
+            native_threads=settings.native_threads,
+            board=engine.board if self._has_board else None,
             runs_script=engine.baseline.num_workers > 0,
             reseeds_transforms=engine.reseeds_transforms,
             are_added=settings.num_workers != engine.baseline.num_workers,
             **more,
         )
 
+    def _set_switches(self, settings: Settings) -> bool:
+        """Has the running workers load with `settings`, if the board is enough for that."""
+        board = self._engine.board
+        if not (board and self._has_board and differ_in_switches_only(self.settings, settings)):
+            return False
+        board.switch_to(settings)
+        self.settings = settings
+        return True
+
     def _seeds_by_position(self, first_batch: int = 0) -> SeedsByPosition | None:
-        if not self._engine.reproducible:
+        if not self._engine.seeds_each_batch:
             return None
         seed_uses = dict(self._engine.seed_uses)
         return SeedsByPosition(rank=own_rank(), seed_uses=seed_uses, first_batch=first_batch)
 
     def _first_batch_seed(self, batch_index: int = 0) -> BatchSeed | None:
-        """For `reproducible`, once in each epoch.
+        """For `seeds_each_batch`, once in each epoch.
 
-        A seed comes again with persistent workers, and with a generator that is made anew, and the
-        draws must then be new. A script that reseeds torch itself wants the repeat.
+        A seed comes again with persistent workers, and the draws must then be new. `reproducible`
+        promises that also for a generator that is made anew. A script that reseeds torch itself
+        wants the repeat.
         """
-        if not self._engine.reproducible:
+        engine, loader = self._engine, self._loader
+        if not engine.seeds_each_batch:
             return None
         epoch_seed = dataloader.seed_of(self.torch_iterator)
-        reuses = self._engine.seed_uses[epoch_seed]
-        if self._loader.persistent_workers or self._loader.generator is not None:
-            self._engine.seed_uses[epoch_seed] += 1
+        reuses = engine.seed_uses[epoch_seed]
+        if loader.persistent_workers or (engine.reproducible and loader.generator is not None):
+            engine.seed_uses[epoch_seed] += 1
         return BatchSeed(epoch_seed, own_rank(), reuses, batch_index)
 
     def _hand_over(self, batch: Any, report: Report, *, draws_differ: bool = True) -> Any:

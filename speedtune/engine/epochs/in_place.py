@@ -9,7 +9,6 @@ data is not seen to have changed. Otherwise the batch is loaded again.
 import logging
 import time
 import traceback
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +21,7 @@ from speedtune.engine.prediction.predictor import Predictor
 from speedtune.engine.seeding import AddedDraws, as_in_a_worker
 from speedtune.engine.spot_checks import Verdict, is_seeded_by_each_read
 from speedtune.engine.workers import held_objects
+from speedtune.engine.workers.board import differ_in_switches_only
 from speedtune.engine.workers.log_records import logging_off
 from speedtune.engine.workers.pool import UnsendableBatch, open_answer
 from speedtune.engine.workers.prefetcher import Prefetcher
@@ -67,6 +67,10 @@ class InPlaceEpoch(Epoch):
         self._pins = dataloader.pins(running)  # Whether that batch has to be pinned.
         self._batch_index = dataloader.batches_given(running)  # Of the batch that is due next.
         self._seed = self._first_batch_seed(self._batch_index)
+        self._seeded_draws: AddedDraws | None = None
+        if self._seed and not self._engine.reproducible:
+            self._seeded_draws = AddedDraws(self._loader, self._seed.epoch_seed)
+            self._seed = self._seed._replace(seed_reuses=self._seeded_draws.start)
         self._transforms = TransformGenerators(data_of(self._loader) if self._seed else {})
         self._predictor = Predictor(self._loader)
         self._workers: _AddedWorkers | None = None
@@ -79,7 +83,7 @@ class InPlaceEpoch(Epoch):
         if self.settings is not engine.settings:
             self._switch_settings()
         try:
-            if self.settings is engine.baseline and not engine.reproducible:
+            if self.settings is engine.baseline and not self._seed:
                 engine.has_loaded_in_place = True
                 return next(self.torch_iterator)
             # torch's iterator asks the real sampler, and calls `_batch_for` with its answer.
@@ -91,6 +95,18 @@ class InPlaceEpoch(Epoch):
             self._batch_index += 1
 
     def _switch_settings(self) -> None:
+        wanted = self._engine.settings
+        if self._workers and self._engine.may_switch:
+            prefetcher = self._workers.prefetcher
+            prefetcher.depth = wanted.queue_depth
+            with_depth = self.settings.but(prefetch_factor=wanted.prefetch_factor)
+            if differ_in_switches_only(with_depth, wanted):
+                self.settings = with_depth
+                self._set_switches(wanted)
+                return
+            if not prefetcher.is_drained:
+                prefetcher.depth = 0
+                return
         self._stop_workers()
         self.settings = self._engine.settings
         idle_iterator = self._start_idle_iterator(
@@ -131,12 +147,17 @@ class InPlaceEpoch(Epoch):
 
     def _load_in_place(self, index_list: Any) -> Any:
         self._engine.has_loaded_in_place = True
-        seeded: Any = nullcontext()
-        if self._seed:
-            seeded = as_in_a_worker(self._seed.at(self._batch_index), self._transforms)
-        with self._engine.handles.noting(self._loader.dataset), seeded:
-            batch = self._fetch(index_list)
+        with self._engine.handles.noting(self._loader.dataset):
+            batch = self._fetch_seeded(index_list) if self._seed else self._fetch(index_list)
         return dataloader.pin_batch(batch) if self._pins else batch
+
+    def _fetch_seeded(self, index_list: Any) -> Any:
+        assert self._seed
+        with as_in_a_worker(self._seed.at(self._batch_index), self._transforms) as drew:
+            batch = self._fetch(index_list)
+        if self._seeded_draws:
+            self._seeded_draws.record(frozenset(drew))
+        return batch
 
     def _from_workers(self, index_list: Any) -> Any:
         """The batch that the sampler has just named, or `_NO_BATCH` if it is to be loaded here."""
@@ -192,13 +213,15 @@ class InPlaceEpoch(Epoch):
             self._stop_workers()
             self._record_miss(reasons.loop_writes(changed))
             return _NO_BATCH
+        if self._seeded_draws:  # Before a spot check, which would undo it.
+            self._seeded_draws.record(report.drew)
         fault = self._fault_found_in_place(index_list, added, batch, report)
         if fault:
             self._record_miss(fault, is_final=True)
             return _NO_BATCH
 
         self._misses.record_hit()
-        if not engine.reproducible:
+        if not self._seed:
             added.draws.record(report.drew)
         return self._hand_over(batch, report)
 
@@ -287,7 +310,7 @@ class InPlaceEpoch(Epoch):
         records = ASKS_EXACT_TYPE not in watch.reached.names
         rows = SampleRows(self._loader.dataset, watch.seen_late, records=records)
         epoch_seed = dataloader.seed_of(self.torch_iterator)
-        draws = AddedDraws(self._loader, epoch_seed, first_batch=self._batch_index)
+        draws = self._seeded_draws or AddedDraws(self._loader, epoch_seed, self._batch_index)
         with engine.handles.hidden():
             prefetcher = self._start_prefetcher(
                 self.settings, salt=draws.salt, watches_writes=True, rows=rows

@@ -22,6 +22,7 @@ from speedtune.engine.events import WorkersLost
 from speedtune.engine.prediction.predictor import Predictor, can_fork
 from speedtune.engine.prediction.replayed import can_replay
 from speedtune.engine.seeding import BatchSeed, as_in_a_worker
+from speedtune.engine.workers.board import differ_in_switches_only
 from speedtune.engine.workers.held_objects import holds_any
 from speedtune.engine.workers.pool import open_answer, used_dead_end
 from speedtune.engine.workers.prefetcher import Prefetcher
@@ -30,6 +31,7 @@ from speedtune.isolation.processes import forks
 from speedtune.loading.build import order_of
 from speedtune.loading.sample_cache.cache import cache_of
 from speedtune.notices import DRAWS_DIFFER
+from speedtune.settings import Settings
 from speedtune.state.generators import TransformGenerators
 from speedtune.state.random_state import RandomState
 from speedtune.state.watch.state_watch import data_of
@@ -50,6 +52,8 @@ class ReadAheadEpoch(Epoch):
     def __init__(self, loader: Loader, engine: Engine) -> None:
         super().__init__(loader, engine)
         self._prefetcher: Prefetcher | None = None
+        # Workers that get tasks once the present ones have given all that they were asked for.
+        self._successor: tuple[Settings, Prefetcher] | None = None
         self._idle_iterator: Any = None  # Loads in place.
         self._watch: DataWatch | None = None  # None once new workers would see other data.
         self._mode = _Mode.TORCH
@@ -104,10 +108,9 @@ class ReadAheadEpoch(Epoch):
         if self._mode is _Mode.TORCH:
             super().restart(loader)
             return
-        assert self._prefetcher  # Only workers persist.
-        self._mode = _Mode.PREFETCHER
-        dataloader.end_workers(self.torch_iterator)  # The baseline's, if it began with those.
         self._start_sampler()
+        if self._successor:
+            return self._take_over()
         if self.settings is not self._engine.settings and self._data_is_unchanged():
             self._start_loading()
             return
@@ -129,9 +132,7 @@ class ReadAheadEpoch(Epoch):
 
     def _start_loading(self) -> None:
         """With the engine's settings, from the first batch that is named and not yet given."""
-        if self._prefetcher:
-            self._prefetcher.close()
-            self._prefetcher = None
+        self._end_prefetchers()
         self.settings = self._engine.settings
         if not self.settings.num_workers:
             self._mode = _Mode.IN_PLACE
@@ -139,13 +140,15 @@ class ReadAheadEpoch(Epoch):
             self._transforms = TransformGenerators(data_of(self._loader) if self._seed else {})
             self._start_standby()
             return
-        if self._mode is _Mode.TORCH:
-            self._mode = _Mode.PREFETCHER
+        self._mode = _Mode.PREFETCHER
+        self._prefetcher = self._new_prefetcher()
+        self._predict()
+
+    def _new_prefetcher(self) -> Prefetcher:
         # Workers that start late must not repeat the draws of those that they replace.
         is_late = self._given > 0 or self._epochs > 1
         salt = (own_rank(), self._epochs, self._given) if is_late else ()
-        self._prefetcher = self._start_prefetcher(self.settings, salt=salt)
-        self._predict()
+        return self._start_prefetcher(self._engine.settings, salt=salt)
 
     def _start_standby(self) -> None:
         """One idle worker keeps the data as it is now, in case the loop writes to it. One that
@@ -161,8 +164,6 @@ class ReadAheadEpoch(Epoch):
     def _predict(self) -> None:
         assert self._prefetcher
         first = self._given
-        if self._mode is _Mode.DRAINING:
-            first += dataloader.batches_under_way(self.torch_iterator)
         self._prefetcher.drop_from(0)
         self._prefetcher.next_seed = self._seed and self._seed.at(first)
         self._prefetcher.reconcile(self._pending)
@@ -181,8 +182,9 @@ class ReadAheadEpoch(Epoch):
             if dataloader.batches_under_way(self.torch_iterator):
                 self._count_batch()
                 return next(self.torch_iterator)
-            self._mode = _Mode.PREFETCHER
-            dataloader.end_workers(self.torch_iterator)
+            self._take_over()
+        elif self._successor and self._prefetcher and self._prefetcher.is_drained:
+            self._take_over()
         if not self._pending:
             self._end()
             raise StopIteration
@@ -194,17 +196,50 @@ class ReadAheadEpoch(Epoch):
         self._ask_sampler()
 
     def _switch_if_safe(self) -> None:
-        """Only other workers are worth a switch in mid-epoch. Anything else waits for the next."""
-        engine = self._engine
-        is_worth_it = engine.changes_workers and engine.settings.num_workers > 0
+        """The baseline's own workers stay to the epoch's end, unless another number is wanted."""
+        engine, wanted = self._engine, self._engine.settings
+        if self._successor or self._set_switches(wanted):
+            return
+        has_own_workers = self.settings.num_workers == engine.baseline.num_workers
+        if has_own_workers and not engine.changes_workers:
+            return
+        with_depth = self.settings.but(prefetch_factor=wanted.prefetch_factor)
+        if self._prefetcher and self._has_board and differ_in_switches_only(with_depth, wanted):
+            self._prefetcher.depth = wanted.queue_depth
+            self.settings = with_depth
+            self._set_switches(wanted)
+            return
+        is_worth_it = wanted.num_workers > 0 and (engine.changes_workers or engine.may_switch)
         if not is_worth_it or not can_fork() or not self._data_is_unchanged():
             return
-        if self._mode is _Mode.TORCH:
-            # Without its sampler, torch's iterator only finishes what it has queued.
+        if self._mode is _Mode.IN_PLACE:
+            return self._start_loading()
+        # They start now, while the data is known to be the same. Two workers with one id must not
+        # load at once, since they may share a scratch file.
+        self._successor = wanted, self._new_prefetcher()
+        if self._prefetcher:
+            self._prefetcher.depth = 0
+        else:  # Without its sampler, torch's iterator only finishes what it has queued.
             self._sampler = dataloader.indices_of(self.torch_iterator)
             dataloader.replace_indices(self.torch_iterator, iter(()))
             self._mode = _Mode.DRAINING
-        self._start_loading()
+
+    def _take_over(self) -> None:
+        assert self._successor
+        dataloader.end_workers(self.torch_iterator)
+        former = self._prefetcher
+        self.settings, self._prefetcher = self._successor
+        self._successor = None
+        self._mode = _Mode.PREFETCHER
+        if former:
+            former.close()
+        self._predict()
+
+    def _end_prefetchers(self) -> None:
+        successor = self._successor[1] if self._successor else None
+        for prefetcher in filter(None, [self._prefetcher, successor]):
+            prefetcher.close()
+        self._prefetcher = self._successor = None
 
     def _data_is_unchanged(self) -> bool:
         """Whether new workers would get the same data as the baseline's have."""
@@ -297,11 +332,13 @@ class ReadAheadEpoch(Epoch):
 
     def close(self) -> None:
         super().close()
+        if self._successor:
+            self._successor[1].close()
         if self._prefetcher:
             self._prefetcher.close()
 
     def _end(self) -> None:
         if self._prefetcher and self._loader.persistent_workers:
             self._prefetcher.drop_from(0)
-        elif self._prefetcher:
-            self._prefetcher.close()
+        else:
+            self.close()

@@ -4,71 +4,47 @@ torch asks a loader's multiprocessing context for each worker. `WorkerContext` a
 process that runs `_WorkerMain`, which is the only code of ours that a worker starts from.
 """
 
-import ctypes
 import gc
 import itertools
-import logging
 import multiprocessing
 import os
 import pickle
 import socket
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.context import BaseContext
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import torch
-
 from speedtune._compat.dataloader import Loader, copied, start_epoch
 from speedtune._compat.workers import (
     LoopArguments,
     confirms_another_epoch,
     is_batch,
+    is_task,
     preparing_pin_threads,
-    replace_shared_storage,
 )
+from speedtune.engine.workers.board import Meter
 from speedtune.engine.workers.report import Report
+from speedtune.engine.workers.reused_buffers import Packed, ReusedBuffers
 from speedtune.engine.workers.supervisor import AnswerQueue, DoneFlag, Patience, Supervisor
 from speedtune.engine.workers.worker import Worker, WorkerSetup
 from speedtune.errors import last_line
 from speedtune.isolation.clean_start import CleanStart
 from speedtune.isolation.processes import forks
 from speedtune.isolation.unforked.context import without_script
-from speedtune.loading import pipelines
 from speedtune.loading.buffers import packing
-from speedtune.loading.buffers.pool import Borrower, Pool, can_reuse_buffers
+from speedtune.loading.buffers.pool import Borrower, can_reuse_buffers
 from speedtune.loading.sample_cache.cache import Ticket, cache_of
 from speedtune.machine.graph_capture import ignore_other_threads_captures
+from speedtune.machine.native_threads import NativeThreads
 
-logger = logging.getLogger(__name__)
-
-_M_TRIM_THRESHOLD = -1  # These two are glibc's numbers for `mallopt`.
-_M_MMAP_THRESHOLD = -3
 _IMPORT_SECONDS = 60  # For a worker that is not forked, perhaps from a slow network drive.
 _RUNNING: "weakref.WeakValueDictionary[int, _WorkerProcess]" = weakref.WeakValueDictionary()
 _PROCESS_NUMBERS = itertools.count()
-
-
-def _keep_heap() -> None:
-    """Otherwise glibc returns each batch's memory to the system, and faults it in again."""
-    with suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)  # The most that it allows.
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
-
-
-def _collate_into(buffers: Pool) -> None:
-    def storage(size: int) -> torch.UntypedStorage:
-        with suppress(OSError):
-            if size >= packing.LENT_BYTES:
-                return buffers.storage(size)
-        return torch.UntypedStorage(size)
-
-    replace_shared_storage(storage)
 
 
 @dataclass(kw_only=True)
@@ -77,7 +53,7 @@ class _Delivery:
 
     sender: int
     message: Any
-    packed: tuple[bytes, bytes, list[int]] | None = None  # In its place, if it is in buffers.
+    packed: Packed | None = None  # In its place, if it is in buffers.
     cache_news: list[Any]
     starts_epoch: bool
 
@@ -130,18 +106,12 @@ class _WorkerMain:
             self._stand_at_queues(arguments)
         self.loop(*arguments.as_tuple())
 
-    def _open_buffers(self) -> Pool | None:
-        if not self.buffer_channel:
-            return None
-        buffers = Pool(self.buffer_channel)
-        _keep_heap()
-        _collate_into(buffers)
-        pipelines.fuse_normalising()
-        return buffers
-
     def _stand_at_queues(self, arguments: LoopArguments) -> None:
         worker = Worker(self.setup, arguments, self.clean_start)
-        buffers = self._open_buffers()
+        buffers, threads = ReusedBuffers(self.buffer_channel), NativeThreads()
+        board = self.setup.board
+        switches = board or self.setup
+        meter = Meter(board, arguments.worker_id) if board else None
         cache = cache_of(arguments.dataset)
         if cache and self.cache_ticket:
             cache.join(self.cache_ticket)
@@ -150,11 +120,19 @@ class _WorkerMain:
         put = arguments.result_queue.put
 
         def receive(*args: Any, **kwargs: Any) -> Any:
-            return worker.before_loading(get(*args, **kwargs))
+            message = get(*args, **kwargs)
+            if is_task(message):
+                buffers.switch(switches.reuse_buffers)
+                threads.limit_to(switches.native_threads)
+                if meter:
+                    meter.before_loading()
+            return worker.before_loading(message)
 
         def send(message: Any, *args: Any, **kwargs: Any) -> None:
             message = worker.after_loading(message)
-            packed = _packed(message, buffers) if buffers else None
+            packed = buffers.packed(message)
+            if meter and is_batch(message):
+                meter.after_loading()
             news = cache.news() if cache else []
             starts_epoch = bool(cache) and is_first_worker and confirms_another_epoch(message)
             if packed:
@@ -175,14 +153,6 @@ class _WorkerMain:
         arguments.result_queue.put = send
 
 
-def _packed(message: Any, buffers: Pool) -> tuple[bytes, bytes, list[int]] | None:
-    try:
-        return packing.pack(message, buffers)
-    except Exception as error:  # It travels, or fails, as it would have without reused buffers.
-        logger.debug("a batch can't go into reused buffers: %r", error)
-        return None
-
-
 class _WorkerProcess:
     """The training process's end of one worker. It passes for a `multiprocessing.Process`."""
 
@@ -192,7 +162,7 @@ class _WorkerProcess:
         arguments = LoopArguments(args)
         cache = cache_of(arguments.dataset)
         near_end = far_end = None
-        if context.setup.reuse_buffers and can_reuse_buffers():
+        if (context.setup.reuse_buffers or context.setup.board) and can_reuse_buffers():
             near_end, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         clean_start = None
         if context.setup.are_added:

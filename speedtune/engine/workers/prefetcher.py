@@ -62,7 +62,7 @@ class Prefetcher:
         self.next_seed: BatchSeed | None = None  # For `reproducible`: that of the first batch.
         self.has_wasted_work = False  # Whether workers were handed a batch that was not used.
         self.wants_spot_check = False  # Whether the next task that is handed out is one.
-        self._depth = depth
+        self.depth = depth  # With 0 it drains: it gives what the workers have, and asks no more.
         self._coming = collections.deque[_ComingBatch]()
         self._confirmed = 0  # These two count from the front of the queue.
         self._submitted = 0
@@ -123,20 +123,30 @@ class Prefetcher:
             return False
         return True
 
+    @property
+    def is_drained(self) -> bool:
+        return self._submitted == 0
+
     def submit_more(self) -> None:
         """Hands coming batches to the workers, for as long as there is room."""
-        while self.pool.tasks_held < self._depth:
-            if self._submitted == len(self._coming) and not self._add_guess():
-                return
-            batch = self._coming[self._submitted]
-            seed = self.next_seed.later(self._submitted) if self.next_seed else None
-            batch.task_id = self.pool.submit(Task(batch.index_list, seed, self.wants_spot_check))
-            self.wants_spot_check = False
-            self._submitted += 1
+        while self.pool.tasks_held < self.depth and self._submit_one():
+            pass
+
+    def _submit_one(self) -> bool:
+        if self._submitted == len(self._coming) and not self._add_guess():
+            return False
+        batch = self._coming[self._submitted]
+        seed = self.next_seed.later(self._submitted) if self.next_seed else None
+        batch.task_id = self.pool.submit(Task(batch.index_list, seed, self.wants_spot_check))
+        self.wants_spot_check = False
+        self._submitted += 1
+        return True
 
     def wait(self) -> None:
         """Until the first batch is there. If the pool raises, that batch is still the first."""
         first = self._coming[0]
+        if self.depth == 0 and self.is_drained:  # A wrong guess has been replaced.
+            self._submit_one()
         self.submit_more()
         while first.task_id is None or not self.pool.is_answered(first.task_id):
             self.pool.receive()

@@ -5,6 +5,7 @@ those two queues: it prepares each task on its way in, and reports on each batch
 """
 
 import array
+import functools
 import logging
 import math
 import sys
@@ -26,6 +27,7 @@ from speedtune._compat.workers import (
 from speedtune.common.identity import hashed
 from speedtune.common.stand_in import innermost
 from speedtune.engine.seeding import BatchSeed, seed_batch
+from speedtune.engine.workers.board import Board
 from speedtune.engine.workers.log_records import LogRecords
 from speedtune.engine.workers.observer import Observer
 from speedtune.engine.workers.report import Report
@@ -65,6 +67,8 @@ class WorkerSetup:
     """How the workers of one epoch differ from torch's own. By default they don't."""
 
     reuse_buffers: bool = False
+    native_threads: int | None = None
+    board: Board | None = None  # Its switches then hold, in place of those two.
     runs_script: bool = True  # Whether one that is not forked imports the script again.
     reseeds_transforms: bool = False
     epoch_seed: int | None = None  # Replaces the one that torch drew for them.
@@ -98,8 +102,7 @@ class Worker:
         self._began = time.perf_counter()
         self._digest_seconds = 0.0
         self._finished_epochs = 0  # Of a persistent worker.
-        # These three are set once the user's worker_init_fn has run.
-        self._transforms = TransformGenerators({})
+        # These two are set once the user's worker_init_fn has run.
         self._random_state = RandomState()
         self._observer: Observer | None = None
         self._log = LogRecords() if setup.are_added and setup.watches_writes else None
@@ -126,13 +129,17 @@ class Worker:
             TransformGenerators(self._data).seed(seed)
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker_id)
-        self._transforms = TransformGenerators(self._data)
         self._random_state = RandomState()
         if setup.reports and isinstance(self._data["dataset"], IterableDataset):
             self._report.random_states = global_states()
         if observer:
             observer.start()
             self._observer = observer
+
+    @functools.cached_property
+    def _transforms(self) -> TransformGenerators:
+        """Finding them takes a walk through the data, which most workers never need."""
+        return TransformGenerators(self._data)
 
     def before_loading(self, message: Any) -> Any:
         """Takes a message from the training process. Gives it as torch's loop expects it."""
@@ -150,6 +157,7 @@ class Worker:
             self._report.rows = self._setup.rows.digests(task.index_list)
         if task.seed:
             seed_batch(task.seed, self._transforms)
+            self._random_state = self._random_state.now()  # Seeding is no draw of the data's.
         if task.is_spot_check:
             self._report.random_states = global_states()
         if self._observer:

@@ -52,6 +52,7 @@ class WorkerBench:
         is_on_engine = survey.use.is_corrected and has_other_count and settings.in_order
         return WorkerSetup(
             reuse_buffers=settings.reuse_buffers,
+            native_threads=settings.native_threads,
             reseeds_transforms=not survey.use.had_workers,
             reports=is_on_engine,
             watches_writes=is_on_engine and not survey.own.num_workers,

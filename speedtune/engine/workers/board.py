@@ -1,0 +1,102 @@
+"""Memory that a loader shares with its workers, for tuning them while they run.
+
+The training process sets switches on it, which a worker reads before each batch. So those settings
+change without new workers, and with no effect on random draws. Each worker adds up what its batches
+cost in a row of its own.
+"""
+
+import multiprocessing
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from speedtune.settings import Settings
+from speedtune.state.random_state import RandomState
+
+_ON_BOARD = ("reuse_buffers", "native_threads")
+SWITCHES = (*_ON_BOARD, "keep_workers")  # The last one matters only once an epoch has ended.
+_ROWS = 64  # Any further workers count nothing, and the first ones stand for them.
+
+
+class LoadingCosts(NamedTuple):
+    """Sums over some batches."""
+
+    batches: float = 0.0
+    seconds: float = 0.0  # From getting a task to having its batch.
+    squared_seconds: float = 0.0
+    cpu_seconds: float = 0.0  # Of the whole worker.
+    other_threads_seconds: float = 0.0  # The part of that which other threads used during loading.
+    workers_that_drew: float = 0.0  # From a global random generator.
+
+    def since(self, earlier: "LoadingCosts") -> "LoadingCosts":
+        return LoadingCosts(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+
+_COLUMNS = len(LoadingCosts._fields)
+
+
+def differ_in_switches_only(one: Settings, other: Settings) -> bool:
+    return one.but(**{name: getattr(other, name) for name in SWITCHES}) == other
+
+
+class Board:
+    def __init__(self) -> None:
+        self._switches = multiprocessing.RawArray("i", len(_ON_BOARD))
+        self._sums = multiprocessing.RawArray("d", _ROWS * _COLUMNS)
+
+    def switch_to(self, settings: Settings) -> None:
+        self._switches[:] = [settings.reuse_buffers, settings.native_threads or 0]
+
+    @property
+    def reuse_buffers(self) -> bool:
+        return bool(self._switches[0])
+
+    @property
+    def native_threads(self) -> int | None:
+        return self._switches[1] or None
+
+    def add(self, worker_id: int, costs: LoadingCosts) -> None:
+        if worker_id < _ROWS:
+            for place, value in enumerate(costs, worker_id * _COLUMNS):
+                self._sums[place] += value
+
+    def totals(self) -> LoadingCosts:
+        """Of all the workers that the loader has had."""
+        rows = np.frombuffer(self._sums).reshape(_ROWS, _COLUMNS)
+        return LoadingCosts(*rows.sum(axis=0).tolist())
+
+
+class Meter:
+    """Times one worker's batches."""
+
+    def __init__(self, board: Board, worker_id: int) -> None:
+        self._board = board
+        self._worker_id = worker_id
+        self._counted_cpu: float | None = None
+        self._began = self._other_threads = 0.0
+        self._undrawn: RandomState | None = None
+
+    def before_loading(self) -> None:
+        if self._counted_cpu is None:  # What starting took is no batch's.
+            self._undrawn = RandomState()
+            self._counted_cpu = time.process_time()
+        self._other_threads = time.process_time() - time.thread_time()
+        self._began = time.perf_counter()
+
+    def after_loading(self) -> None:
+        """A thread sends the batch later, so the CPU time of that counts with the next one."""
+        seconds, cpu = time.perf_counter() - self._began, time.process_time()
+        drew = bool(self._undrawn and self._undrawn.changed())
+        if drew:
+            self._undrawn = None
+        costs = LoadingCosts(
+            batches=1,
+            seconds=seconds,
+            squared_seconds=seconds**2,
+            cpu_seconds=cpu - (self._counted_cpu or 0.0),
+            other_threads_seconds=cpu - time.thread_time() - self._other_threads,
+            workers_that_drew=drew,
+        )
+        self._counted_cpu = cpu
+        self._board.add(self._worker_id, costs)
