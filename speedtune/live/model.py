@@ -1,0 +1,99 @@
+"""Predicts the loop's pace with other workers, from the costs that one window has shown.
+
+A *pace* is the seconds for each batch over a whole epoch, with starting and ending its workers.
+"""
+
+import math
+from dataclasses import dataclass
+
+from speedtune.live.windows import Mean, Window
+from speedtune.settings import Settings
+
+_UNKNOWN_EPOCH = 1000  # Batches.
+_SATURATED = 0.75  # From this share of the CPUs on, workers and the step get in each other's way.
+_KEEPING_PAYS = 0.05  # Where starting workers takes this share of an epoch.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """What is known of it before any window."""
+
+    cpus: float
+    start_seconds: float = 0.015  # To start one worker, and to end it.
+    check_seconds: float = 0.4  # For the checks that come before other workers.
+
+
+@dataclass(frozen=True)
+class Model:
+    seen: Window
+    machine: Machine
+
+    @property
+    def epoch_batches(self) -> int:
+        return self.seen.epoch_batches or _UNKNOWN_EPOCH
+
+    @property
+    def pace(self) -> float:
+        """With the window's own settings."""
+        seen = self.seen
+        turnover = seen.turnover
+        if turnover is None:
+            turnover = seen.load.value + self._start_seconds(seen.settings)
+        return seen.steady_pace + max(0.0, turnover - seen.wait.value) / self.epoch_batches
+
+    @property
+    def is_saturated(self) -> bool:
+        return self.seen.cpu > _SATURATED * self.machine.cpus * self.seen.steady_pace
+
+    @property
+    def cpu_bound(self) -> float:
+        """The pace at which all cores are busy."""
+        return self.seen.cpu / self.machine.cpus
+
+    def _start_seconds(self, settings: Settings) -> float:
+        return 0.0 if settings.keep_workers else settings.num_workers * self.machine.start_seconds
+
+    def _epoch_seconds(self, settings: Settings) -> float:
+        batches, workers = self.epoch_batches, settings.num_workers
+        load, step = self.seen.load.value, self.seen.step.value
+        if not workers:
+            return batches * (load + step)
+        rounds, last_round = divmod(batches - 1, workers)
+        return self._start_seconds(settings) + max(
+            load + batches * step,
+            (rounds + 1) * load + (last_round + 1) * step,
+            batches * self.cpu_bound,
+        )
+
+    def predict(self, settings: Settings) -> float:
+        """The pace with another number of workers. What the model can't explain stays as it is."""
+        change = self._epoch_seconds(settings) - self._epoch_seconds(self.seen.settings)
+        return max(self.pace + change / self.epoch_batches, self.seen.step.value)
+
+    def workers_needed(self, headroom: float) -> int:
+        """So that the step would not wait if loading took `headroom` times as long."""
+        bound = max(self.seen.step.value / headroom, self.cpu_bound, 1e-9)
+        return max(1, min(self.epoch_batches, math.ceil(self.seen.load.value / bound - 0.05)))
+
+    def with_keeping(self, settings: Settings) -> Settings:
+        """Keeping workers needs no trial, since it only saves their start."""
+        seen, start = self.seen, settings.num_workers * self.machine.start_seconds
+        if settings.num_workers == seen.settings.num_workers and seen.turnover is not None:
+            start = seen.turnover - seen.load.value
+        pays = start > _KEEPING_PAYS * self._epoch_seconds(settings.but(keep_workers=True))
+        return settings.but(keep_workers=True) if pays and seen.epoch_batches else settings
+
+
+def time_saved(old: Model, new: Model) -> Mean:
+    """For each batch, by the settings of `new`.
+
+    Steps vary, which hides small gains. But while cores are free, workers don't slow the step, so
+    the waits alone tell the gain.
+    """
+    one, other = old.seen, new.seen
+    by_cycle = Mean(old.pace - new.pace, one.cycle.minus(other.cycle).error)
+    steps = one.step.minus(other.step)
+    by_wait = Mean(by_cycle.value - steps.value, one.wait.minus(other.wait).error)
+    has_same_steps = abs(steps.value) < 2 * steps.error
+    is_free = not (old.is_saturated or new.is_saturated)
+    return by_wait if is_free and has_same_steps and by_wait.error < by_cycle.error else by_cycle

@@ -1,0 +1,62 @@
+"""Remembers the changes that lost or were not allowed, so that they are not tried again at once."""
+
+import math
+from dataclasses import dataclass
+
+from speedtune.live.proposals import Change
+from speedtune.live.windows import Window
+
+_ALIKE = 1.5  # Costs within this factor of each other are taken for the same.
+_LEAST_WAIT = 16  # Batches. It doubles with each rejection of the same change.
+_MOST_DOUBLINGS = 8
+_LONGER_JOB = 8  # A trial can be unlucky, so one is repeated once the job is this much longer.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rejection:
+    change: Change
+    workers: int  # That were tried.
+    load: float  # These two are the costs at that time.
+    step: float
+    at: int = 0  # The number of batches until then.
+    count: int = 1
+
+
+def _is_alike(one: float, other: float, slack: float) -> bool:
+    return max(one, other) <= _ALIKE * min(one, other) + slack
+
+
+class Rejections:
+    def __init__(self, earlier: list[Rejection]) -> None:
+        self._by_change = {each.change: each for each in earlier}
+
+    def add(self, change: Change, workers: int, seen: Window, batches: int) -> None:
+        last = self._by_change.get(change)
+        self._by_change[change] = Rejection(
+            change=change,
+            workers=workers,
+            load=seen.load.value,
+            step=seen.step.value,
+            at=max(batches, last.at if last else 0),
+            count=last.count + 1 if last else 1,
+        )
+
+    def all(self) -> list[Rejection]:
+        return list(self._by_change.values())
+
+    def holding(self, change: Change, seen: Window, batches: int) -> Rejection | None:
+        """The last rejection of that change, if nothing suggests another outcome now."""
+        last = self._by_change.get(change)
+        if last is None:
+            return None
+        slack = 0.05 * seen.steady_pace
+        has_same_costs = _is_alike(last.load, seen.load.value, slack)
+        has_same_costs = has_same_costs and _is_alike(last.step, seen.step.value, slack)
+        wait = _LEAST_WAIT * 2 ** min(last.count, _MOST_DOUBLINGS)
+        is_recent = last.at <= batches < last.at + wait
+        is_due = batches > _LONGER_JOB * (last.at + wait)
+        return last if is_recent or (has_same_costs and not is_due) else None
+
+    def too_many_workers(self, seen: Window, batches: int) -> float:
+        last = self.holding(Change.MORE_WORKERS, seen, batches)
+        return last.workers if last else math.inf
