@@ -185,6 +185,11 @@ WARNINGS = {
 }
 
 # Notes, for runs that differ from the user's own and are as good.
+THREADS_ROUND = (
+    "its workers each run many threads of BLAS, OpenMP or OpenCV. One each would probably be "
+    "faster, but the data then differs, as when sums round otherwise. To accept that, set "
+    "OMP_NUM_THREADS=1 and OPENBLAS_NUM_THREADS=1, or call cv2.setNumThreads(0)."
+)
 DRAWS_DIFFER = (
     "The data draws random numbers, and those depend on the number of workers. A seeded run gets "
     "other draws than with your own settings, and so may the rest of the script."

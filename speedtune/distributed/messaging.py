@@ -7,7 +7,7 @@ can pair up with a collective in the user's step, and any backend will do.
 import pickle
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -15,6 +15,7 @@ from speedtune._compat.torch_state import process_group_store
 from speedtune.errors import Unmeasurable
 
 _OUTCOME = "outcome"
+T = TypeVar("T")
 
 
 class TuningEnded(BaseException):
@@ -75,6 +76,23 @@ class RankChannel:
             return pickle.loads(self._wait(key))
         self._store.set(key, pickle.dumps(value))  # type: ignore[arg-type]
         return value
+
+    def combine(self, value: Any, merge: Callable[[list[Any]], T]) -> T:
+        """Rank 0's `merge` of each rank's value. It leaves no keys behind, so it can be called for
+        as long as a job runs."""
+        values = self.gather(value, everywhere=False)
+        gathered = str(self._turn)
+        merged: T = self.broadcast(None if self.rank else merge(values))
+        used = [f"{gathered}/{self.rank}"]
+        if not self.rank:  # All have read the last call's result, or they would not have come.
+            used += [gathered, f"{gathered}/count", str(self._turn - 2)]
+        for key in used:
+            self._store.delete_key(key)
+        return merged
+
+    def end(self) -> None:
+        """Ends the meeting without waiting for the others."""
+        self._store.compare_set(_OUTCOME, "", pickle.dumps((self.rank, None)))  # type: ignore[arg-type]
 
     def highest(self, level: int, meanwhile: Callable[[float], None] | None = None) -> int:
         """The highest of the ranks' levels, from 0 to 2. Cheap enough to call before each step."""

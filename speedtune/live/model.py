@@ -4,7 +4,7 @@ A *pace* is the seconds for each batch over a whole epoch, with starting and end
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from speedtune.live.windows import Mean, Window
 from speedtune.settings import Settings
@@ -36,6 +36,8 @@ class Model:
     def pace(self) -> float:
         """With the window's own settings."""
         seen = self.seen
+        if not seen.settings.num_workers:
+            return seen.steady_pace
         turnover = seen.turnover
         if turnover is None:
             turnover = seen.load.value + self._start_seconds(seen.settings)
@@ -53,7 +55,7 @@ class Model:
     def _start_seconds(self, settings: Settings) -> float:
         return 0.0 if settings.keep_workers else settings.num_workers * self.machine.start_seconds
 
-    def _epoch_seconds(self, settings: Settings) -> float:
+    def epoch_seconds(self, settings: Settings) -> float:
         batches, workers = self.epoch_batches, settings.num_workers
         load, step = self.seen.load.value, self.seen.step.value
         if not workers:
@@ -67,7 +69,7 @@ class Model:
 
     def predict(self, settings: Settings) -> float:
         """The pace with another number of workers. What the model can't explain stays as it is."""
-        change = self._epoch_seconds(settings) - self._epoch_seconds(self.seen.settings)
+        change = self.epoch_seconds(settings) - self.epoch_seconds(self.seen.settings)
         return max(self.pace + change / self.epoch_batches, self.seen.step.value)
 
     def workers_needed(self, headroom: float) -> int:
@@ -80,8 +82,25 @@ class Model:
         seen, start = self.seen, settings.num_workers * self.machine.start_seconds
         if settings.num_workers == seen.settings.num_workers and seen.turnover is not None:
             start = seen.turnover - seen.load.value
-        pays = start > _KEEPING_PAYS * self._epoch_seconds(settings.but(keep_workers=True))
+        pays = start > _KEEPING_PAYS * self.epoch_seconds(settings.but(keep_workers=True))
         return settings.but(keep_workers=True) if pays and seen.epoch_batches else settings
+
+
+def own_pace(own: Model, now: Model) -> float:
+    """What the script's own settings would do now, given the last look at them.
+
+    Workers that fill the cores slow both loading and the step, which is no change in the job.
+    """
+    then, seen = own.seen, now.seen
+    load, step = then.load, then.step
+    if not 1 / 2.5 < seen.load.value / (then.load.value or 1e-9) < 2.5 or not now.is_saturated:
+        has_same_loading = not (seen.settings.batch_indexing or seen.settings.native_threads)
+        load = seen.load if has_same_loading and seen.load.value > 1.3 * load.value else load
+    if seen.step.value > 1.3 * step.value and not now.is_saturated:
+        step = seen.step
+    later = Model(replace(then, load=load, step=step), own.machine)
+    change = later.epoch_seconds(then.settings) - own.epoch_seconds(then.settings)
+    return own.pace + change / own.epoch_batches
 
 
 def time_saved(old: Model, new: Model) -> Mean:

@@ -7,16 +7,19 @@ from typing import NamedTuple
 
 from speedtune.live.model import Model
 from speedtune.live.windows import Window
+from speedtune.records.measurements import BatchWeight
 from speedtune.settings import Settings
 
 WAITING = 0.03  # A loop that waits for less of its time has nothing to gain.
 _HEADROOM = 1.2  # Workers are added until loading could take this much longer without a wait.
 _SPARE_HEADROOM = 1.5  # They are given back down to this, if that frees many.
 _MOST_PREFETCH = 16
+_PAGED_BYTES_PER_SECOND = 8e9  # To a device.
+_RECEIVE_SECONDS = 2e-4  # For each tensor from a worker.
 _SETTLED_BATCHES = 48  # Before anything is given back.
 
 
-class Change(enum.Enum):
+class Change(str, enum.Enum):
     INDEXING = "indexing whole batches"
     THREADS = "one native thread in each worker"
     MORE_WORKERS = "more workers"
@@ -58,6 +61,12 @@ def proposals(
     if has_workers and not settings.pin_memory:
         yield Proposal(Change.PINNING, settings.but(pin_memory=True), 0.1)
     yield from _fewer_workers(model, own)
+
+
+def is_worth_pinning(weight: BatchWeight, seen: Window) -> bool:
+    """The step copies a pinned batch faster, and a thread receives it in the loop's place."""
+    copying = weight.shared_bytes / _PAGED_BYTES_PER_SECOND
+    return copying + weight.tensors * _RECEIVE_SECONDS > WAITING / 2 * seen.step.value
 
 
 def _computes(seen: Window) -> bool:

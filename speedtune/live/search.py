@@ -75,11 +75,12 @@ class LiveSearch:
     ) -> None:
         self.settings = first  # The best so far.
         self.is_at_rest = False  # Whether it has nothing more to try for now.
-        self.why_not: Proposal | None = None  # One that would not repay its trial.
+        self.is_too_short = False  # Whether a proposal would not repay its trial.
         self.trials: list[Window] = []  # The latest.
         self.seen: Window | None = None  # With `settings`.
         self.own_seen = learned.own_seen
         self.lost = 0.0  # Seconds, to checks and trials.
+        self.lost_in_windows = 0.0
         self._own = own
         self._machine = machine
         self._allow = allow
@@ -103,7 +104,7 @@ class LiveSearch:
     def run(self) -> Generator[Request, Window, None]:
         yield from self._watch(skip=max(1, self.settings.num_workers))
         while True:
-            proposal = self._next_proposal() if self._has_evidence() else None
+            proposal = self._next_proposal() if self.has_evidence else None
             self.is_at_rest = proposal is None
             if proposal:
                 yield from self._try(proposal)
@@ -180,7 +181,8 @@ class LiveSearch:
         if self.seen and self.settings == self._own:
             self.own_seen = self.seen
 
-    def _has_evidence(self) -> bool:
+    @property
+    def has_evidence(self) -> bool:
         """With gradient accumulation, a step takes longest only after several others."""
         seen = self.seen
         if seen is None:
@@ -194,7 +196,7 @@ class LiveSearch:
         seen, model = self.seen, self.model(self.seen)
         own_seen = self.model(self.own_seen) if self.own_seen else None
         too_many = self._rejections.too_many_workers(seen, self._batches)
-        self.why_not = None
+        self.is_too_short = False
         for proposal in proposals(model, self._own, own_seen, too_many):
             change, workers = proposal.change, proposal.settings.num_workers
             has_lost = self._rejections.holding(change, seen, self._batches)
@@ -203,7 +205,7 @@ class LiveSearch:
             if not self._is_promising(proposal, changes_draws=seen.draws):
                 continue
             if not self._is_affordable(proposal):
-                self.why_not = self.why_not or proposal
+                self.is_too_short = True
                 continue
             allowed = self._allow(proposal)
             self.lost += allowed.seconds
@@ -313,7 +315,9 @@ class LiveSearch:
     def _trial_window(self, settings: Settings, batches: int) -> Windows:
         assert self.seen
         window = yield from self._request(settings, batches)
-        self.lost += max(0.0, window.seconds - window.given * self.model(self.seen).pace)
+        lost = max(0.0, window.seconds - window.given * self.model(self.seen).pace)
+        self.lost += lost
+        self.lost_in_windows += lost
         self.trials = [*self.trials[-99:], window]
         return window
 

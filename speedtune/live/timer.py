@@ -14,7 +14,7 @@ from speedtune.settings import Settings
 # A step that is longer than both of these holds an evaluation or a checkpoint.
 _PAUSE_SECONDS = 1.0
 _PAUSE_STEPS = 20
-_LAST_STEPS = 3  # Of a window, after each of which the device may be waited for.
+LAST_STEPS = 3  # Of a window, after each of which the device may be waited for.
 
 
 class Timed(NamedTuple):
@@ -24,6 +24,14 @@ class Timed(NamedTuple):
     step_cpu: float
     wait: float
     wait_cpu: float
+
+
+class _Host(NamedTuple):
+    """How the loop looks without a wait for the device."""
+
+    settings: Settings
+    wait: float
+    step: float
 
 
 def _in_rounds(values: list[float], workers: int) -> Mean:
@@ -44,8 +52,8 @@ class WindowTimer:
         self._costs = costs
         self._latest_costs = LoadingCosts()  # Of the last window in which a worker loaded a batch.
         self._usual_step = 0.0
-        self._hidden = 0.0  # How much longer a step takes on the device than on the host.
-        self._hidden_at: tuple[Settings, float] | None = None  # With the host's wait at that time.
+        self._device_step = 0.0
+        self._device_seen_at: _Host | None = None
         self._ending = 0.0  # What the end of the last epoch took.
         self.begin(Request(Settings(), 0))
 
@@ -91,19 +99,35 @@ class WindowTimer:
         so there are a few such waits, unless workers would load ahead during them."""
         settings = self.request.settings
         several = not settings.num_workers and self.request.batches >= 8
-        if self.left > (_LAST_STEPS if several else 1) or not self._timed:
+        if self.left > (LAST_STEPS if several else 1) or not self._timed:
             return False
-        if self._hidden_at is None or self._hidden_at[0] != settings:
+        then, now = self._device_seen_at, self._host(self._timed)
+        if then is None or then.settings != settings:
             return True
-        wait = statistics.fmean(each.wait for each in self._timed)
-        return abs(wait - self._hidden_at[1]) > 0.05 * (wait + self._usual_step)
+        change = abs(now.wait - then.wait) + abs(now.step - then.step) / 4
+        return change > 0.05 * (now.wait + now.step)
+
+    def _host(self, timed: list[Timed]) -> _Host:
+        wait = statistics.fmean(each.wait for each in timed)
+        step = statistics.fmean(each.step or 0.0 for each in timed)
+        return _Host(self.request.settings, wait, step)
+
+    @property
+    def given(self) -> int:
+        return len(self._timed) + len(self._others)
+
+    @property
+    def _hidden(self) -> float:
+        """How much longer a step takes on the device than on the host."""
+        return max(0.0, self._device_step - self._usual_step)
 
     def synchronized(self, step: float, queued: float) -> None:
         """After a step that took `step` on the host, the device ran `queued` seconds longer."""
         cycles = [(each.step or 0.0) + each.wait for each in self._since_idle]
         starts = [0.0, *itertools.accumulate(cycles)]
         host = statistics.fmean([step, *(each.step or 0.0 for each in self._timed)])
-        self._device_steps.append(hidden_seconds(starts, starts[-1] + step, queued, host))
+        hidden = hidden_seconds(starts, starts[-1] + step, queued, host)
+        self._device_steps.append(host + hidden)
         self._since_idle.clear()
         self._synchronized += queued
 
@@ -112,12 +136,12 @@ class WindowTimer:
         steps = [each.step for each in everything if each.step is not None]
         longest = max(_PAUSE_SECONDS, _PAUSE_STEPS * statistics.median_low(steps or [0.0]))
         timed = [each for each in self._timed if each.step is not None and each.step <= longest]
-        waits = [each.wait for each in timed]
         if timed:
             self._usual_step = statistics.fmean(each.step or 0.0 for each in timed)
             if self._device_steps:
-                self._hidden = statistics.fmean(self._device_steps)
-                self._hidden_at = settings, statistics.fmean(waits)
+                device_step = statistics.fmean(self._device_steps)
+                self._device_step = device_step if device_step > 1.02 * self._usual_step else 0.0
+                self._device_seen_at = self._host(timed)
 
         usual = [each for each in steps if each <= longest]
         seconds = sum(usual) + self._usual_step * (len(everything) - len(usual))

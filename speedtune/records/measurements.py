@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from speedtune.common.nested import leaves
 from speedtune.machine.limits import Limits
 from speedtune.machine.nvml import Reading
 from speedtune.notices import size
@@ -94,6 +96,35 @@ class CacheUse(NamedTuple):
         )
 
 
+class BatchWeight(NamedTuple):
+    """What a batch takes up on its way from a worker."""
+
+    batch_bytes: int = 0
+    shared_bytes: int = 0  # The part of it that travels through shared memory.
+    pinned_bytes: int = 0  # What it takes when pinned, since each block is a power of two.
+    tensors: int = 0  # Each one in a queue holds a file descriptor.
+    on_device: bool = False
+
+    @classmethod
+    def of(cls, batch: Any) -> "BatchWeight":
+        parts = list(leaves(batch))
+        tensors = [p for p in parts if isinstance(p, torch.Tensor) and p.layout == torch.strided]
+        shared = sum(4096 + tensor.nbytes for tensor in tensors)
+        piped = sum(p.nbytes for p in parts if isinstance(p, np.ndarray))
+        piped += sum(8 * len(p) for p in parts if isinstance(p, list))
+        piped += sum(len(p) for p in parts if isinstance(p, str | bytes))
+        return cls(
+            batch_bytes=shared + piped,
+            shared_bytes=shared,
+            pinned_bytes=sum(1 << max(0, tensor.nbytes - 1).bit_length() for tensor in tensors),
+            tensors=len(tensors),
+            on_device=any(not tensor.is_cpu for tensor in tensors),
+        )
+
+    def or_larger(self, other: "BatchWeight") -> "BatchWeight":
+        return BatchWeight._make(map(max, self, other))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Probe:
     """What one way of batching costs, from a run without workers."""
@@ -116,6 +147,10 @@ class Probe:
     pinned_bytes: int = 0  # What a pinned batch takes, since each block is a power of two.
     queued_seconds: float = 0.0  # The part of a step that the device does after it has returned.
     cache: CacheUse | None = None
+
+    @property
+    def weight(self) -> BatchWeight:
+        return BatchWeight(self.batch_bytes, self.shared_bytes, self.pinned_bytes, self.tensors)
 
     def ceiling_seconds(self, settings: Settings) -> Seconds:
         """The step's time on loaded batches, as `settings` deliver them."""

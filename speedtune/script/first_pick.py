@@ -4,7 +4,6 @@ No tuning in this run has looked at them, and the script or its data may have ch
 were picked. So the checks that come before trials run again.
 """
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from speedtune._compat import torchdata
@@ -14,13 +13,14 @@ from speedtune.engine.obstacles import why_no_other_workers
 from speedtune.isolation.unforked.user_modules import user_files
 from speedtune.loading.build import is_stream, usable, why_not_reproducible
 from speedtune.machine.graph_capture import file_that_captures
-from speedtune.measure.step.runner import ObservedStep
-from speedtune.notices import DIFFERENCES, warning
-from speedtune.script import decision
+from speedtune.notices import DIFFERENCES, THREADS_ROUND, warning
 from speedtune.script.announcer import arguments
-from speedtune.script.memo import EarlierRun
+from speedtune.script.checking import check
+from speedtune.script.memo import EarlierRun, as_pick
 from speedtune.script.monitor import LoaderMonitor, Phase
 from speedtune.script.options import within
+from speedtune.script.ranks import from_each_rank
+from speedtune.search.model.resources import Need
 from speedtune.settings import Settings
 
 if TYPE_CHECKING:
@@ -30,24 +30,21 @@ _MOST_DRIFT, _NOISE_SECONDS = 2.0, 3e-4  # Of a sample's time, which is from a f
 
 
 def _check(loader: Loader, monitor: LoaderMonitor, wanted: Settings) -> "Checked":
-    from speedtune.tuning.precheck import precheck
-
-    # A stream repeats its draws for as long as its pick stays.
-    options = replace(monitor.options, reproducible=monitor.engine.reproducible)
-    given = {"step": ObservedStep(0.0, 0.0), "budget": max(options.budget, 30)}
-    request = decision.request_for(loader, None, options, given | {"device": monitor.device.place})
-    with monitor.engine.handles.hidden():
-        return precheck(request, wanted)
+    return check(loader, monitor, wanted, max(monitor.options.budget, 30))
 
 
-def _is_current(checked: "Checked", monitor: LoaderMonitor) -> bool:
-    """Whether the costs and limits are those that a cached pick was made for."""
-    from speedtune.tuning.result_cache import fit
+def _still_fits(monitor: LoaderMonitor) -> bool:
+    """For a cached pick, which may have been made for smaller batches."""
+    earlier, limits = monitor.log.earlier, monitor.options.environment.limits()
+    size = monitor.own.batch_size or 1
+    growth = max(1.0, size / (earlier.batch_size or size))
+    return all(Need(resource, growth * amount).met(limits) for resource, amount in earlier.needs)
 
-    earlier = monitor.log.earlier
+
+def _has_same_costs(checked: "Checked", earlier: EarlierRun) -> bool:
+    """As a pause has measured. The live search follows a change in them by itself."""
     low, high = sorted((checked.sample_seconds, earlier.sample_seconds))
-    is_alike = high <= _MOST_DRIFT * low + _NOISE_SECONDS
-    return is_alike and fit(earlier.needs, monitor.options.environment.limits())
+    return not earlier.sample_seconds or high <= _MOST_DRIFT * low + _NOISE_SECONDS
 
 
 def _causes(checked: "Checked") -> str:
@@ -56,17 +53,24 @@ def _causes(checked: "Checked") -> str:
     return causes or (f"It has {shards} shards." if shards else "It needs at least one.")
 
 
-def _safe(
-    loader: Loader, monitor: LoaderMonitor, wanted: Settings, meeting: str
-) -> Settings | None:
+def _safe(loader: Loader, monitor: LoaderMonitor, wanted: Settings) -> Settings | None:
     """The nearest settings that are safe. None if a cached pick can't be used."""
-    is_cached, own = bool(monitor.log.earlier.pick), monitor.own
-    if wanted.num_workers == own.num_workers and not is_cached:
-        return wanted
+    earlier, own = monitor.log.earlier, monitor.own
+    is_cached = bool(earlier.pick)
+    fits = not is_cached or _still_fits(monitor)
+    # A cached pick gives the same draws in every run, whatever the search does later.
+    monitor.has_fixed_workers = is_cached and fits and not monitor.engine.reproducible
+    if wanted.num_workers == own.num_workers and not wanted.native_threads:
+        return wanted if fits else None
     checked = _check(loader, monitor, wanted)
-    safe = checked.safe if not is_cached or _is_current(checked, monitor) else None
+    safe = checked.safe if fits and _has_same_costs(checked, earlier) else None
+    if safe and safe.native_threads != wanted.native_threads:
+        monitor.announcer.once(f"note: {monitor.log.name}: {THREADS_ROUND}")
+        wanted = wanted.but(native_threads=None)
+    if safe == wanted and monitor.has_fixed_workers and checked.can_seed_batches:
+        monitor.engine.seeds_each_batch, monitor.has_fixed_workers = True, False
     if is_stream(loader) and has_peers():  # Ranks split a stream by their number of workers.
-        counts = decision.from_each_rank(f"{meeting}/first", safe and safe.num_workers)
+        counts = from_each_rank(f"{monitor.ranks.name}/first", safe and safe.num_workers, 15)
         if is_cached and len(set(counts or ())) != 1:
             return None
         if safe and counts and None not in counts:
@@ -83,8 +87,7 @@ def _safe(
     return safe
 
 
-def start(loader: Loader, monitor: LoaderMonitor, meeting: str) -> None:
-    """`meeting` is the loader's name among the ranks."""
+def start(loader: Loader, monitor: LoaderMonitor) -> None:
     options, log, own = monitor.options, monitor.log, monitor.own
     pick, source = log.earlier.pick, "from the cache" if log.earlier.pick else "from the flags"
     if options.config:
@@ -110,22 +113,23 @@ def start(loader: Loader, monitor: LoaderMonitor, meeting: str) -> None:
         return monitor.revert_to_baseline(log.earlier.obstacle, warn=True)
     if obstacle := why_no_other_workers(loader):
         return monitor.engine.revert_to_baseline(obstacle)
-    if (safe := _safe(loader, monitor, wanted, meeting)) is None:
+    if (safe := _safe(loader, monitor, wanted)) is None:
         log.earlier = EarlierRun()
+        monitor.has_fixed_workers = False
         monitor.engine.stream_batches = None
-        return start(loader, monitor, meeting)
+        return start(loader, monitor)
     if safe == own:
         return monitor.revert_to_baseline("other settings would change its training", warn=False)
-    monitor.apply(loader, safe, source)
-    monitor.first, log.is_cached = safe, bool(log.earlier.pick)
+    monitor.apply(safe, source)
+    log.is_cached = bool(log.earlier.pick)
     monitor.announcer.say(f"{log.name}: {arguments(safe)}; {source}")
-    log.save(decision.as_pick(safe), f"Its pick came {source}.", True, log.earlier.record)
+    log.save(as_pick(safe), f"Its pick came {source}.", True, log.earlier.record)
 
 
 def carry_over(loader: Loader, monitor: LoaderMonitor) -> None:
     """For a loader that takes the place of a tuned one, with another dataset of its kind."""
     wanted = monitor.settings
-    if wanted.num_workers == monitor.own.num_workers:
+    if wanted.num_workers == monitor.own.num_workers and not wanted.native_threads:
         return
     if obstacle := why_no_other_workers(loader):
         return monitor.engine.revert_to_baseline(obstacle)

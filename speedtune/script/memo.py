@@ -12,9 +12,11 @@ from speedtune._compat.dataloader import Loader
 from speedtune.common.cache import CacheEntry
 from speedtune.common.identity import signature
 from speedtune.common.ranks import has_peers
+from speedtune.live.search import Learned
 from speedtune.loading.build import is_stream, settings_of
 from speedtune.records.picks import Entry
 from speedtune.script.options import Options
+from speedtune.settings import IN_LOADER, IN_PICK, Settings
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class EarlierRun:
     record: dict[str, Any] | None = None  # For `speedtune report`.
     own_batches: int | None = None  # Of a stream's epoch, with the script's own settings.
     obstacle: str | None = None  # One that showed only after workers had started.
+    batch_size: int | None = None  # The costs and needs are for this size.
+    learned: Learned = field(default_factory=Learned)
+
+
+def as_pick(settings: Settings) -> dict[str, Any]:
+    shown = (name for name in IN_PICK if name in IN_LOADER or name in settings.non_defaults())
+    return {name: getattr(settings, name) for name in shown}
 
 
 def _sources(loader: Loader, places: tuple[str, ...]) -> list[str]:
@@ -44,11 +53,16 @@ def _sources(loader: Loader, places: tuple[str, ...]) -> list[str]:
 def memo_for(
     loader: Loader, places: tuple[str, ...], entry: Entry, options: Options, machine: dict[str, Any]
 ) -> CacheEntry[EarlierRun]:
-    """Each rank writes its own, as their keys may differ. No line number is part of the key."""
+    """Each rank writes its own, as their keys may differ. No line number is part of the key.
+
+    Nor is the batch size, which hardly changes the workers that a loader needs. So the runs of a
+    sweep learn from each other. But a stream's number of batches is remembered, and depends on it.
+    """
+    own = settings_of(loader)
     key = {
         "script": [places[0].rpartition(":")[0], entry.code, _sources(loader, places)],
         "data": [entry.samples, signature(loader.dataset), signature(loader.collate_fn)],
-        "settings": settings_of(loader),
+        "settings": own if is_stream(loader) else own.but(batch_size=None),
         "machine": [machine, has_peers() and dist.get_world_size()],
         "flags": [options.budget, options.storage, options.choices, options.epochs],
         "reproducible": options.reproducible,

@@ -2,67 +2,78 @@
 
 import enum
 import logging
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+
+import psutil
 
 from speedtune._compat.dataloader import Loader
 from speedtune.common.ranks import own_rank
 from speedtune.engine import events
 from speedtune.engine.engine import Engine
 from speedtune.engine.events import Reason, Scope
+from speedtune.engine.workers.board import LoadingCosts
+from speedtune.isolation.processes import start_method
+from speedtune.live.model import Machine, Model, own_pace
+from speedtune.live.timer import WindowTimer
+from speedtune.live.windows import Window
 from speedtune.loading.build import is_stream, settings_of
-from speedtune.machine.device import Device, device_in_use
-from speedtune.script import decision
+from speedtune.machine.device import Device, accelerator_is_started, device_in_use
+from speedtune.script.account import Account
 from speedtune.script.memo import EarlierRun
 from speedtune.script.pick_log import PickLog, Shared
-from speedtune.script.timings import BatchTimings, Window
+from speedtune.script.ranks import Ranks
 from speedtune.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_LAST_STEPS = 8  # Before a review, so many steps are looked at more closely.
-_SYNCED_STEPS = 3
-# A pick is taken back once it has cost this many times the untuned time, and this much on top.
-_SLOWER_FACTOR = 1.25
-_SLOWER_SECONDS = 1.0
+TOO_FEW = "it gave too few batches to judge"
+TOO_SHORT = "it is too short to repay tuning"
+_FORK_SECONDS = 0.01  # To start and end a forked worker, and as much again for each GiB it maps.
+_IMPORT_SECONDS = 2.0  # For one that has to import torch.
 
 
 class Phase(enum.Enum):
     CHECKING = "an earlier pick or a flag is being checked against today's data"
-    WATCHING = "it is timed, and may yet be tuned"
+    WATCHING = "it is timed, and its settings may change"
     SEARCHING = "the script is paused for trials"
     STEADY = "its settings are chosen"
     REVERTED = "its own settings hold for good"
 
 
 class LoaderMonitor:
-    """It is due for review after 4, 8, 16, ... batches: counts that all ranks reach together.
+    """Its `pick` is the best settings so far, and the engine has others only during a trial.
 
-    `before` times the `first` settings, which are its own unless it starts from a pick. `after`
-    times all others. `status` says why it has its settings, and continues "unchanged, as".
+    `status` says why it has that pick, and continues "unchanged, as".
     """
 
-    def __init__(self, loader: Loader, places: tuple[str, ...], shared: Shared) -> None:
+    def __init__(self, loader: Loader, places: tuple[str, ...], shared: Shared, name: str) -> None:
+        """`name` is the same on every rank."""
         self.options = shared.options
         self.announcer = shared.announcer
         self.log = PickLog(loader, places, shared)
         self.rank = own_rank()
-        self.own = settings_of(loader)
-        self.first = self.own
-        self.latest = self.own  # Those that loaded the latest batch.
-        self.has_differed = False  # Whether any batch had other settings than its own.
+        self.ranks = Ranks(name)
+        self.own = self.pick = settings_of(loader)
+        self.start_method = start_method(loader.multiprocessing_context)
         reproducible = self.options.reproducible and not is_stream(loader)
         self.engine = Engine(self.own, self._on_event, reproducible=reproducible)
         self.engine.stream_batches = self.log.earlier.own_batches
-        self.status = decision.TOO_FEW
+        self.status = TOO_FEW
         self.enter(Phase.CHECKING)
 
-        self.before = BatchTimings()
-        self.after = BatchTimings()
-        self.untuned: Window | None = None  # What this run's tuning has to beat.
+        self.timer = WindowTimer(self._loading_costs)
+        self.account = Account()
+        self.seen: Window | None = None  # The latest look at its pick.
+        self.own_seen: Window | None = None
+        self.has_differed = False  # Whether any batch had other settings than its own.
+        self.window_has_differed = False
+        self.has_fixed_workers = False  # Whether another number would change a pick's draws.
         self.stream_writes: Reason | None = None  # A write in any epoch that rules workers out.
-        self.cut_short_at: int | None = None  # Where the script broke off its last epoch.
+        self.last_epoch: int | None = None  # Its batches, and whether the script broke it off.
+        self.was_cut_short = False
         self.given: int | None = None  # The batches of an epoch that has not reached its end.
-        self.next_review = 4
         self._device: Device | None = None
 
     def enter(self, phase: Phase, status: str | None = None) -> None:
@@ -70,6 +81,8 @@ class LoaderMonitor:
         self.is_decided = phase in (Phase.STEADY, Phase.REVERTED)
         self.status = status or self.status
         self.engine.may_switch = not self.is_decided
+        if self.is_decided:
+            self.ranks.leave()
         logger.debug("%s: %s", self.log.name, phase.value)
         if status and self.is_decided:
             logger.debug("%s: %s", self.log.name, status)
@@ -80,22 +93,13 @@ class LoaderMonitor:
 
     @property
     def needs_engine(self) -> bool:
-        return not self.is_decided or self.engine.is_tuned or self.engine.reproducible
+        return not self.is_decided or self.engine.is_tuned or self.engine.seeds_each_batch
 
-    @property
-    def is_due(self) -> bool:
-        return not self.is_decided and self.before.batches >= self.next_review
-
-    @property
-    def review_is_near(self) -> bool:
-        return not self.is_decided and self.before.batches > self.next_review - _LAST_STEPS
-
-    def apply(self, loader: Loader, settings: Settings, status: str) -> None:
-        """For settings that have just passed the checks."""
+    def apply(self, settings: Settings, status: str) -> None:
+        """For a pick that has passed the checks."""
         self.status = status
-        # Timings go by which of these objects an epoch has.
-        settings = self.first if settings == self.first else settings
         self.engine.use(settings)
+        self.pick = self.settings
 
     def revert_to_baseline(self, reason: str, *, warn: bool, scope: Scope = "this pick") -> None:
         self.engine.revert_to_baseline(Reason(reason), warn=warn, scope=scope)
@@ -109,13 +113,12 @@ class LoaderMonitor:
             self.announcer.once(f"note: {event.text}")
         elif isinstance(event, events.Reverted):
             self._on_reverted(event)
-        elif isinstance(event, events.BatchesDiscarded):
-            self.check_gain()
-        elif self.log.earlier.pick:
+        elif isinstance(event, events.StreamCounted) and self.log.earlier.pick:
             self.log.remember(replace(self.log.earlier, own_batches=event.batches))
 
     def _on_reverted(self, event: events.Reverted) -> None:
         reason, earlier = event.reason.text, self.log.earlier
+        self.pick = self.own
         if event.scope == "every run" and earlier.obstacle:  # That is known already.
             return
         self.enter(Phase.REVERTED, reason)
@@ -127,23 +130,60 @@ class LoaderMonitor:
             self.log.remember(EarlierRun())
         self.log.save(None, f"It keeps its settings, as {reason}.", event.scope != "this run")
 
-    def check_gain(self) -> None:
-        """Takes back a pick that has proved slower in the script itself."""
-        untuned, had_pick = self.untuned, bool(self.log.earlier.pick)
-        if not untuned or not self.engine.is_tuned or self.after.batches < 4:
-            return
-        allowed = _SLOWER_FACTOR * self.after.batches * untuned.seconds + _SLOWER_SECONDS
-        if self.after.usual_seconds() > allowed:
-            self.revert_to_baseline("the tuned ones were slower in this script", warn=False)
-            self.log.remember(EarlierRun(kept=had_pick, wait_seconds=untuned.wait_seconds))
+    def begin_epoch(self) -> None:
+        if self.given is not None:
+            self.last_epoch, self.was_cut_short = self.given, True
+        self.given = None
 
-    def timings(self, settings: Settings) -> BatchTimings:
-        return self.before if settings is self.first else self.after
+    def end_epoch(self, batches: int, seconds: float) -> None:
+        """It took `seconds` to find that it had ended."""
+        self.last_epoch, self.was_cut_short = batches, False
+        self.timer.end_epoch(seconds)
 
-    def fetched(self, settings: Settings, seconds: float) -> None:
-        self.latest = settings
-        self.has_differed |= settings is not self.own
-        self.timings(settings).fetched(seconds)
+    def close_window(self, loader: Loader | None) -> Window:
+        given = self.given or 0
+        if self.last_epoch is not None and given > self.last_epoch:  # That was only a peek.
+            self.last_epoch, self.was_cut_short = None, False
+        length = self.last_epoch
+        if length is None and loader is not None:
+            with suppress(Exception):
+                length = len(loader)
+        return self.timer.close(length, None if length is None else max(0, length - given))
+
+    def book(self, window: Window) -> None:
+        """Adds a window to the account."""
+        pace = None
+        if self.window_has_differed and self.own_seen:
+            now = window if window.batches >= 8 else self.seen or self.own_seen
+            pace = own_pace(Model(self.own_seen, self.machine), Model(now, self.machine))
+        self.account.add(window, pace)
+        self.window_has_differed = False
+
+    def pace_of(self, window: Window) -> float:
+        return Model(window, self.machine).pace or 1e-9
+
+    @cached_property
+    def machine(self) -> Machine:
+        cpus = self.options.environment.limits().cpus
+        if self.start_method == "spawn":
+            return Machine(
+                cpus=cpus, start_seconds=_IMPORT_SECONDS / cpus, check_seconds=2 * _IMPORT_SECONDS
+            )
+        if self.start_method == "forkserver":
+            return Machine(cpus=cpus, start_seconds=0.05, check_seconds=_IMPORT_SECONDS)
+        start = _FORK_SECONDS * (1 + psutil.Process().memory_info().rss / 2**30)
+        return Machine(cpus=cpus, start_seconds=start, check_seconds=0.3 + 4 * start)
+
+    def _loading_costs(self) -> LoadingCosts:
+        if self.engine.board:
+            return self.engine.board.totals()
+        seconds = 0.0
+        # Workers that began before the loader was watched have no board.
+        for child in psutil.Process().children() if self.own.num_workers else ():
+            with suppress(psutil.Error):
+                seconds += sum(child.cpu_times()[:2])
+        given = self.account.batches + self.timer.given
+        return LoadingCosts(batches=given, cpu_seconds=seconds)
 
     @property
     def device(self) -> Device:
@@ -151,25 +191,16 @@ class LoaderMonitor:
             self._device = self.options.environment.device(device_in_use())
         return self._device
 
-    def time_device(self) -> None:
-        """After a step. Just before a review, a wait for the device shows how much of the loading
-        it hides. Steps vary, so there are a few, unless workers would load ahead during them."""
-        steps_left = self.next_review - self.before.batches
-        recent = self.next_review // 2
-        most = 1 if self.first.num_workers or recent < 8 else _SYNCED_STEPS
+    def may_have_device(self) -> bool:
+        return self._device is None or self._device.accelerated or accelerator_is_started()
+
+    def time_device(self, step_seconds: float) -> None:
+        """After a step. A wait for the device shows how much of the loading it hides."""
         was_known = self._device and self._device.accelerated
         if not was_known and self.device.accelerated:
-            self.before.interrupted()  # By the search for the model.
-        elif 0 < steps_left <= most and decision.is_waiting(self.before.window(recent)):
-            self._synchronize(self.before, recent)
-
-    def end_epoch(self, settings: Settings) -> None:
-        """What the device has yet to do belongs in the time of the tuned batches."""
-        if settings is not self.first:
-            self._synchronize(self.after, 1)
-
-    def _synchronize(self, timings: BatchTimings, batches: int) -> None:
-        if self.device.active:
-            start = self.options.environment.clock()
+            self.timer.interrupted()  # By the search for the model.
+        elif self.device.active and self.timer.wants_device:
+            clock = self.options.environment.clock
+            start = clock()
             self.device.synchronize()
-            timings.synchronized(self.options.environment.clock() - start, batches)
+            self.timer.synchronized(step_seconds, clock() - start)

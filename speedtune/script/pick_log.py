@@ -50,7 +50,8 @@ class PickLog:
         self._entry = entry_for(loader, places)
         self._rank = own_rank()
         self.place = places[0]
-        self.name = f"{self.place} ({self._entry.dataset})"
+        self.dataset = self._entry.dataset
+        self.name = f"{self.place} ({self.dataset})"
         self._memo: CacheEntry[EarlierRun] | None = None
         if options.cache and not (options.config or options.watch):
             self._memo = memo_for(loader, places, self._entry, options, shared.machine)
@@ -58,6 +59,10 @@ class PickLog:
         self.is_cached = False  # Whether the next run will start from the latest decision.
         self._position: int | None = None  # Of its entry in the file of `--save`.
         self._record: dict[str, Any] | None = None
+
+    @property
+    def machine(self) -> dict[str, Any]:
+        return self._shared.machine
 
     def from_config(self) -> Entry | None:
         entries = self._shared.config.loaders

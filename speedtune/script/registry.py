@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 
 from speedtune._compat import dataloader, torchdata
 from speedtune._compat.dataloader import Loader, has_own_iterator, without_workers
-from speedtune.common.identity import signature
+from speedtune.common.identity import hashed, signature
 from speedtune.engine.epochs.epoch import Epoch
 from speedtune.engine.epochs.start import start_epoch
 from speedtune.isolation.unforked.bootstrap import CHILD_NAME
@@ -142,8 +142,10 @@ class LoaderRegistry:
             if is_stream(loader) or known.signature != dataset_signature:
                 self._stopwatch.time(known.reviewer.carry_over, loader)
             return known.reviewer
-        monitor, _ = self._stopwatch.time(LoaderMonitor, loader, places, self._shared)
-        reviewer = Reviewer(monitor, ordinal=self._count_by_line[places[0]])
+        # The count tells it from the other loaders of its line, on every rank.
+        name = hashed([os.path.basename(places[0]), self._count_by_line[places[0]]])
+        monitor, _ = self._stopwatch.time(LoaderMonitor, loader, places, self._shared, name)
+        reviewer = Reviewer(monitor)
         self._count_by_line[places[0]] += 1
         known = KnownLoader(
             reviewer=reviewer, signature=dataset_signature, note_key=note_key(loader, self._given)
@@ -154,6 +156,8 @@ class LoaderRegistry:
         return reviewer
 
     def report(self) -> None:
+        for known in self._known:
+            known.reviewer.finish()
         monitors = (each.reviewer.monitor for each in self._known)
         for line in dict.fromkeys(describe(each) for each in monitors if not each.rank):
             self._shared.announcer.say(line)

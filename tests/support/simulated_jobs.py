@@ -75,7 +75,9 @@ class _Workers:
             self.asked += 1
 
     def take(self):
-        yield from self.run.until((self, "pinned" if self.settings.pin_memory else "sent", self.taken))
+        yield from self.run.until(
+            (self, "pinned" if self.settings.pin_memory else "sent", self.taken)
+        )
         self.taken += 1
 
     def _work(self, worker):
@@ -99,7 +101,7 @@ class _Workers:
 
 
 class Run:
-    """With `fixed` settings, or else tuned. `history` has the time and the settings of each step."""
+    """With `fixed` settings, or else tuned. `history` has each step's end and settings."""
 
     def __init__(self, job, fixed=None, seed=0, first=None, learned=None, budget=30):
         self.job, self.world, self.now = job, job.world, 0.0
@@ -205,10 +207,11 @@ class Run:
         same_depth = now if has_own_workers else now.but(prefetch_factor=wanted.prefetch_factor)
         if self.workers and differ_in_switches_only(same_depth, wanted):
             self.settings = self.workers.settings = wanted
-        elif is_first or not self.workers:
-            yield from self._end_workers()
-            self.settings = wanted
-        elif not has_own_workers and self.workers.asked == self.workers.taken:
+        elif (
+            is_first
+            or not self.workers
+            or (not has_own_workers and self.workers.asked == self.workers.taken)
+        ):
             yield from self._end_workers()
             self.settings = wanted
         if self.settings.num_workers and not self.workers:

@@ -18,7 +18,6 @@ from speedtune._compat.dataloader import (
     without_subclass,
 )
 from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
-from speedtune.common.nested import leaves
 from speedtune.errors import Unmeasurable
 from speedtune.isolation.read_samples import raise_if_batch_fails
 from speedtune.loading.build import is_stream, settings_of, with_fetching
@@ -27,7 +26,7 @@ from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import copying_seconds
 from speedtune.measure.bench.pinning import how_pinning_shows, unpinned_kind
 from speedtune.measure.bench.slow_batches import SampleStride, packed
-from speedtune.records.measurements import Seconds
+from speedtune.records.measurements import BatchWeight, Seconds
 from speedtune.settings import Settings
 
 _KEPT_BYTES = 48 * 2**20
@@ -93,18 +92,9 @@ class Loaded:
     pinning_shows: str | None = None
 
     def weigh(self, batch: Any) -> None:
-        parts = list(leaves(batch))
-        tensors = [p for p in parts if isinstance(p, torch.Tensor) and p.layout == torch.strided]
-        shared = sum(4096 + tensor.nbytes for tensor in tensors)
-        piped = sum(p.nbytes for p in parts if isinstance(p, np.ndarray))
-        piped += sum(8 * len(p) for p in parts if isinstance(p, list))
-        piped += sum(len(p) for p in parts if isinstance(p, str | bytes))
-        self.batch_bytes = max(self.batch_bytes, shared + piped)
-        self.shared_bytes = max(self.shared_bytes, shared)
-        pinned = sum(1 << max(0, tensor.nbytes - 1).bit_length() for tensor in tensors)
-        self.pinned_bytes = max(self.pinned_bytes, pinned)
-        self.on_device |= any(not tensor.is_cpu for tensor in tensors)
-        self.tensors = max(self.tensors, len(tensors))
+        weight = BatchWeight.of(batch)
+        for name, value in weight._asdict().items():
+            setattr(self, name, max(getattr(self, name), value))
 
 
 def load(

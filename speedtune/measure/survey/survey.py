@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 from torch.multiprocessing import get_sharing_strategy
+from torch.utils.data import default_collate
 
 from speedtune.checks.inspection import FIRST_LOOK_SAMPLES, Inspection, SampleKeys
+from speedtune.checks.native_threads import is_same_with_limit
 from speedtune.checks.order import draw
 from speedtune.checks.sample_costs import SampleCosts, heap_bytes, read_seconds
+from speedtune.isolation.read_samples import become_worker
 from speedtune.loading.build import is_stream
 from speedtune.machine.limits import Limits
 from speedtune.measure.survey.order_costs import (
@@ -30,17 +33,18 @@ from speedtune.records.measurements import Traits
 # For each sample. Less growth than this is taken for noise.
 _LEAST_LEAK_BYTES = 1024
 _LEAST_COPY_BYTES = 2**15
+_COMPARED_SAMPLES = 32
 
 
 class Survey(Inspection):
     """The checks, and then what the trials need to know of the dataset's costs."""
 
-    def run(self, limits: Limits, may_persist: bool) -> Traits:
+    def run(self, limits: Limits, may_persist: bool, *, for_trials: bool = True) -> Traits:
         self.check(limits, may_persist)
         self.picker = SamplePicker(self.order)
         self.picker.warms_up = self.warms_up
         self._mark_read(self.samples_read)
-        if self.own.sampling in ("sequential", None) and not is_stream(self.loader):
+        if for_trials and self.own.sampling in ("sequential", None) and not is_stream(self.loader):
             self.picker.costs = self._order_costs()
 
         samples = self.order.epoch_samples
@@ -61,6 +65,17 @@ class Survey(Inspection):
             tensors_hold_descriptors=get_sharing_strategy() == "file_descriptor",
             warms_up=self.warms_up,
         )
+
+    def is_same_with_threads(self, limit: int) -> bool:
+        """Whether the data stays the same when its libraries use only so many threads."""
+        size = 0 if self.loader.collate_fn is default_collate else self.own.batch_size or 0
+        slots = np.arange(min(size or self.has_own_batches, self.order.slot_count))
+        batch = self.keys_in(slots, FIRST_LOOK_SAMPLES).keys
+        keys = self.samples_read.keys[:_COMPARED_SAMPLES]
+        with self.new_reader() as reader:
+            if self.own.num_workers:
+                reader.call(become_worker)
+            return bool(reader.call(is_same_with_limit, keys, batch, limit))
 
     def _memory_growth(self, limits: Limits) -> SampleCosts:
         """Steady growth that would matter is believed only after a longer look, since many caches
