@@ -24,6 +24,8 @@ NAMES = (
     *("_workers", "_num_workers", "_IterableDatasetStopIteration"),
     *("_data_queue", "_workers_status", "_workers_done_event"),
     "_SingleProcessDataLoaderIter",
+    *("_BaseDataLoaderIter", "_prefetch_factor", "_in_order", "_send_idx", "_rcvd_idx"),
+    *("_set_worker_pids", "ManagerWatchdog"),
 )
 # The parameters of a worker's loop that are read or replaced, by their positions.
 LOOP_PARAMETERS = {

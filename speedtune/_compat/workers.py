@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._utils import ExceptionWrapper
-from torch.utils.data import IterDataPipe, dataloader
+from torch.utils.data import IterDataPipe, MapDataPipe, dataloader
 
 from speedtune._compat.contracts import guarded, parameters_of
 from speedtune.common.patching import replaced
@@ -56,11 +56,11 @@ class LoopArguments:
 
     @guarded()
     def __init__(self, args: tuple[Any, ...]) -> None:
-        self._args = args
         # Later versions of torch put the dataset in a list, which the loop empties.
         names = parameters_of(_torch._utils.worker._worker_loop)
-        is_held = "dataset_holder" in names and len(args) == len(names)  # torchdata's has more.
-        self.dataset = args[1][0] if is_held else args[1]
+        self._is_held = "dataset_holder" in names and len(args) == len(names)  # Not torchdata's.
+        self.dataset = args[1][0] if self._is_held else args[1]
+        self._args = [None if place in (1, 6, 9) else each for place, each in enumerate(args)]
         self.task_queue = args[2]
         self.result_queue = args[3]
         self.collate_fn = args[6]
@@ -68,11 +68,22 @@ class LoopArguments:
         self.worker_init_fn = args[9]
         self.worker_id: int = args[10]
 
+    def replace_data(self, dataset: Any, collate_fn: Any, worker_init_fn: Any) -> None:
+        self.dataset, self.collate_fn, self.worker_init_fn = dataset, collate_fn, worker_init_fn
+
     def as_tuple(self) -> tuple[Any, ...]:
-        """With any changes to `collate_fn`, `epoch_seed` and `worker_init_fn`."""
+        """With any changes to `dataset`, `collate_fn`, `epoch_seed` and `worker_init_fn`."""
         args = list(self._args)
+        args[1] = [self.dataset] if self._is_held else self.dataset
         args[6], args[8], args[9] = self.collate_fn, self.epoch_seed, self.worker_init_fn
         return tuple(args)
+
+
+@guarded()
+def parent_watch() -> Callable[[], bool]:
+    """For a worker: a function that tells whether its parent is alive, as torch's loop does."""
+    is_alive: Callable[[], bool] = _torch._utils.worker.ManagerWatchdog().is_alive
+    return is_alive
 
 
 def is_task(message: Any) -> bool:
@@ -132,6 +143,11 @@ def is_timeout(error: BaseException) -> bool:
 
 def is_datapipe(dataset: Any) -> bool:
     return isinstance(dataset, IterDataPipe)
+
+
+def is_any_datapipe(dataset: Any) -> bool:
+    """torch wraps the worker_init_fn of either kind."""
+    return isinstance(dataset, IterDataPipe | MapDataPipe)
 
 
 @contextmanager

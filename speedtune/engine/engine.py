@@ -11,6 +11,7 @@ from speedtune.engine import reasons
 from speedtune.engine.added_pinning import AddedPinning
 from speedtune.engine.events import Event, Note, Reason, Reverted, Scope, WorkersLost
 from speedtune.engine.file_changes import FileChanges
+from speedtune.engine.keeping.kept_workers import KeptWorkers
 from speedtune.engine.lazy_handles import LazyHandles
 from speedtune.engine.spot_checks import SpotChecks
 from speedtune.engine.workers.board import Board
@@ -92,6 +93,7 @@ class Engine:
         self.added_pinning = AddedPinning() if adds_pinning else None
         self.handles = LazyHandles()
         self.kept_batches = KeptBatches()
+        self.kept_workers = KeptWorkers(self.note)
         self.seed_uses = collections.Counter[int]()  # For `seeds_each_batch`: epochs by their seed.
         self.has_loaded_in_place = False
         self.peeks = Peeks()
@@ -120,6 +122,7 @@ class Engine:
         logger.debug("From %s to %s", self.settings.describe(), settings.describe())
         # Epochs compare settings by identity before each batch, which is quicker than `==`.
         self.settings = self.baseline if settings == self.baseline else settings
+        self.kept_workers.follow(settings)
         if settings.pin_memory and not self.baseline.pin_memory:
             self.added_pinning = self.added_pinning or AddedPinning()
 
@@ -128,6 +131,7 @@ class Engine:
     ) -> None:
         logger.debug("Back to %s, as %s", self.baseline.describe(), reason.text)
         self.settings = self.baseline
+        self.kept_workers.follow(self.baseline)
         self.on_event(Reverted(reason, warn, scope))
 
     def record_loss(self, lost: WorkersLost) -> None:

@@ -170,7 +170,7 @@ class Reachable(Walk):
         elif kind is operator.attrgetter:
             self._add_names(self.names, frozenset(".".join(thing.__reduce__()[1]).split(".")))
         elif issubclass(kind, types.ModuleType | type):
-            if _is_users(thing.__module__ if issubclass(kind, type) else thing.__name__):
+            if is_users_module(thing.__module__ if issubclass(kind, type) else thing.__name__):
                 constructors = {"__init__", "__new__"}
                 self._users_objects[id(thing)] = _UsersObject(path, thing, own_names=constructors)
                 self._has_new_names = True
@@ -191,7 +191,7 @@ class Reachable(Walk):
             self._queue_items(visit)
         if kind in (*CONTAINERS, tuple, collections.OrderedDict):
             return
-        if kind in _CODELESS or _is_users(kind.__module__):
+        if kind in _CODELESS or is_users_module(kind.__module__):
             users_object = self._users_objects.setdefault(id(thing), _UsersObject(path, thing))
             users_object.whole |= visit.whole
             users_object.own_names |= _PROTOCOLS
@@ -219,7 +219,7 @@ class Reachable(Walk):
     def _visit_method(self, visit: Visit) -> None:
         owner = visit.thing.__self__
         function = function_in(visit.thing.__func__)
-        if function and _is_users(type(owner).__module__):
+        if function and is_users_module(type(owner).__module__):
             new = _UsersObject(f"{visit.path}.__self__", owner)
             self._enter(self._users_objects.setdefault(id(owner), new), function)
             self._has_new_names = True
@@ -248,7 +248,7 @@ class Reachable(Walk):
 
     def _wanted_names(self, users_object: _UsersObject, held: set[str]) -> set[str]:
         """The attributes that code may read. `held` are those that the object itself has."""
-        users_classes = [each for each in users_object.classes if _is_users(each.__module__)]
+        users_classes = [each for each in users_object.classes if is_users_module(each.__module__)]
         members = {name for each in users_classes for name in vars(each)}
         wanted = self.names | users_object.own_names | (members & {"__getattr__"})
         if not users_object.is_instance:
@@ -286,7 +286,7 @@ class Reachable(Walk):
         for kind, member in members:
             if method := function_in(member):
                 self._enter(users_object, method)
-            elif is_slot or not _is_users(kind.__module__):
+            elif is_slot or not is_users_module(kind.__module__):
                 continue
             elif hasattr(type(member), "__get__"):  # Reading it would run it.
                 self._queue.append(Visit(path, member, users=False))
@@ -342,13 +342,13 @@ def _item_of(array: Found, step: int, index: int) -> object:
 def fields_of(thing: object) -> list[object]:
     """The attributes of an object of the user's. A library's may be caches."""
     kind = type(thing)
-    if kind not in _CODELESS and not _is_users(kind.__module__):
+    if kind not in _CODELESS and not is_users_module(kind.__module__):
         return []
     values = [value for table in tables_of(thing)[:1] for value in table.values()]
     return values + [getattr(thing, name, None) for name in _slots(thing)]
 
 
-def _is_users(module_name: str) -> bool:
+def is_users_module(module_name: str) -> bool:
     if module_name == "__main__" or module_name not in sys.modules:
         return True
     home = getattr(sys.modules[module_name], "__dict__", {}).get("__file__")
@@ -367,11 +367,11 @@ def _is_unread(thing: object, name: str) -> bool:
 
 def _slots(thing: object) -> list[str]:
     kind: Any = type(thing)
-    return [] if issubclass(kind, type | types.ModuleType) else _slots_of(kind)
+    return [] if issubclass(kind, type | types.ModuleType) else slots_of(kind)
 
 
 @functools.lru_cache(1024)
-def _slots_of(kind: type) -> list[str]:
+def slots_of(kind: type) -> list[str]:
     members = (each for base in kind.__mro__ for each in vars(base).items())
     slots = (name for name, member in members if type(member) is types.MemberDescriptorType)
     return [name for name in slots if not name.startswith("__")]

@@ -1,19 +1,22 @@
 """What all kinds of epoch have in common."""
 
+import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
-from speedtune._compat import dataloader
+from speedtune._compat import dataloader, kept_iterator
 from speedtune._compat.dataloader import Loader
 from speedtune.common.ranks import own_rank
 from speedtune.engine.engine import Engine
+from speedtune.engine.keeping.kept_workers import can_keep_workers
 from speedtune.engine.seeding import BatchSeed
 from speedtune.engine.workers.board import Board, differ_in_switches_only
 from speedtune.engine.workers.context import start_iterator
 from speedtune.engine.workers.log_records import log_here
-from speedtune.engine.workers.pool import WorkerPool
+from speedtune.engine.workers.pool import StartIterator, WorkerPool
 from speedtune.engine.workers.prefetcher import Prefetcher
 from speedtune.engine.workers.report import Report
 from speedtune.engine.workers.worker import SeedsByPosition, WorkerSetup
@@ -57,6 +60,8 @@ class Epoch:
     """
 
     torch_iterator: Any
+    owner: "weakref.ref[Loader] | None" = None  # The script's own loader.
+    _offers_workers = False  # Whether this kind lets the next epoch have them.
 
     def __init__(self, loader: Loader, engine: Engine) -> None:
         """`loader` is a private copy with the baseline's settings."""
@@ -119,7 +124,38 @@ class Epoch:
         cache = cache_of(loader.dataset)
         if cache and not settings.num_workers:
             cache.begin_epoch_in_place()
-        return start_iterator(loader, self._worker_setup(settings, **setup), self._engine.patience)
+        start = self._starter(settings)
+        return start(loader, self._worker_setup(settings, **setup), self._engine.patience)
+
+    def _starter(self, settings: Settings) -> StartIterator:
+        """While settings may be switched, `keep_workers` may come before this epoch ends."""
+        engine = self._engine
+        is_wanted = settings.keep_workers or (engine.may_switch and settings.num_workers > 0)
+        is_possible = self._offers_workers and not engine.kept_workers.given_up
+        if is_wanted and is_possible and can_keep_workers(self._loader):
+            return partial(engine.kept_workers.start, settings)
+        return start_iterator
+
+    def _offer_workers(self, iterator: Any, *, is_busy: bool) -> Any:
+        """If the workers of this torch iterator are kept, it gives an ended one to use in its
+        place. Otherwise it gives None, and they are still this epoch's."""
+        wanted, kept = self._engine.settings, self._engine.kept_workers
+        is_wanted = wanted.keep_workers and wanted.num_workers == self.settings.num_workers
+        owner = self.owner() if self.owner else None
+        if not is_wanted or owner is None or not kept.would_keep(iterator):
+            return None
+        ended = kept_iterator.ended_copy(iterator)
+        kept.keep(iterator, owner, is_busy=is_busy)
+        return ended
+
+    def _offer_pool(self, prefetcher: Prefetcher) -> bool:
+        """Gives whether its workers are kept. If so, it is closed."""
+        pool = prefetcher.pool
+        ended = self._offer_workers(pool.worker_host, is_busy=pool.is_busy)
+        if ended is not None:
+            pool.worker_host = ended
+            prefetcher.close()
+        return ended is not None
 
     def _start_idle_iterator(self, settings: Settings) -> Any:
         """An iterator without workers or a sampler, to load single batches in this process."""
@@ -131,12 +167,13 @@ class Epoch:
         return dataloader.start_epoch(dataloader.without_workers(loader, **idle))
 
     def _start_prefetcher(self, settings: Settings, **setup: Any) -> Prefetcher:
-        """With new workers. They get the seed that torch's would have."""
+        """With new or kept workers. They get the seed that torch's would have."""
         epoch_seed = dataloader.seed_of(self.torch_iterator)
         pool = WorkerPool(
             self._engine.copy_with(self._loader, settings),
             self._worker_setup(settings, epoch_seed=epoch_seed, reports=True, **setup),
             self._engine.patience,
+            self._starter(settings),
         )
         return Prefetcher(pool, settings.queue_depth)
 

@@ -58,6 +58,9 @@ class _AddedWorkers:
 
 
 class InPlaceEpoch(Epoch):
+    _offers_workers = True
+    _workers: _AddedWorkers | None = None
+
     def start(self) -> None:
         self.adopt(self._start_torch_iterator(self._engine.baseline))
 
@@ -73,7 +76,8 @@ class InPlaceEpoch(Epoch):
             self._seed = self._seed._replace(seed_reuses=self._seeded_draws.start)
         self._transforms = TransformGenerators(data_of(self._loader) if self._seed else {})
         self._predictor = Predictor(self._loader)
-        self._workers: _AddedWorkers | None = None
+        self._workers = None
+        self._has_offered_early = False
         self._misses = MissCounter()
 
     def _next_batch(self) -> Any:
@@ -89,6 +93,7 @@ class InPlaceEpoch(Epoch):
             # torch's iterator asks the real sampler, and calls `_batch_for` with its answer.
             return dataloader.next_through(self.torch_iterator, self._batch_for)
         except StopIteration:
+            self._offer()
             self._stop_workers()
             raise
         finally:
@@ -122,6 +127,7 @@ class InPlaceEpoch(Epoch):
         try:
             batch = self._from_workers(index_list)
             if batch is not _NO_BATCH:
+                self._offer_if_done()
                 return batch
         except _LoadingRaised as raised:  # The workers are well, and go on with the next batches.
             failure = raised.args[0]
@@ -323,6 +329,25 @@ class InPlaceEpoch(Epoch):
             draws=draws,
             excused_failures=self.settings.num_workers,
         )
+
+    def _offer_if_done(self) -> None:
+        """Some loops never ask for more than the last batch. If the prediction has ended too
+        soon, this epoch takes the workers up again."""
+        prefetcher = self._workers.prefetcher if self._workers else None
+        is_done = prefetcher and prefetcher.depth and not prefetcher.pool.tasks_held
+        if is_done and not self._has_offered_early:
+            self._has_offered_early = True
+            self._offer()
+
+    def _offer(self) -> None:
+        """Lets the next epoch have the workers, if they are to be kept."""
+        if self._workers and self._offer_pool(self._workers.prefetcher):
+            self._workers = None
+
+    def __del__(self) -> None:
+        """A loop that breaks off ends its epoch by dropping it."""
+        if self._workers and self._engine.settings.keep_workers:
+            self._offer()
 
     def close(self) -> None:
         self._stop_workers()

@@ -46,9 +46,13 @@ class _Mode(enum.Enum):
     DRAINING = "after a switch in mid-epoch, torch's workers give what they had been asked for"
     PREFETCHER = "this epoch reads the sampler, and a Prefetcher runs the workers"
     IN_PLACE = "this epoch reads the sampler and loads, as the tuned settings have no workers"
+    OVER = "its workers are kept for the next epoch"
 
 
 class ReadAheadEpoch(Epoch):
+    _offers_workers = True
+    _may_offer = False  # Not before it has started, nor after an error.
+
     def __init__(self, loader: Loader, engine: Engine) -> None:
         super().__init__(loader, engine)
         self._prefetcher: Prefetcher | None = None
@@ -88,6 +92,7 @@ class ReadAheadEpoch(Epoch):
                     same_depth, seeds_by_position=seeds
                 )
             self._seed = self._first_batch_seed()
+        self._may_offer = True
 
     def _needs_prefetcher(self) -> bool:
         """With the baseline's number of workers, every draw has to stay as it is. A batch that is
@@ -173,6 +178,48 @@ class ReadAheadEpoch(Epoch):
         )
 
     def _next_batch(self) -> Any:
+        """Some loops never ask for more than the last batch, so the workers are offered then."""
+        if self._may_offer and self._is_exhausted():  # The setting may have come only now.
+            self._offer()
+        try:
+            batch = self._load_next()
+        except BaseException:  # It may have cut a worker's message in half.
+            self._may_offer = False
+            raise
+        if self._may_offer and self._is_exhausted():
+            self._offer()
+        return batch
+
+    def _is_exhausted(self) -> bool:
+        if not self._engine.settings.keep_workers:
+            return False
+        if self._mode is _Mode.TORCH:
+            return not dataloader.batches_under_way(self.torch_iterator)
+        return self._mode is _Mode.PREFETCHER and not self._pending
+
+    def _offer(self) -> None:
+        """Lets the next epoch have the workers, if they are to be kept. This one is then over."""
+        if self._successor:
+            return
+        if self._mode is _Mode.TORCH:
+            is_busy = dataloader.batches_under_way(self.torch_iterator) > 0
+            ended = self._offer_workers(self.torch_iterator, is_busy=is_busy)
+            if ended is not None:
+                self.torch_iterator = ended
+                self._mode = _Mode.OVER
+        elif self._mode is _Mode.PREFETCHER:
+            assert self._prefetcher
+            if self._offer_pool(self._prefetcher):
+                self._mode = _Mode.OVER
+
+    def __del__(self) -> None:
+        """A loop that breaks off ends its epoch by dropping it."""
+        if self._may_offer and self._engine.settings.keep_workers:
+            self._offer()
+
+    def _load_next(self) -> Any:
+        if self._mode is _Mode.OVER:
+            raise StopIteration
         if self.settings is not self._engine.settings:
             self._switch_if_safe()
         if self._mode is _Mode.TORCH:

@@ -1,5 +1,6 @@
 """Starts the kind of epoch that imitates a loader's baseline."""
 
+import weakref
 from typing import Any
 
 from speedtune._compat import torchdata
@@ -34,7 +35,7 @@ def start_epoch(loader: Loader, engine: Engine, running: Any = None, **as_writte
     """Does what `iter(loader)` would, with the engine's settings.
 
     Args:
-        loader: its subclass plays no part.
+        loader: its subclass plays no part. Kept workers end with this very object.
         running: an iterator that torch has already begun on it, to go on with.
         as_written: the baseline's values, for any attributes of the loader that are not those.
     """
@@ -42,6 +43,7 @@ def start_epoch(loader: Loader, engine: Engine, running: Any = None, **as_writte
     if torchdata.is_stateful(loader):
         torchdata.resume_from(loader, None)  # The copy has the checkpoint, which serves one epoch.
     epoch = _kind_of_epoch(private)(private, engine)
+    epoch.owner = weakref.ref(loader)
     if running is not None:
         epoch.adopt(running)
         return epoch

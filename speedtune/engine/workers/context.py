@@ -4,16 +4,18 @@ torch asks a loader's multiprocessing context for each worker. `WorkerContext` a
 process that runs `_WorkerMain`, which is the only code of ours that a worker starts from.
 """
 
+import copy
 import gc
 import itertools
 import multiprocessing
 import os
 import pickle
 import socket
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.context import BaseContext
 from multiprocessing.reduction import ForkingPickler
@@ -29,9 +31,11 @@ from speedtune._compat.workers import (
 )
 from speedtune.engine.workers.board import Meter
 from speedtune.engine.workers.report import Report
+from speedtune.engine.workers.resting.messages import Rest
+from speedtune.engine.workers.resting.rest import Keeping, LeaveLoop, Rests
 from speedtune.engine.workers.reused_buffers import Packed, ReusedBuffers
 from speedtune.engine.workers.supervisor import AnswerQueue, DoneFlag, Patience, Supervisor
-from speedtune.engine.workers.worker import Worker, WorkerSetup
+from speedtune.engine.workers.worker import ProcessSetup, Worker, WorkerSetup
 from speedtune.errors import last_line
 from speedtune.isolation.clean_start import CleanStart
 from speedtune.isolation.processes import forks
@@ -98,17 +102,53 @@ class _WorkerMain:
     buffer_channel: socket.socket | None
     cache_ticket: Ticket | None
     clean_start: CleanStart | None
+    keeping: Keeping | None
 
-    def __call__(self, *args: Any) -> None:
-        arguments = LoopArguments(args)
-        if os.getpid() != self.parent_pid:  # Some libraries' contexts start threads.
-            gc.freeze()  # A full collection would write to every inherited object, and so copy it.
-            self._stand_at_queues(arguments)
-        self.loop(*arguments.as_tuple())
+    def __call__(self, holder: list[tuple[Any, ...]]) -> None:
+        """The loop's arguments are taken out of `holder`, so that a kept worker can free them."""
+        arguments = LoopArguments(holder.pop())
+        if os.getpid() == self.parent_pid:  # Some libraries' contexts start threads.
+            self.loop(*arguments.as_tuple())
+            return
+        gc.freeze()  # A full collection would write to every inherited object, and so copy it.
+        self._process = ProcessSetup(self.setup, self.clean_start)
+        self._buffers = ReusedBuffers(self.buffer_channel)
+        self._threads = NativeThreads()
+        self._rests = Rests(self.keeping, arguments) if self.keeping else None
+        while self._serve_epoch(arguments):
+            pass
 
-    def _stand_at_queues(self, arguments: LoopArguments) -> None:
-        worker = Worker(self.setup, arguments, self.clean_start)
-        buffers, threads = ReusedBuffers(self.buffer_channel), NativeThreads()
+    def _serve_epoch(self, arguments: LoopArguments) -> bool:
+        """Gives whether another one follows."""
+        rest, init_has_seeded = self._run_loop(copy.copy(arguments))
+        if not (rest and self._rests and self.keeping):
+            return False
+        if not self.keeping.is_forked:  # They belong to the data that it is about to drop.
+            self.setup = replace(self.setup, rows=None)
+        next_epoch = self._rests.rest(rest, init_has_seeded=init_has_seeded)
+        if next_epoch is None:
+            return False
+        rows = self.setup.rows or next_epoch.setup.rows
+        self.setup = replace(next_epoch.setup, board=self.setup.board, rows=rows)
+        self.cache_ticket = next_epoch.cache_ticket
+        return True
+
+    def _run_loop(self, arguments: LoopArguments) -> tuple[Rest | None, bool]:
+        """Gives the message that ended it, if that was `Rest`, and `Worker.init_has_seeded`."""
+        if self._rests:
+            self._rests.before_epoch()
+        worker = Worker(self.setup, arguments, self._process)
+        self._stand_at_queues(worker, arguments)
+        try:
+            self.loop(*arguments.as_tuple())
+        except LeaveLoop as leave:
+            worker.stop()
+            del arguments.task_queue.get, arguments.result_queue.put
+            return leave.rest, worker.init_has_seeded
+        return None, False
+
+    def _stand_at_queues(self, worker: Worker, arguments: LoopArguments) -> None:
+        buffers, threads, rests = self._buffers, self._threads, self._rests
         board = self.setup.board
         switches = board or self.setup
         meter = Meter(board, arguments.worker_id) if board else None
@@ -120,7 +160,11 @@ class _WorkerMain:
         put = arguments.result_queue.put
 
         def receive(*args: Any, **kwargs: Any) -> Any:
+            if rests:
+                rests.check_in(worker.is_set_up)
             message = get(*args, **kwargs)
+            if rests:
+                rests.screen(message)
             if is_task(message):
                 buffers.switch(switches.reuse_buffers)
                 threads.limit_to(switches.native_threads)
@@ -167,6 +211,13 @@ class _WorkerProcess:
         clean_start = None
         if context.setup.are_added:
             clean_start = CleanStart.prepare(is_forked=forks(context.base))
+        keeping = None
+        if context.epoch_is_over:
+            keeping = Keeping(
+                is_forked=forks(context.base),
+                epoch_is_over=context.epoch_is_over,
+                started_at=time.time(),
+            )
         main = _WorkerMain(
             loop=loop,
             setup=context.setup,
@@ -175,12 +226,13 @@ class _WorkerProcess:
             buffer_channel=far_end,
             cache_ticket=cache.ticket(arguments.result_queue) if cache else None,
             clean_start=clean_start,
+            keeping=keeping,
         )
         borrower = Borrower(near_end) if near_end else None
         close = weakref.finalize(self, borrower.close if borrower else lambda: None)
         close.atexit = False
         vars(self).update(
-            process=context.starter.Process(target=main, args=args),
+            process=context.starter.Process(target=main, args=([args],)),
             far_end=far_end,
             clean_start=clean_start,
             cache=cache,
@@ -229,6 +281,7 @@ class WorkerContext(BaseContext):
 
     base: Any
     setup: WorkerSetup
+    epoch_is_over: DoneFlag | None = None  # Only for workers that may be kept.
     _queue_numbers: Iterator[int] = field(default_factory=itertools.count, compare=False)
 
     @property
@@ -260,12 +313,17 @@ class WorkerContext(BaseContext):
         return _WorkerProcess(self, target, args)
 
 
-def start_iterator(loader: Loader, setup: WorkerSetup, patience: Patience | None = None) -> Any:
+def start_iterator(
+    loader: Loader,
+    setup: WorkerSetup,
+    patience: Patience | None = None,
+    epoch_is_over: DoneFlag | None = None,
+) -> Any:
     """torch's own, with its workers set up so. Added ones need a `patience`."""
     if not loader.num_workers:
         return start_epoch(loader)
-    context = WorkerContext(loader.multiprocessing_context, setup)
-    is_stock = setup == WorkerSetup() and cache_of(loader.dataset) is None
+    context = WorkerContext(loader.multiprocessing_context, setup, epoch_is_over)
+    is_stock = not epoch_is_over and setup == WorkerSetup() and cache_of(loader.dataset) is None
     pinning = preparing_pin_threads(ignore_other_threads_captures)
     with pinning if loader.pin_memory else nullcontext():
         iterator = start_epoch(

@@ -69,6 +69,9 @@ class Observer:
         self._buffered.take_unflushed()  # The script will write those itself.
         self._files = FilesRead().start()
 
+    def stop(self) -> None:
+        self._files.__exit__()
+
     def before_loading(self) -> None:
         self._files.take()
         self._stamps = {path: stamp_now(path) for path in self._open_files}

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from speedtune.engine.workers.report import Report
 from speedtune.engine.workers.supervisor import Patience
 from speedtune.engine.workers.worker import Task, WorkerSetup
 from speedtune.loading.build import order_name
+
+StartIterator = Callable[[Loader, WorkerSetup, Patience | None], Any]
 
 
 class UnsendableBatch(pickle.PicklingError):
@@ -36,6 +39,16 @@ def used_dead_end(answer: Any) -> bool:
     return type(answer) is list and answer[1].used_dead_end
 
 
+def without_order(loader: Loader) -> Loader:
+    """A copy whose iterator has an empty sampler, and is there only to own the processes."""
+    return dataloader.without_subclass(
+        loader,
+        persistent_workers=False,
+        generator=torch.Generator(),  # Starting must draw none of the script's random numbers.
+        **{order_name(loader): ()},
+    )
+
+
 class WorkerPool:
     """torch starts the processes, pins their batches and ends them. This only hands out the tasks.
 
@@ -44,17 +57,14 @@ class WorkerPool:
     """
 
     def __init__(
-        self, loader: Loader, setup: WorkerSetup, patience: Patience | None = None
+        self,
+        loader: Loader,
+        setup: WorkerSetup,
+        patience: Patience | None = None,
+        start: StartIterator = start_iterator,
     ) -> None:
         """`loader` has the number of workers, and `setup` has to ask for reports."""
-        idle = dataloader.without_subclass(
-            loader,
-            persistent_workers=False,
-            generator=torch.Generator(),  # Starting must draw none of the script's random numbers.
-            **{order_name(loader): ()},
-        )
-        # A torch iterator with an empty sampler, which is there only to own the processes.
-        self.worker_host = start_iterator(idle, setup, patience)
+        self.worker_host = start(without_order(loader), setup, patience)
         self._worker_count = loader.num_workers
         self._task_ids = itertools.count()
         self._unanswered: set[int] = set()
@@ -65,6 +75,10 @@ class WorkerPool:
     def tasks_held(self) -> int:
         """Those whose batches take up memory, or soon will."""
         return len(self._unanswered) + len(self._answers)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._unanswered)
 
     def submit(self, task: Task) -> int:
         """Gives the task's id. Workers take turns, as in torch, so they draw what torch's would."""

@@ -64,6 +64,14 @@ def record_keys(table: Any, on_read: Callable[[Any], bool]) -> None:
         _recorded.append(table)
 
 
+def stop_recording() -> None:
+    """Each table gets its own class back, and can be freed."""
+    while _recorded:
+        table = _recorded.pop()
+        if type(type(table)) is _PassesForBase:
+            _set_class(table, type(table).__mro__[1])
+
+
 @contextmanager
 def recording_paused() -> Iterator[None]:
     """Inside, each table has its own class again."""

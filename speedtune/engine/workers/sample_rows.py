@@ -162,6 +162,11 @@ class SampleRows:
             elif self._has_row_for_each(found.thing) and len(self._arrays) < _MOST_ARRAYS:
                 self._arrays.append(found)
 
+    @property
+    def paths(self) -> list[str]:
+        """Of its tables and arrays. Digests can be compared where these are the same."""
+        return [table.path for table in self._tables] + [found.path for found in self._arrays]
+
     def _is_table(self, found: Found) -> bool:
         """A library's dict may be a cache. A short one in a table is compared with its row."""
         thing = found.thing

@@ -53,6 +53,9 @@ class DoneFlag:
     def set(self) -> None:
         self._value.value = 1
 
+    def clear(self) -> None:
+        self._value.value = 0
+
     def is_set(self) -> bool:
         return bool(self._value.value)
 

@@ -81,18 +81,31 @@ class WorkerSetup:
     whole_batch: int = 0  # A stream's batch of fewer samples is sent uncollated, as `Report.rest`.
 
 
-class Worker:
-    """Changes the arguments of torch's loop, in the process that is about to run it."""
+class ProcessSetup:
+    """What is done once in a worker's process, however many epochs it serves."""
 
-    def __init__(
-        self, setup: WorkerSetup, arguments: LoopArguments, clean_start: CleanStart | None
-    ) -> None:
-        self._setup = setup
-        self._clean_start = clean_start
-        self._dead_ends = clean_start.leave_script() if clean_start else None
+    def __init__(self, setup: WorkerSetup, clean_start: CleanStart | None) -> None:
+        self.clean_start = clean_start
+        self.dead_ends = clean_start.leave_script() if clean_start else None
         if clean_start and not setup.runs_script:  # The baseline's own workers could not either.
             forget_server()
             allow_children()
+        self.log = LogRecords() if setup.are_added and setup.watches_writes else None
+
+
+class Worker:
+    """Changes the arguments of torch's loop, in the process that is about to run it.
+
+    A process that is kept makes a new one for each epoch.
+    """
+
+    def __init__(self, setup: WorkerSetup, arguments: LoopArguments, process: ProcessSetup) -> None:
+        self._setup = setup
+        self._clean_start = process.clean_start
+        self._dead_ends = process.dead_ends
+        self._log = process.log
+        self.is_set_up = False  # Whether the user's worker_init_fn has returned.
+        self.init_has_seeded = False  # Whether that has changed a global generator.
         self._data = {"dataset": innermost(arguments.dataset), "collate_fn": arguments.collate_fn}
         self._worker_init_fn: Callable[[int], None] | None = arguments.worker_init_fn
         self._collate_fn = arguments.collate_fn
@@ -105,7 +118,6 @@ class Worker:
         # These two are set once the user's worker_init_fn has run.
         self._random_state = RandomState()
         self._observer: Observer | None = None
-        self._log = LogRecords() if setup.are_added and setup.watches_writes else None
 
         if setup.epoch_seed is not None:
             arguments.epoch_seed = setup.epoch_seed
@@ -127,14 +139,22 @@ class Worker:
             seed_globals(seed)
         if setup.reseeds_transforms:
             TransformGenerators(self._data).seed(seed)
+        self._random_state = RandomState()
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker_id)
-        self._random_state = RandomState()
+            self.init_has_seeded = bool(self._random_state.changed())
+            self._random_state = RandomState()
         if setup.reports and isinstance(self._data["dataset"], IterableDataset):
             self._report.random_states = global_states()
         if observer:
             observer.start()
             self._observer = observer
+        self.is_set_up = True
+
+    def stop(self) -> None:
+        """For a process that goes on after this epoch."""
+        if self._observer:
+            self._observer.stop()
 
     @functools.cached_property
     def _transforms(self) -> TransformGenerators:
