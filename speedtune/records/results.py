@@ -61,7 +61,7 @@ class Outcome:
     speedup: float | None = 1.0
     speedup_interval: tuple[float, float] | None = (1.0, 1.0)
     epoch_samples: int | None = None
-    first_epoch_samples_per_second: float | None = None  # These two are for a sample cache.
+    first_epoch_samples_per_second: float | None = None  # With a cache or kept workers.
     later_epoch_samples_per_second: float | None = None
     estimated: bool = False
     diagnosis: Diagnosis | None = None

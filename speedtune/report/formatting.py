@@ -43,7 +43,9 @@ def columns(settings: Sequence[Settings]) -> list[str]:
 
 def roles(settings: Settings, result: Outcome) -> list[str]:
     known = {"baseline": result.baseline, "winner": result.config}
-    return [role for role, each in known.items() if each.values() == settings.values()]
+    # `keep_workers` is added to the winner after its trials.
+    as_tried = {"keep_workers": settings.keep_workers}
+    return [role for role, each in known.items() if each.values() | as_tried == settings.values()]
 
 
 def by_settings(trials: Sequence[Trial]) -> dict[Settings, list[Trial]]:

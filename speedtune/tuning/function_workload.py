@@ -62,6 +62,10 @@ class FunctionWorkload:
         kind = None if self.request.is_fixed("num_workers") else self._made.checkpointed
         return [warning("checkpointed-loader", kind=kind)] if kind else []
 
+    def can_keep_workers(self, winner: Settings) -> bool:
+        """Another library runs them."""
+        return False
+
     def identity(self) -> None:
         """The data behind a function can't be seen, so its result is never reused."""
 

@@ -10,13 +10,17 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from speedtune._compat import torchdata
+from speedtune._compat.dataloader import name_of_inner_loader, starts_with_torchs_iterator
 from speedtune.checks.epoch_effects import differing, random_states
+from speedtune.checks.keepable import data_fingerprint
 from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.common.identity import outline, signature
 from speedtune.config import Config, unsavable
 from speedtune.diagnosis import advice, bucket_gain, cache_gain
 from speedtune.diagnosis.profiler import Profile, profile
 from speedtune.distributed.synced_step import SyncedStep
+from speedtune.engine.epochs.start import is_run_by_torchdata
+from speedtune.engine.keeping.kept_workers import can_keep_workers
 from speedtune.engine.obstacles import why_data_needs_own_workers
 from speedtune.errors import SpeedtuneError, Unmeasurable
 from speedtune.loading import build
@@ -171,6 +175,20 @@ class LoaderWorkload:
             found.append(warning("bad-sample", place=redacted(place)))
         index = self._caches.failed_at
         return found if index is None else [*found, warning("sample-cache-off", index=index)]
+
+    def can_keep_workers(self, winner: Settings) -> bool:
+        """As far as that can be told before training. `speedtune run` decides it by itself."""
+        base, survey = self.request.base, self._survey
+        is_on_engine = starts_with_torchs_iterator(base) and not name_of_inner_loader(base)
+        if survey.use.in_script or not is_on_engine or is_run_by_torchdata(base):
+            return False
+        if not can_keep_workers(base) or survey.method != "fork":
+            return can_keep_workers(base)
+        seconds = winner.num_workers * self._bench.traits.worker_start_seconds
+        own = None if self._step_write else data_fingerprint(base, seconds)
+        with suppress(TrialFailed, Unmeasurable, SpeedtuneError):
+            return own is not None and own == survey.reader.call(data_fingerprint, seconds)
+        return False
 
     def identity(self) -> Any:
         """What tells this workload from others in the cache and in shared storage."""

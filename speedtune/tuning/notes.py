@@ -20,6 +20,10 @@ _EFFECTS = {
     "tokens": "batches hold samples of similar length, and vary in size",
     "block": "the shuffle is weaker, since neighbours stay close",
 }
+KEPT_WORKERS = (
+    "Workers are kept between epochs, so the rate counts their start once. They start again "
+    "whenever new ones could load anything else, as when forked ones miss a change to the data."
+)
 
 
 def changes(request: Request, winner: Settings) -> list[Notice]:

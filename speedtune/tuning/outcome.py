@@ -12,6 +12,7 @@ from speedtune.loading.functions import is_function
 from speedtune.notices import Notice
 from speedtune.records.results import Conclusion, Diagnosis, Outcome
 from speedtune.search.history import History
+from speedtune.search.keeping import is_keeping_worthwhile, with_kept_workers
 from speedtune.search.runner import TrialRunner
 from speedtune.search.select_winner import Selection
 from speedtune.settings import Settings
@@ -51,6 +52,8 @@ def _diagnosis(
     profile, more = workload.look_closer(history, winner, seconds)
     if bound(history.pipeline, selection, has_step, profile) == "cpu":
         more += advice.from_cores(history, winner, has_step)
+    if selection.runs[-1].settings.keep_workers:  # That has the same gain, and changes nothing.
+        more = [tip for tip in more if tip.kind != "persistent_workers"]
     tips += advice.under_ceiling(more, most)
     found = diagnose(history.pipeline, selection, has_step, profile, tips)
     curve = predicted_rates(history, selection, found.ceiling_samples_per_second or math.inf)
@@ -86,14 +89,20 @@ def conclude(workload: Workload, runner: TrialRunner, selection: Selection) -> C
     if isinstance(runner.bench, DistributedBench):
         said.append(f"The rates are those of the slowest of {len(runner.bench.ranks)} ranks.")
         said += [f"The ranks' worker counts differ: {counts}."] if counts else []
-    rate, gain, kept = selection.rate, selection.speedup, winner == history.space.baseline
+    config = winner
+    if is_keeping_worthwhile(history.pipeline, selection) and workload.can_keep_workers(winner):
+        config = winner.but(keep_workers=True)
+        selection = with_kept_workers(history.pipeline, selection)
+    said += [notes.KEPT_WORKERS] * config.keep_workers
+    rate, gain, kept = selection.rate, selection.speedup, config == history.space.baseline
     diagnosis, limited = _diagnosis(workload, history, selection) if rate else (None, [])
     ceiling = (diagnosis and diagnosis.ceiling_samples_per_second) or math.inf
     most_gain = ceiling / (selection.baseline_rate or 1)
-    epochs = [history.pipeline.epoch_rates(run) for run in selection.runs if run.first_epoch]
+    uneven = [run for run in selection.runs if run.first_epoch or config.keep_workers]
+    epochs = [history.pipeline.epoch_rates(run) for run in uneven]
     first, later = [*map(statistics.harmonic_mean, zip(*epochs, strict=True))] or (None, None)
     outcome = Outcome(
-        config=winner,
+        config=config,
         baseline=history.space.baseline,
         samples_per_second=rate.value if rate else None,
         samples_per_second_interval=rate.interval_below(ceiling) if rate else None,
@@ -103,7 +112,7 @@ def conclude(workload: Workload, runner: TrialRunner, selection: Selection) -> C
         epoch_samples=_epoch_samples(request, history, winner),
         first_epoch_samples_per_second=first,
         later_epoch_samples_per_second=later,
-        estimated=any(run.estimated for run in selection.runs[-1:]),
+        estimated=config.keep_workers or any(run.estimated for run in selection.runs[-1:]),
         diagnosis=diagnosis,
         trials=runner.trials(),
         notes=said,

@@ -151,8 +151,9 @@ class Session:
         if isinstance(agreed, SpeedtuneError):
             raise type(agreed)(f"On rank {rank}: {agreed}")
         winner = agreed.outcome.config
-        if winner == agreed.outcome.baseline:
-            winner = self._baseline  # Its worker count may be this rank's own.
+        if winner == agreed.outcome.baseline.but(keep_workers=winner.keep_workers):
+            # Its worker count may be this rank's own.
+            winner = self._baseline.but(keep_workers=winner.keep_workers)
         elif agreed.workers_by_rank:
             winner = winner.but(num_workers=agreed.workers_by_rank[channel.rank])
         shared: Conclusion = agreed

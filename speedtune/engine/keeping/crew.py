@@ -31,7 +31,7 @@ from speedtune.settings import Settings
 
 _ANSWER_SECONDS = 5.0  # As long as torch waits for a worker to end.
 _LOOK_SECONDS = 0.05
-_LEAST_COMPARING_SECONDS = 0.025  # Starting and ending forks of even a small script takes that.
+LEAST_COMPARING_SECONDS = 0.025  # Starting and ending forks of even a small script takes that.
 
 Answer = TypeVar("Answer", Resting, Ready)
 
@@ -71,7 +71,7 @@ class Crew:
         self._fixed = _fixed_at_start(loader, setup, settings)
         self._are_added = setup.are_added
         self._epoch_is_over = DoneFlag()
-        self._comparing_seconds = _LEAST_COMPARING_SECONDS
+        self._comparing_seconds = LEAST_COMPARING_SECONDS
         self._answers: list[Resting] | None = None  # To the latest `Rest`, once they are read.
         self._start_seconds = 0.0
         self._may_be_stuck = False  # Whether a wait for their answers was cut off.
@@ -82,7 +82,7 @@ class Crew:
         began = time.perf_counter()
         iterator = start_iterator(loader, setup, patience, epoch_is_over=self._epoch_is_over)
         # Ending forks takes about as long again, and the data is hashed on both sides.
-        self._comparing_seconds = max(_LEAST_COMPARING_SECONDS, time.perf_counter() - began)
+        self._comparing_seconds = max(LEAST_COMPARING_SECONDS, time.perf_counter() - began)
         return iterator
 
     def suits(self, loader: Loader, setup: WorkerSetup, settings: Settings) -> bool:

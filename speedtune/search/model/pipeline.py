@@ -257,7 +257,11 @@ class Pipeline:
     def epoch_rates(
         self, run: Run, stalls: bool = True, tail_factor: float = 1.0
     ) -> tuple[float, float]:
-        """Of the first epoch and of later ones, which differ with a sample cache."""
+        """Of the first epoch and of later ones. A sample cache or kept workers part them."""
+        if run.settings.keep_workers:
+            starting = replace(run, settings=run.settings.but(keep_workers=False))
+            first = self.epoch_rates(starting, stalls, tail_factor)[0]
+            return first, self.epoch_rates(self.running(starting), stalls, tail_factor)[1]
         tail = self.tail(run.settings).scaled(tail_factor)
         samples = self.traits.epoch_samples
         first = samples_per_second(run.reading, tail, samples, self.cpus, stalls)
@@ -275,7 +279,7 @@ class Pipeline:
             return known
         (rate, later) = self.epoch_rates(run, stalls, tail_factor)
         epochs = self.traits.epochs
-        if run.first_epoch:
+        if run.first_epoch or run.settings.keep_workers:
             rate = epochs / (1 / rate + (epochs - 1) / later)
         if is_kept:
             self._measured_rates[id(run)] = rate
