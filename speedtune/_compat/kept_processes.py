@@ -2,12 +2,16 @@
 
 import multiprocessing.context
 import multiprocessing.process
+import os
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from multiprocessing import resource_sharer
+from multiprocessing import heap, resource_sharer
 from typing import Any
+
+from speedtune.common.patching import replaced
 
 
 def _children() -> set[Any]:
@@ -40,3 +44,21 @@ def as_if_starting() -> Iterator[None]:
         yield
     finally:
         multiprocessing.context.set_spawning_popen(earlier)
+
+
+@contextmanager
+def closing_shared_arrays() -> Iterator[None]:
+    """A shared array that is unpickled inside closes its descriptor once it is freed.
+    multiprocessing leaves that open, as it expects a process to be sent only one set."""
+    stock = vars(heap).get("rebuild_arena")
+    if stock is None:  # Windows has no descriptors for them.
+        yield
+        return
+
+    def rebuild(*arguments: Any) -> Any:
+        arena = stock(*arguments)
+        weakref.finalize(arena, os.close, arena.fd)
+        return arena
+
+    with replaced(heap, "rebuild_arena", rebuild):
+        yield

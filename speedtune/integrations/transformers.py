@@ -24,7 +24,8 @@ from speedtune.tuning.result import announce
 from speedtune.tuning.session import Session
 
 _SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
-_OWN_SETTINGS = ("reuse_buffers", "sample_cache")  # TrainingArguments has no place for these.
+# TrainingArguments has no place for these.
+_OWN_SETTINGS = ("reuse_buffers", "sample_cache", "keep_workers")
 
 
 @dataclass

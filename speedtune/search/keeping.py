@@ -22,10 +22,8 @@ def _kept(run: Run) -> Run:
 
 def is_keeping_worthwhile(pipeline: Pipeline, selection: Selection) -> bool:
     winner, runs = selection.winner, selection.runs
-    starts_each_epoch = winner.num_workers and not (
-        winner.persistent_workers or winner.keep_workers
-    )
-    if not (starts_each_epoch and runs and pipeline.traits.epoch_samples):
+    stay_anyway = winner.persistent_workers or winner.keep_workers
+    if stay_anyway or not (winner.num_workers and runs and pipeline.traits.epoch_samples):
         return False
     running = rate_of(pipeline, [pipeline.running(run) for run in runs])
     start_share = 1 - rate_of(pipeline, runs).value / running.value

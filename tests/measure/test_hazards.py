@@ -59,10 +59,13 @@ def test_persistence_is_suggested_but_only_used_when_allowed():
     result = rehearse(dataset, 8)
     loader = result.loader()
     assert loader.num_workers > 0 and not loader.persistent_workers
-    assert "persistent_workers" in [advice.kind for advice in result.diagnosis.advice]
+    assert result.config.keep_workers  # It has the same gain, and so takes the advice's place.
+    assert "persistent_workers" not in [advice.kind for advice in result.diagnosis.advice]
     for stage in (0, 1):
         dataset.stage = stage
         assert {int(batch[2][0]) for batch in loader} == {stage}
+    dataset.unseen = (each for each in ())  # It can't be compared, so no worker can be kept.
+    assert "persistent_workers" in [advice.kind for advice in rehearse(dataset, 8).diagnosis.advice]
     assert rehearse(dataset, 8, persistent_workers=[False, True]).config.persistent_workers
 
 

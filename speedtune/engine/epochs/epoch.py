@@ -1,7 +1,8 @@
 """What all kinds of epoch have in common."""
 
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -106,6 +107,14 @@ class Epoch:
     def close(self) -> None:
         """Ends its workers."""
         dataloader.end_workers(self.torch_iterator)
+
+    def _offer(self) -> None:
+        """Lets the next epoch have its workers, if they are to be kept."""
+
+    def __del__(self, is_python_ending: Callable[[], bool] = sys.is_finalizing) -> None:
+        """A loop that breaks off ends its epoch by dropping it."""
+        if not is_python_ending() and self.owner and self._engine.settings.keep_workers:
+            self._offer()
 
     def _reset(self, loader: Loader, first_iter: bool = False) -> None:
         """torch's name for `restart`."""

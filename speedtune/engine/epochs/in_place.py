@@ -340,14 +340,8 @@ class InPlaceEpoch(Epoch):
             self._offer()
 
     def _offer(self) -> None:
-        """Lets the next epoch have the workers, if they are to be kept."""
         if self._workers and self._offer_pool(self._workers.prefetcher):
             self._workers = None
-
-    def __del__(self) -> None:
-        """A loop that breaks off ends its epoch by dropping it."""
-        if self._workers and self._engine.settings.keep_workers:
-            self._offer()
 
     def close(self) -> None:
         self._stop_workers()

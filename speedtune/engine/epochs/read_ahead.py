@@ -179,14 +179,14 @@ class ReadAheadEpoch(Epoch):
 
     def _next_batch(self) -> Any:
         """Some loops never ask for more than the last batch, so the workers are offered then."""
-        if self._may_offer and self._is_exhausted():  # The setting may have come only now.
+        if self._is_exhausted():  # The setting may have come only now.
             self._offer()
         try:
             batch = self._load_next()
         except BaseException:  # It may have cut a worker's message in half.
             self._may_offer = False
             raise
-        if self._may_offer and self._is_exhausted():
+        if self._is_exhausted():
             self._offer()
         return batch
 
@@ -199,7 +199,7 @@ class ReadAheadEpoch(Epoch):
 
     def _offer(self) -> None:
         """Lets the next epoch have the workers, if they are to be kept. This one is then over."""
-        if self._successor:
+        if self._successor or not self._may_offer:
             return
         if self._mode is _Mode.TORCH:
             is_busy = dataloader.batches_under_way(self.torch_iterator) > 0
@@ -211,11 +211,6 @@ class ReadAheadEpoch(Epoch):
             assert self._prefetcher
             if self._offer_pool(self._prefetcher):
                 self._mode = _Mode.OVER
-
-    def __del__(self) -> None:
-        """A loop that breaks off ends its epoch by dropping it."""
-        if self._may_offer and self._engine.settings.keep_workers:
-            self._offer()
 
     def _load_next(self) -> Any:
         if self._mode is _Mode.OVER:

@@ -69,6 +69,7 @@ class Crew:
         self.worker_count = settings.num_workers
         self.is_forked = forks(loader.multiprocessing_context)
         self._fixed = _fixed_at_start(loader, setup, settings)
+        self._parent_pid = os.getpid()
         self._are_added = setup.are_added
         self._epoch_is_over = DoneFlag()
         self._comparing_seconds = LEAST_COMPARING_SECONDS
@@ -77,6 +78,11 @@ class Crew:
         self._may_be_stuck = False  # Whether a wait for their answers was cut off.
         # Added workers let go of the script's pipes when they start.
         self._pipes = pipes_to_others() if self.is_forked and not setup.are_added else set()
+
+    @property
+    def is_ours(self) -> bool:
+        """A fork of the script has a copy of this object, and must leave the workers alone."""
+        return os.getpid() == self._parent_pid
 
     def start(self, loader: Loader, setup: WorkerSetup, patience: Patience | None) -> Any:
         began = time.perf_counter()
@@ -132,16 +138,15 @@ class Crew:
         """One answer from each worker. Any batches that come before are dropped."""
         answers: list[Answer] = []
         refusals: list[Refusal] = []  # Each of those workers ends.
-        looks_left = (_ANSWER_SECONDS + 2 * self._start_seconds) / _LOOK_SECONDS
+        deadline = time.monotonic() + _ANSWER_SECONDS + 2 * self._start_seconds
         ended = 0
         self._may_be_stuck = True
         while len(answers) + len(refusals) < self.worker_count:
             message = workers.next_message(iterator, _LOOK_SECONDS)
             if message is None:
-                looks_left -= 1
                 if ended > len(refusals):  # Its last words would have come by now.
                     raise NotKept("one has ended")
-                if looks_left < 0:
+                if time.monotonic() > deadline:
                     raise NotKept("one gave no answer")
                 ended = len(_exit_codes(iterator))
             elif isinstance(message[0], Refusal):

@@ -2,7 +2,6 @@
 
 import logging
 import multiprocessing.util
-import os
 import threading
 import time
 import weakref
@@ -45,7 +44,6 @@ class _Resting:
     def __init__(self, crew: Crew, iterator: Any, idle_seconds: float) -> None:
         self.crew = crew
         self._held = [iterator]  # Popping from a list needs no lock.
-        self._pid = os.getpid()
         self._is_taken = threading.Event()
         self._processes = kept_iterator.processes_of(iterator)
         kept_processes.hide(self._processes)
@@ -55,7 +53,7 @@ class _Resting:
 
     def take(self) -> Any:
         """The iterator, or None if it has been taken already."""
-        if os.getpid() != self._pid:
+        if not self.crew.is_ours:
             return None
         try:
             iterator = self._held.pop()
@@ -93,13 +91,11 @@ class KeptWorkers:
         self._resting: _Resting | None = None
         self._finalizers: list[multiprocessing.util.Finalize] = []
         self._failures = 0
-        self._pid = os.getpid()
 
     def start(
         self, settings: Settings, loader: Loader, setup: WorkerSetup, patience: Patience | None
     ) -> Any:
         """Does what `start_iterator` does, with workers that can be kept."""
-        self._pid = os.getpid()
         resting = self._resting
         if resting and not resting.crew.suits(loader, setup, settings):
             self.end()
@@ -131,9 +127,10 @@ class KeptWorkers:
         return iterator
 
     def would_keep(self, iterator: Any) -> bool:
-        if self.given_up or os.getpid() != self._pid or multiprocessing.util.is_exiting():
+        crew = self._crews.get(iterator)
+        if self.given_up or not (crew and crew.is_ours) or multiprocessing.util.is_exiting():
             return False
-        return iterator in self._crews and kept_iterator.is_running(iterator)
+        return kept_iterator.is_running(iterator)
 
     def keep(self, iterator: Any, owner: Loader, *, is_busy: bool) -> None:
         """Takes over an iterator that it `would_keep`, for as long as the script has `owner`.

@@ -11,6 +11,7 @@ import logging
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -165,6 +166,7 @@ def _set_warning_filters(filters: list[Any]) -> None:
 def _stream_handler(stream: Any, level: int, formatter: Any) -> logging.Handler:
     if stream not in (sys.stdout, sys.stderr):
         stream = open(stream.detach(), "w", encoding="utf-8", closefd=False)  # noqa: SIM115
+        weakref.finalize(stream, os.close, stream.fileno()).atexit = False  # It may be sent again.
     handler = logging.StreamHandler(stream)
     handler.setLevel(level)
     handler.setFormatter(formatter)

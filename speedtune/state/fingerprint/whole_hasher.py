@@ -172,7 +172,7 @@ class WholeHasher(Hasher):
             return value.name, value.getEffectiveLevel()
         if issubclass(kind, BaseProxy):  # What it stands for is the same for every process.
             return repr(vars(value)["_token"])
-        if kind.__module__ == "multiprocessing.synchronize":
+        if kind.__module__ in ("multiprocessing.synchronize", "_multiprocessing"):
             return id(value)
         if kind.__module__ in _CHANNELS:
             self.unknown(value)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from speedtune._compat.kept_processes import closing_shared_arrays
 from speedtune._compat.workers import LoopArguments, parent_watch
 from speedtune.engine.workers.recorded_keys import stop_recording
 from speedtune.engine.workers.resting.fingerprints import (
@@ -160,7 +161,8 @@ class Rests:
         return None
 
     def _take_up(self, begin: Begin) -> NextEpoch:
-        next_epoch: NextEpoch = pickle.loads(begin.next_epoch)
+        with closing_shared_arrays():
+            next_epoch: NextEpoch = pickle.loads(begin.next_epoch)
         if next_epoch.data:
             self._arguments.replace_data(*next_epoch.data)
         self._traces.expect_open_files()
