@@ -11,7 +11,7 @@ from speedtune.settings import Settings
 
 _UNKNOWN_EPOCH = 1000  # Batches.
 _SATURATED = 0.75  # From this share of the CPUs on, workers and the step get in each other's way.
-_KEEPING_PAYS = 0.05  # Where starting workers takes this share of an epoch.
+_KEEPING_PAYS = 0.03  # Where starting workers takes this share of the job.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,7 @@ class Machine:
 
     cpus: float
     start_seconds: float = 0.015  # To start one worker, and to end it.
+    forks: bool = True
     check_seconds: float = 0.4  # For the checks that come before other workers.
 
 
@@ -48,9 +49,20 @@ class Model:
         return self.seen.cpu > _SATURATED * self.machine.cpus * self.seen.steady_pace
 
     @property
+    def has_busy_step(self) -> bool:
+        """Whether the step's own threads fill the cores, as in training on the CPU."""
+        threads = self.seen.script_cpu / (self.seen.step.value or 1e-9)
+        return threads > max(1.3, _SATURATED * self.machine.cpus)
+
+    @property
     def cpu_bound(self) -> float:
-        """The pace at which all cores are busy."""
-        return self.seen.cpu / self.machine.cpus
+        """The pace at which all cores are busy. A busy step's threads wait for each other, so a
+        worker that takes one's core idles the others too."""
+        seen, cpus = self.seen, self.machine.cpus
+        idled = 0.0
+        if self.has_busy_step and not seen.settings.num_workers:
+            idled = min(seen.script_cpu, seen.load_cpu * cpus) / 2
+        return (seen.cpu + idled) / cpus
 
     def _start_seconds(self, settings: Settings) -> float:
         return 0.0 if settings.keep_workers else settings.num_workers * self.machine.start_seconds
@@ -78,12 +90,15 @@ class Model:
         return max(1, min(self.epoch_batches, math.ceil(self.seen.load.value / bound - 0.05)))
 
     def with_keeping(self, settings: Settings) -> Settings:
-        """Keeping workers needs no trial, since it only saves their start."""
-        seen, start = self.seen, settings.num_workers * self.machine.start_seconds
-        if settings.num_workers == seen.settings.num_workers and seen.turnover is not None:
-            start = seen.turnover - seen.load.value
-        pays = start > _KEEPING_PAYS * self.epoch_seconds(settings.but(keep_workers=True))
-        return settings.but(keep_workers=True) if pays and seen.epoch_batches else settings
+        """With `keep_workers` if that pays."""
+        seen, workers = self.seen, settings.num_workers
+        start = workers * self.machine.start_seconds
+        if workers and workers == seen.settings.num_workers and seen.turnover is not None:
+            start = max(start, seen.turnover - seen.load.value)
+        others = max(0.0, (seen.epoch_period or 0.0) - self.pace * self.epoch_batches)
+        period = others + self.epoch_seconds(settings.but(keep_workers=True))
+        pays = seen.epoch_batches and start > _KEEPING_PAYS * period
+        return settings.but(keep_workers=True) if pays else settings
 
 
 def own_pace(own: Model, now: Model) -> float:

@@ -11,10 +11,14 @@ from speedtune.records.measurements import BatchWeight
 from speedtune.settings import Settings
 
 WAITING = 0.03  # A loop that waits for less of its time has nothing to gain.
-_HEADROOM = 1.2  # Workers are added until loading could take this much longer without a wait.
-_SPARE_HEADROOM = 1.5  # They are given back down to this, if that frees many.
-_MOST_PREFETCH = 16
+# Workers are added until loading could take this much longer without a wait. They are given back
+# down to the second figure, if that frees many.
+_HEADROOM, _SPARE_HEADROOM = 1.5, 1.6
+_LEAST_GROWTH = 1.4  # A few more workers are not worth replacing all of them.
+_MOST_PREFETCH = 32
+_FIRST_WORKERS = 32  # The most that a first trial has, unless there are more CPUs.
 _PAGED_BYTES_PER_SECOND = 8e9  # To a device.
+_FRESH_BYTES_PER_SECOND = 3e9  # Into new shared memory.
 _RECEIVE_SECONDS = 2e-4  # For each tensor from a worker.
 _SETTLED_BATCHES = 48  # Before anything is given back.
 
@@ -26,6 +30,7 @@ class Change(str, enum.Enum):
     BUFFERS = "reused buffers"
     PREFETCH = "a longer queue"
     PINNING = "pinning"
+    KEEPING = "kept workers"
     OWN = "the script's own settings"
     FEWER_WORKERS = "fewer workers"
 
@@ -36,11 +41,17 @@ class Proposal(NamedTuple):
     gain: float  # The share of the time that it is expected to save.
 
 
+class Limits(NamedTuple):
+    """What trials have shown of the number of workers."""
+
+    too_many: float = math.inf  # So many have lost one.
+    enough: float = math.inf  # More than these only wait for each other.
+
+
 def proposals(
-    model: Model, own: Settings, own_seen: Model | None, too_many: float
+    model: Model, own: Settings, own_seen: Model | None, limits: Limits
 ) -> Iterator[Proposal]:
-    """`own_seen` is the latest look at the script's `own` settings, and `too_many` a number of
-    workers that has lost a trial."""
+    """`own_seen` is the latest look at the script's `own` settings."""
     seen = model.seen
     settings, waiting = seen.settings, seen.waiting_share
     has_workers = settings.num_workers > 0
@@ -49,18 +60,25 @@ def proposals(
 
     if own_seen and settings != own and _may_slow_the_step(model, own_seen):
         yield Proposal(Change.OWN, own, 1 - own_seen.pace / model.pace)
+    may_start_again = seen.epoch_period is not None or not model.machine.forks
+    if may_start_again and not settings.keep_workers and model.with_keeping(settings).keep_workers:
+        yield keeping(settings)
     if not settings.batch_indexing and at_stake >= WAITING:
         yield Proposal(Change.INDEXING, settings.but(batch_indexing=True), at_stake)
-    uses_threads = seen.other_threads > 0.2 * seen.load_cpu > 0
+    uses_threads = seen.other_threads > 0.2 * max(seen.load_cpu, seen.load.value) > 0
     if uses_threads and not settings.native_threads and at_stake >= WAITING:
         yield Proposal(Change.THREADS, settings.but(native_threads=1), at_stake / 2)
-    yield from _more_workers(model, too_many)
-    if has_workers and not settings.reuse_buffers and at_stake >= WAITING and _computes(seen):
+    yield from _more_workers(model, limits)
+    if has_workers and not settings.reuse_buffers and at_stake >= WAITING:
         yield Proposal(Change.BUFFERS, settings.but(reuse_buffers=True), at_stake / 3)
-    yield from _against_stalls(model, too_many)
+    yield from _against_stalls(model, limits)
     if has_workers and not settings.pin_memory:
         yield Proposal(Change.PINNING, settings.but(pin_memory=True), 0.1)
-    yield from _fewer_workers(model, own)
+    yield from _fewer_workers(model, own, limits)
+
+
+def keeping(settings: Settings) -> Proposal:
+    return Proposal(Change.KEEPING, settings.but(keep_workers=True), WAITING)
 
 
 def is_worth_pinning(weight: BatchWeight, seen: Window) -> bool:
@@ -69,9 +87,10 @@ def is_worth_pinning(weight: BatchWeight, seen: Window) -> bool:
     return copying + weight.tensors * _RECEIVE_SECONDS > WAITING / 2 * seen.step.value
 
 
-def _computes(seen: Window) -> bool:
-    """Whether batches cost CPU time, in the workers or to receive."""
-    return seen.load_cpu > 0.1 * seen.load.value or seen.wait.value - seen.stalls > 0.0
+def is_worth_reusing(weight: BatchWeight, seen: Window) -> bool:
+    """A reused buffer spares a worker new memory, and the loop a descriptor for each tensor."""
+    is_large = weight.shared_bytes / _FRESH_BYTES_PER_SECOND > WAITING * seen.load.value
+    return is_large or weight.tensors * _RECEIVE_SECONDS > 2 * WAITING * seen.step.value
 
 
 def _may_slow_the_step(model: Model, own_seen: Model) -> bool:
@@ -81,22 +100,26 @@ def _may_slow_the_step(model: Model, own_seen: Model) -> bool:
 
 
 def _with_workers(model: Model, count: int) -> Settings:
-    return model.with_keeping(model.seen.settings.but(num_workers=count))
+    """New workers also get what is likely to help, which saves replacing them for it."""
+    settings = model.seen.settings.but(num_workers=count)
+    return model.with_keeping(settings.but(pin_memory=True, reuse_buffers=True))
 
 
-def _most_workers(model: Model, too_many: float) -> float:
+def _most_workers(model: Model, limits: Limits) -> float:
     """Storage may not bear many readers, so a trial never has far more than there are."""
-    return min(max(16, model.machine.cpus, 4 * model.seen.settings.num_workers), too_many // 2)
+    most = max(_FIRST_WORKERS, model.machine.cpus, 4 * model.seen.settings.num_workers)
+    return min(most, limits.too_many // 2, limits.enough)
 
 
-def _more_workers(model: Model, too_many: float) -> Iterator[Proposal]:
-    count = int(min(model.workers_needed(_HEADROOM), _most_workers(model, too_many)))
-    if count > model.seen.settings.num_workers:
+def _more_workers(model: Model, limits: Limits) -> Iterator[Proposal]:
+    needed, now = model.workers_needed(_HEADROOM), model.seen.settings.num_workers
+    count = int(min(max(needed, _LEAST_GROWTH * now), _most_workers(model, limits)))
+    if min(needed, count) > now:
         settings = _with_workers(model, count)
         yield Proposal(Change.MORE_WORKERS, settings, 1 - model.predict(settings) / model.pace)
 
 
-def _against_stalls(model: Model, too_many: float) -> Iterator[Proposal]:
+def _against_stalls(model: Model, limits: Limits) -> Iterator[Proposal]:
     """Workers that keep up on average can still hold the loop up with one slow batch."""
     seen = model.seen
     settings, gain = seen.settings, seen.stalls / model.pace / 2
@@ -105,22 +128,26 @@ def _against_stalls(model: Model, too_many: float) -> Iterator[Proposal]:
         return
     if settings.queue_depth >= model.epoch_batches:
         return
-    if settings.prefetch_factor < _MOST_PREFETCH:
-        longer = min(_MOST_PREFETCH, 4 * settings.prefetch_factor)
+    longer = min(_MOST_PREFETCH, 4 * settings.prefetch_factor)
+    count = int(min(2 * settings.num_workers, _most_workers(model, limits)))
+    may_add = count > settings.num_workers and not model.is_saturated
+    more = [Proposal(Change.MORE_WORKERS, _with_workers(model, count), gain)] * may_add
+    # Workers come first where they can hardly catch up, as a long queue delays replacing them.
+    if bound > seen.step.value / _HEADROOM:
+        yield from more
+    if longer > settings.prefetch_factor:
         yield Proposal(Change.PREFETCH, settings.but(prefetch_factor=longer), gain)
-    count = int(min(2 * settings.num_workers, _most_workers(model, too_many)))
-    if count > settings.num_workers and not model.is_saturated:
-        yield Proposal(Change.MORE_WORKERS, _with_workers(model, count), gain)
+    yield from more
 
 
-def _fewer_workers(model: Model, own: Settings) -> Iterator[Proposal]:
+def _fewer_workers(model: Model, own: Settings, limits: Limits) -> Iterator[Proposal]:
     """Only those that tuning has added."""
     seen = model.seen
-    count = max(own.num_workers, model.workers_needed(_SPARE_HEADROOM))
+    count = max(own.num_workers, int(min(model.workers_needed(_SPARE_HEADROOM), limits.enough)))
     if seen.load.value < WAITING / 3 * seen.step.value:
         count = own.num_workers
     is_settled = seen.batches >= _SETTLED_BATCHES
     if is_settled and count <= math.floor(0.6 * seen.settings.num_workers) < seen.batches:
-        fewer = seen.settings.but(num_workers=count, prefetch_factor=own.prefetch_factor)
+        fewer = seen.settings.but(num_workers=count)
         if fewer.num_workers < seen.settings.num_workers:
             yield Proposal(Change.FEWER_WORKERS, fewer if count else own, 0.0)

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from speedtune.engine.workers.board import differ_in_switches_only
-from speedtune.live.model import Machine, Model, time_saved
-from speedtune.live.proposals import WAITING, Change, Proposal, proposals
+from speedtune.live.model import Machine, Model
+from speedtune.live.proposals import WAITING, Change, Limits, Proposal, keeping, proposals
 from speedtune.live.rejections import Rejection, Rejections
+from speedtune.live.trial import Trial, Verdict
 from speedtune.live.windows import Mean, Request, Window, pooled
 from speedtune.settings import Settings
 
@@ -26,15 +27,15 @@ _MOST_BATCHES = 4096
 _POOLED_WINDOWS = 16
 _TRIAL_BATCHES = 4  # In a trial's first window. Each further one has twice as many.
 _TRIAL_SECONDS = 0.1
-_TRIAL_WINDOWS = 4
-_LEAST_GAIN = 0.02  # For a trial to win.
-_CLEAR_GAIN = 0.15  # Drift does not explain more than this, so the old settings don't run again.
-_WORKERS_GAIN = 0.05  # To be expected of other workers.
+_TRIAL_WINDOWS = 3
+_WORKERS_GAIN = 0.03  # To be expected of other workers.
+_DRAWS_GAIN = 0.1  # The same, if they are the first to change the script's random draws.
 _NEAR_EPOCH_END = 100  # Batches, for a trial that has to wait for the next epoch.
 # Trials may lose this long, and these shares of the job so far and of what tuning saves.
 _FREE_SECONDS = 0.7
 _JOB_SHARE = 0.015
 _SAVED_SHARE = 0.25
+_UNTRIED = (Change.KEEPING, Change.PREFETCH)  # These cost only memory, so they need no trial.
 
 
 class Allowed(NamedTuple):
@@ -59,7 +60,7 @@ class LiveSearch:
 
     Args:
         own: the script's settings, and `first` those that it starts with.
-        allow: checks a proposal. Its first call about other workers may take a while.
+        allow: checks a proposal, given a window of the present settings. Its first call about other workers may take a while.
         budget: the most seconds that trials may lose before the loop's costs change.
     """
 
@@ -69,7 +70,7 @@ class LiveSearch:
         own: Settings,
         first: Settings,
         machine: Machine,
-        allow: Callable[[Proposal], Allowed],
+        allow: Callable[[Proposal, Window], Allowed],
         budget: float,
         learned: Learned,
     ) -> None:
@@ -92,6 +93,7 @@ class LiveSearch:
         self._seconds = 0.0
         self._saved = 0.0
         self._lost_earlier = 0.0  # Before the costs last changed.
+        self._enough_workers = math.inf
         self._has_checked = first.num_workers != own.num_workers
 
     @property
@@ -102,14 +104,24 @@ class LiveSearch:
         return Model(seen, self._machine)
 
     def run(self) -> Generator[Request, Window, None]:
-        yield from self._watch(skip=max(1, self.settings.num_workers))
+        if self.settings.num_workers and not (self._machine.forks or self.settings.keep_workers):
+            yield from self._keep_if_epochs_are_short()
+        yield from self._watch(skip=self.settings.num_workers)
         while True:
-            proposal = self._next_proposal() if self.has_evidence else None
+            proposal = self._next_proposal() if self.seen else None
             self.is_at_rest = proposal is None
             if proposal:
                 yield from self._try(proposal)
             else:
                 yield from self._watch()
+
+    def _keep_if_epochs_are_short(self) -> Generator[Request, Window, None]:
+        """Workers that are not forked take seconds to start, and the first epoch may end before
+        a window does."""
+        first = yield from self._request(self.settings, 0, skip=1)
+        most = 2 * (self.settings.num_workers + _WATCHED_BATCHES)
+        if first.epoch_batches is not None and first.epoch_batches <= most:
+            self.settings = self._allow(keeping(self.settings), first).settings
 
     def _request(self, settings: Settings, batches: int, skip: int = 0) -> Windows:
         workers = max(1, settings.num_workers)
@@ -154,6 +166,7 @@ class LiveSearch:
                 logger.debug("The loop's costs have changed: %s", again)
                 self._recent.clear()
                 self._lost_earlier = self.lost
+                self._enough_workers *= 1.5
             else:
                 self._recent.append(window)
             window = again
@@ -164,7 +177,8 @@ class LiveSearch:
         if self.seen is None:
             return False
         noticeable = 0.05 * self.seen.steady_pace
-        for old, new in ((self.seen.load, window.load), (self.seen.step, window.step)):
+        loads = (Mean(each.usual_load, each.load.error) for each in (self.seen, window))
+        for old, new in (loads, (self.seen.step, window.step)):
             change = new.minus(old)
             least = max(3 * change.error, (factor - 1) * min(old.value, new.value), noticeable)
             if abs(change.value) > least:
@@ -196,9 +210,12 @@ class LiveSearch:
         seen, model = self.seen, self.model(self.seen)
         own_seen = self.model(self.own_seen) if self.own_seen else None
         too_many = self._rejections.too_many_workers(seen, self._batches)
+        limits = Limits(too_many, self._enough_workers)
         self.is_too_short = False
-        for proposal in proposals(model, self._own, own_seen, too_many):
+        for proposal in proposals(model, self._own, own_seen, limits):
             change, workers = proposal.change, proposal.settings.num_workers
+            if not (self.has_evidence or change is Change.KEEPING):
+                continue
             has_lost = self._rejections.holding(change, seen, self._batches)
             if has_lost and change is not Change.MORE_WORKERS:  # Those have `too_many`.
                 continue
@@ -207,7 +224,7 @@ class LiveSearch:
             if not self._is_affordable(proposal):
                 self.is_too_short = True
                 continue
-            allowed = self._allow(proposal)
+            allowed = self._allow(proposal, seen)
             self.lost += allowed.seconds
             self._has_checked |= workers != seen.settings.num_workers
             settings = allowed.settings
@@ -228,12 +245,9 @@ class LiveSearch:
             return True
         if proposal.change is not Change.MORE_WORKERS:
             return proposal.gain >= WAITING / 3
-        needed = _WORKERS_GAIN
-        if changes_draws and self.settings.num_workers == self._own.num_workers:
-            # A trial that loses has changed the draws all the same. And a step on several threads
-            # suffers more from workers than the model knows.
-            needed *= 4 if seen.script_cpu > 1.3 * seen.cycle.value else 2
-        return proposal.gain >= needed
+        # A trial that loses has changed the draws all the same.
+        is_first = changes_draws and self.settings.num_workers == self._own.num_workers
+        return proposal.gain >= (_DRAWS_GAIN if is_first else _WORKERS_GAIN)
 
     def _switch_seconds(self, old: Settings, new: Settings) -> float:
         assert self.seen
@@ -263,54 +277,66 @@ class LiveSearch:
         saving = proposal.gain * self.model(self.seen).pace * coming
         if proposal.change is Change.FEWER_WORKERS:
             return cost < _JOB_SHARE * self._seconds and self._may_lose(cost)
+        if proposal.change in _UNTRIED:
+            return True
         if proposal.change is Change.OWN:  # It may be all that ends a loss.
             return saving >= 2 * cost
-        return saving >= 2 * cost and self._may_lose(cost, saving)
+        is_doubtful = self.model(self.seen).has_busy_step
+        return saving >= 2 * cost and self._may_lose(cost, saving / 2 if is_doubtful else saving)
 
     def _try(self, proposal: Proposal) -> Generator[Request, Window, None]:
         assert self.seen
         logger.debug("Trying %s, for a gain of %.0f%%", proposal.settings, 100 * proposal.gain)
-        old, new = self.settings, proposal.settings
-        windows: dict[Settings, list[Window]] = {old: [self.seen], new: []}
-        least = _LEAST_GAIN if proposal.change is not Change.FEWER_WORKERS else -_LEAST_GAIN
-        least = 0.0 if proposal.change is Change.OWN else least
+        old, new, change = self.settings, proposal.settings, proposal.change
+        if change in _UNTRIED:
+            return (yield from self._take_untried(new))
+        trial = Trial(change, self._machine, old=[self.seen])
         batches = max(_TRIAL_BATCHES, self._batches_in(_TRIAL_SECONDS))
-        if proposal.change in (Change.PREFETCH, Change.FEWER_WORKERS):  # Stalls are rare.
-            batches = max(batches, _WATCHED_BATCHES)
-        gain = None
-        for turn in range(_TRIAL_WINDOWS):
-            windows[new].append((yield from self._trial_window(new, batches << turn)))
-            gain = self._gain(windows[old], windows[new])
-            if gain is None and turn:  # The settings never took hold.
-                break
-            if gain and self._is_decided(gain, least, has_alternated=len(windows[old]) > 1):
-                break
-            there_and_back = self._switch_seconds(new, old) + self._switch_seconds(old, new)
-            is_cheap = there_and_back < 0.2 * _FREE_SECONDS or turn == 1
-            may_alternate = is_cheap and not self._waits_for_epoch(old, new)
-            if gain and gain.value < 0 and not self._may_lose(0.0):
-                break
-            if may_alternate and turn < _TRIAL_WINDOWS - 1 and self._may_lose(there_and_back):
-                windows[old].append((yield from self._trial_window(old, batches << turn)))
-                gain = self._gain(windows[old], windows[new])
-                if gain and self._is_decided(gain, least, has_alternated=True):
-                    break
-        has_won = gain is not None and gain.value > least
-        logger.debug("It has %s, with a gain of %s", "won" if has_won else "lost", gain)
-        if not has_won or proposal.change in (Change.FEWER_WORKERS, Change.OWN):
-            self._rejections.add(proposal.change, new.num_workers, self.seen, self._batches)
-        if old == self._own or new == self._own:
-            seen = pooled(windows[self._own])
+        yield from self._run_trial(trial, new, batches)
+        has_won = trial.has_won()
+        logger.debug("It has %s, with a gain of %s", "won" if has_won else "lost", trial.gain())
+
+        if not has_won or change in (Change.FEWER_WORKERS, Change.OWN):
+            self._rejections.add(change, new.num_workers, self.seen, self._batches)
+        if self._own in (old, new):
+            seen = pooled(trial.old if old == self._own else trial.new)
             self.own_seen = seen if seen.batches else self.own_seen
-        if has_won and proposal.change is Change.OWN:
-            self._rejections.add(Change.MORE_WORKERS, old.num_workers, seen, self._batches)
+            if has_won and change is Change.OWN:
+                self._rejections.add(Change.MORE_WORKERS, old.num_workers, seen, self._batches)
+        if change is Change.MORE_WORKERS:
+            self._enough_workers = min(self._enough_workers, trial.enough_workers())
         if has_won:
             self.settings = new
             self._recent.clear()
-        for window in windows[new] if has_won else windows[old][1:]:
+        for window in trial.new if has_won else trial.old[1:]:
             self._note(window)
         if self._running != self.settings:
             self._note((yield from self._trial_window(self.settings, batches)))
+
+    def _take_untried(self, new: Settings) -> Generator[Request, Window, None]:
+        """A longer queue shows what it is worth only once it has filled."""
+        added = max(0, new.queue_depth - self.settings.queue_depth)
+        self.settings = new
+        self._recent.clear()
+        self._note((yield from self._request(new, _WATCHED_BATCHES, skip=added // 2)))
+
+    def _run_trial(
+        self, trial: Trial, new: Settings, batches: int
+    ) -> Generator[Request, Window, None]:
+        """The old settings run again only if the new ones leave doubt."""
+        old = self.settings
+        there_and_back = self._switch_seconds(new, old) + self._switch_seconds(old, new)
+        for turn in range(_TRIAL_WINDOWS):
+            trial.new.append((yield from self._trial_window(new, batches << turn)))
+            if trial.verdict() is not Verdict.OPEN or turn == _TRIAL_WINDOWS - 1:
+                return
+            if not (trial.has_won() or self._may_lose(0.0)):
+                return
+            is_cheap = there_and_back < 0.2 * _FREE_SECONDS
+            if is_cheap and self._may_lose(there_and_back) and not self._waits_for_epoch(old, new):
+                trial.old.append((yield from self._trial_window(old, batches << turn)))
+                if trial.verdict() is not Verdict.OPEN:
+                    return
 
     def _trial_window(self, settings: Settings, batches: int) -> Windows:
         assert self.seen
@@ -320,17 +346,3 @@ class LiveSearch:
         self.lost_in_windows += lost
         self.trials = [*self.trials[-99:], window]
         return window
-
-    def _gain(self, old: list[Window], new: list[Window]) -> Mean | None:
-        """As a share of the old pace."""
-        before, after = self.model(pooled(old)), self.model(pooled(new))
-        if not after.seen.batches:
-            return None
-        saved = time_saved(before, after)
-        return Mean(saved.value / before.pace, saved.error / before.pace)
-
-    def _is_decided(self, gain: Mean, least: float, *, has_alternated: bool) -> bool:
-        if gain.value + 1.5 * gain.error < least:
-            return True
-        is_sure = gain.value - 2 * gain.error > least
-        return is_sure and (has_alternated or gain.value > _CLEAR_GAIN or least < 0)

@@ -55,6 +55,8 @@ class WindowTimer:
         self._device_step = 0.0
         self._device_seen_at: _Host | None = None
         self._ending = 0.0  # What the end of the last epoch took.
+        self._epoch_began: float | None = None
+        self._epoch_period: float | None = None
         self.begin(Request(Settings(), 0))
 
     def begin(self, request: Request) -> None:
@@ -72,8 +74,8 @@ class WindowTimer:
         """A step that `compiled` says nothing of the others."""
         self.left -= 1
         is_requested = settings is self.request.settings or settings == self.request.settings
-        if is_requested and self._costs_before is None:
-            self._costs_before = self._costs()
+        if is_requested and self._costs_before is None and self.left <= self.request.batches:
+            self._costs_before = self._costs()  # Not earlier, as a worker's first batch is slow.
         if timed.step is None and is_requested:
             self._turnovers.append(self._ending + timed.wait)
         if timed.step is None or compiled:
@@ -84,6 +86,10 @@ class WindowTimer:
         self._since_idle.append(timed)
         is_timed = is_requested and self.left < self.request.batches
         (self._timed if is_timed else self._others).append(timed)
+
+    def begin_epoch(self, now: float) -> None:
+        self._epoch_period = None if self._epoch_began is None else now - self._epoch_began
+        self._epoch_began = now
 
     def end_epoch(self, seconds: float) -> None:
         self._ending = seconds
@@ -154,6 +160,7 @@ class WindowTimer:
             turnover=statistics.median_low(self._turnovers) if self._turnovers else None,
             epoch_batches=epoch_batches,
             remaining=remaining,
+            epoch_period=self._epoch_period,
         )
         return self._with_means(whole, timed) if timed else whole
 
@@ -174,14 +181,18 @@ class WindowTimer:
             script_cpu += waiting_cpu
             recent = costs.since(self._costs_before or costs)
             self._latest_costs = recent if recent.batches else self._latest_costs
-            recent = self._latest_costs
+            recent = self._latest_costs if self._latest_costs.batches else costs
             count = recent.batches or 1
             load = Mean.of_sums(recent.batches, recent.seconds, recent.squared_seconds)
             # Workers that were running before tuning began don't time themselves.
             load = load if load.value else Mean(workers * cycle.value, workers * cycle.error)
+            if wait.value > 0.1 * cycle.value:  # A few rounds hide how much batches vary.
+                wait, cycle = (each.no_surer_than(load.error / workers) for each in (wait, cycle))
+            usual_load = count / recent.inverse_seconds if recent.inverse_seconds else load.value
             load_cpu, other_threads = recent.cpu_seconds, recent.other_threads_seconds
         else:
             count, load, load_cpu, other_threads = 1, Mean.of(waits), waiting_cpu, 0.0
+            usual_load = statistics.harmonic_mean(waits)
         return replace(
             whole,
             batches=len(timed),
@@ -192,6 +203,7 @@ class WindowTimer:
             stalls=max(0.0, wait.value - statistics.median(waits)),
             script_cpu=script_cpu,
             load=load,
+            usual_load=usual_load,
             load_cpu=load_cpu / count,
             other_threads=other_threads / count,
             draws=costs.workers_that_drew > 0,

@@ -34,6 +34,9 @@ class Mean(NamedTuple):
     def minus(self, other: "Mean") -> "Mean":
         return Mean(self.value - other.value, math.hypot(self.error, other.error))
 
+    def no_surer_than(self, error: float) -> "Mean":
+        return Mean(self.value, max(self.error, error))
+
     def plus(self, seconds: float) -> "Mean":
         return Mean(self.value + seconds, self.error)
 
@@ -62,6 +65,7 @@ class Window:
     stalls: float = 0.0  # The part of the wait that the usual batch does not have.
     script_cpu: float = 0.0  # Of the training process, apart from loading.
     load: Mean = _NOTHING  # In the process that loads it.
+    usual_load: float = 0.0  # The harmonic mean, which rare slow batches hardly raise.
     load_cpu: float = 0.0
     other_threads: float = 0.0  # The part of `load_cpu` that is in a library's threads.
     draws: bool = False  # Whether workers are known to have drawn random numbers.
@@ -74,6 +78,7 @@ class Window:
 
     epoch_batches: int | None = None
     remaining: int | None = None  # In this epoch.
+    epoch_period: float | None = None  # From the last epoch's start to this one's.
 
     @property
     def steady_pace(self) -> float:
@@ -119,6 +124,7 @@ def pooled(windows: Sequence[Window]) -> Window:
         queued=number("queued"),
         stalls=number("stalls"),
         script_cpu=number("script_cpu"),
+        usual_load=number("usual_load"),
         load_cpu=number("load_cpu"),
         other_threads=number("other_threads"),
         draws=any(each.draws for each in windows),

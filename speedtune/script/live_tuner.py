@@ -140,10 +140,10 @@ class LiveTuner:
             monitor.announcer.once(f"note: {monitor.log.name}: {slow_rank}")
         return window
 
-    def _allow(self, proposal: Proposal) -> Allowed:
-        assert self._reviewed and self._search.seen
+    def _allow(self, proposal: Proposal, seen: Window) -> Allowed:
+        assert self._reviewed
         began = self._clock()
-        own = self._permits.allow(*self._reviewed, proposal, self._search.seen)
+        own = self._permits.allow(*self._reviewed, proposal, seen)
         own = own._replace(seconds=self._clock() - began)
         return self._monitor.ranks.combine(own, strictest, _CHECK_PATIENCE)
 

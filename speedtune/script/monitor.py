@@ -131,6 +131,7 @@ class LoaderMonitor:
         self.log.save(None, f"It keeps its settings, as {reason}.", event.scope != "this run")
 
     def begin_epoch(self) -> None:
+        self.timer.begin_epoch(self.options.environment.clock())
         if self.given is not None:
             self.last_epoch, self.was_cut_short = self.given, True
         self.given = None
@@ -165,12 +166,12 @@ class LoaderMonitor:
     @cached_property
     def machine(self) -> Machine:
         cpus = self.options.environment.limits().cpus
-        if self.start_method == "spawn":
-            return Machine(
-                cpus=cpus, start_seconds=_IMPORT_SECONDS / cpus, check_seconds=2 * _IMPORT_SECONDS
-            )
-        if self.start_method == "forkserver":
-            return Machine(cpus=cpus, start_seconds=0.05, check_seconds=_IMPORT_SECONDS)
+        if self.start_method != "fork":
+            # The script's own workers run its imports again, even under a fork server.
+            imports = self.start_method == "spawn" or self.own.num_workers
+            start = _IMPORT_SECONDS / cpus if imports else 0.05
+            check = _IMPORT_SECONDS * (2 if imports else 1)
+            return Machine(cpus=cpus, start_seconds=start, forks=False, check_seconds=check)
         start = _FORK_SECONDS * (1 + psutil.Process().memory_info().rss / 2**30)
         return Machine(cpus=cpus, start_seconds=start, check_seconds=0.3 + 4 * start)
 

@@ -7,11 +7,12 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from speedtune._compat.dataloader import Loader
+from speedtune.engine.keeping.kept_workers import can_keep_workers
 from speedtune.engine.obstacles import why_no_other_workers
 from speedtune.errors import Unmeasurable
 from speedtune.isolation.guard.stopping import ChangesSource
 from speedtune.isolation.unforked.user_modules import user_files
-from speedtune.live.proposals import Change, Proposal, is_worth_pinning
+from speedtune.live.proposals import Change, Proposal, is_worth_pinning, is_worth_reusing
 from speedtune.live.search import Allowed
 from speedtune.live.windows import Window
 from speedtune.loading.buffers.pool import can_reuse_buffers
@@ -56,8 +57,12 @@ class Permits:
         self._weight = self._weight.or_larger(BatchWeight.of(batch))
         if proposal.change is Change.INDEXING and not can_index_batches(loader):
             return Allowed(now)
-        if not can_reuse_buffers():
+        if not (
+            now.reuse_buffers or (can_reuse_buffers() and is_worth_reusing(self._weight, seen))
+        ):
             wanted = wanted.but(reuse_buffers=False)
+        if not can_keep_workers(loader):
+            wanted = wanted.but(keep_workers=False)
         if wanted.pin_memory and not now.pin_memory and not self._pins(batch, seen):
             wanted = wanted.but(pin_memory=False)
         wanted = within(wanted, usable(monitor.options.choices, loader))

@@ -16,9 +16,10 @@ from simulator import PAGED_BYTES_PER_SECOND, PINNED_BYTES_PER_SECOND, Shared, W
 
 from speedtune.engine.workers.board import LoadingCosts, differ_in_switches_only
 from speedtune.live.model import Machine
-from speedtune.live.proposals import Change
+from speedtune.live.proposals import Change, is_worth_pinning, is_worth_reusing
 from speedtune.live.search import Allowed, Learned, LiveSearch
 from speedtune.live.timer import Timed, WindowTimer
+from speedtune.records.measurements import BatchWeight
 from speedtune.settings import Settings
 
 BATCH = 64
@@ -88,7 +89,7 @@ class _Workers:
             sending = run.bytes / (1e10 if self.settings.reuse_buffers else 2.5e9)
             cpu = yield from run.load(first_read + run.world.message_cpu + sending)
             seconds, first_read = run.now - began, 0.0
-            costs = (1, seconds, seconds**2, cpu, 0.0, run.job.draws)
+            costs = (1, seconds, seconds**2, 1 / seconds, cpu, 0.0, run.job.draws)
             run.costs = LoadingCosts(*map(sum, zip(run.costs, costs, strict=True)))
             run.announce((self, "sent", task))
 
@@ -233,14 +234,15 @@ class Run:
             return 0.0
         return (yield from self._compute(self.world.message_cpu))
 
-    def _allow(self, proposal):
+    def _allow(self, proposal, seen):
         settings, seconds = proposal.settings, 0.0
         if proposal.change is Change.INDEXING:
             return Allowed(self.search.settings)
-        copy_seconds = self.bytes / PAGED_BYTES_PER_SECOND * self.world.accelerator
-        is_worth_pinning = copy_seconds > 0.03 * self.search.seen.step.value
-        if proposal.change in (Change.MORE_WORKERS, Change.PINNING):
-            settings = settings.but(pin_memory=is_worth_pinning)
+        weight = BatchWeight(shared_bytes=int(self.bytes), tensors=2)
+        if not (seen.settings.pin_memory or is_worth_pinning(weight, seen)):
+            settings = settings.but(pin_memory=False)
+        if not (seen.settings.reuse_buffers or is_worth_reusing(weight, seen)):
+            settings = settings.but(reuse_buffers=False)
         if proposal.change is Change.MORE_WORKERS and not self._has_checked:
             self._has_checked, seconds = True, CHECK_SECONDS
         self._pause += seconds
@@ -255,6 +257,8 @@ class Run:
             if number % 50 == 0:
                 self._speed = speeds.lognormvariate(0, self.world.noise)
             position, began = number % length, self.now
+            if self.search and not position:
+                self.timer.begin_epoch(began)
             left = min(length - position, job.steps - number)
             cpu = yield from self._fetch(left, position == 0)
             if self.search:

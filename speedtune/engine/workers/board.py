@@ -25,6 +25,7 @@ class LoadingCosts(NamedTuple):
     batches: float = 0.0
     seconds: float = 0.0  # From getting a task to having its batch.
     squared_seconds: float = 0.0
+    inverse_seconds: float = 0.0
     cpu_seconds: float = 0.0  # Of the whole worker.
     other_threads_seconds: float = 0.0  # The part of that which other threads used during loading.
     workers_that_drew: float = 0.0  # From a global random generator.
@@ -94,6 +95,7 @@ class Meter:
             batches=1,
             seconds=seconds,
             squared_seconds=seconds**2,
+            inverse_seconds=1 / max(seconds, 1e-6),
             cpu_seconds=cpu - (self._counted_cpu or 0.0),
             other_threads_seconds=cpu - time.thread_time() - self._other_threads,
             workers_that_drew=drew,
