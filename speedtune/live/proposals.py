@@ -15,6 +15,7 @@ WAITING = 0.03  # A loop that waits for less of its time has nothing to gain.
 # down to the second figure, if that frees many.
 _HEADROOM, _SPARE_HEADROOM = 1.5, 1.6
 _LEAST_GROWTH = 1.4  # A few more workers are not worth replacing all of them.
+_UNEVEN = 0.4  # With more even batches and steps, the usual queue is long enough.
 _MOST_PREFETCH = 32
 _FIRST_WORKERS = 32  # The most that a first trial has, unless there are more CPUs.
 _PAGED_BYTES_PER_SECOND = 8e9  # To a device.
@@ -126,7 +127,7 @@ def _against_stalls(model: Model, limits: Limits) -> Iterator[Proposal]:
     bound = max(seen.load.value / max(1, settings.num_workers), model.cpu_bound)
     if not settings.prefetch_factor or bound > 0.9 * seen.cycle.value:
         return
-    if settings.queue_depth >= model.epoch_batches:
+    if settings.queue_depth >= model.epoch_batches or seen.unevenness < _UNEVEN:
         return
     longer = min(_MOST_PREFETCH, 4 * settings.prefetch_factor)
     count = int(min(2 * settings.num_workers, _most_workers(model, limits)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from speedtune.live.proposals import Change
 from speedtune.live.windows import Window
 
-_ALIKE = 1.5  # Costs within this factor of each other are taken for the same.
+_ALIKE = 1.3  # Costs within this factor of each other are taken for the same.
 _LEAST_WAIT = 16  # Batches. It doubles with each rejection of the same change.
 _MOST_DOUBLINGS = 8
 _LONGER_JOB = 8  # A trial can be unlucky, so one is repeated once the job is this much longer.

@@ -21,10 +21,11 @@ from speedtune.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_WATCHED_BATCHES = 16  # In a window, once the settings are steady.
+_WATCHED_BATCHES = 8  # In a window, once the settings are steady.
 _WATCHED_SECONDS = 0.25  # At least, so that closing windows costs next to nothing.
 _MOST_BATCHES = 4096
-_POOLED_WINDOWS = 16
+_POOLED_WINDOWS = 32
+_SHORT_EPOCH = 32  # Batches, beside two for each worker.
 _TRIAL_BATCHES = 4  # In a trial's first window. Each further one has twice as many.
 _TRIAL_SECONDS = 0.1
 _TRIAL_WINDOWS = 3
@@ -60,7 +61,7 @@ class LiveSearch:
 
     Args:
         own: the script's settings, and `first` those that it starts with.
-        allow: checks a proposal, given a window of the present settings. Its first call about other workers may take a while.
+        allow: checks a proposal, given a window of the present settings. It may take a while.
         budget: the most seconds that trials may lose before the loop's costs change.
     """
 
@@ -94,6 +95,7 @@ class LiveSearch:
         self._saved = 0.0
         self._lost_earlier = 0.0  # Before the costs last changed.
         self._enough_workers = math.inf
+        self._under_way: Trial | None = None
         self._has_checked = first.num_workers != own.num_workers
 
     @property
@@ -119,7 +121,7 @@ class LiveSearch:
         """Workers that are not forked take seconds to start, and the first epoch may end before
         a window does."""
         first = yield from self._request(self.settings, 0, skip=1)
-        most = 2 * (self.settings.num_workers + _WATCHED_BATCHES)
+        most = 2 * self.settings.num_workers + _SHORT_EPOCH
         if first.epoch_batches is not None and first.epoch_batches <= most:
             self.settings = self._allow(keeping(self.settings), first).settings
 
@@ -292,7 +294,26 @@ class LiveSearch:
             return (yield from self._take_untried(new))
         trial = Trial(change, self._machine, old=[self.seen])
         batches = max(_TRIAL_BATCHES, self._batches_in(_TRIAL_SECONDS))
+        self._under_way = trial
         yield from self._run_trial(trial, new, batches)
+        self._conclude(trial, new)
+        if self._running != self.settings:
+            self._note((yield from self._trial_window(self.settings, batches)))
+
+    def finish(self, last: Window) -> None:
+        """Judges a trial that the job's end has cut short by the batches that it has had."""
+        trial = self._under_way
+        if trial is None:
+            return
+        new = trial.new[0].settings if trial.new else last.settings
+        (trial.new if last.settings == new else trial.old).append(last)
+        self._book_trial(last)
+        if trial.gain():
+            self._conclude(trial, new)
+
+    def _conclude(self, trial: Trial, new: Settings) -> None:
+        assert self.seen
+        old, change, self._under_way = self.settings, trial.change, None
         has_won = trial.has_won()
         logger.debug("It has %s, with a gain of %s", "won" if has_won else "lost", trial.gain())
 
@@ -310,15 +331,13 @@ class LiveSearch:
             self._recent.clear()
         for window in trial.new if has_won else trial.old[1:]:
             self._note(window)
-        if self._running != self.settings:
-            self._note((yield from self._trial_window(self.settings, batches)))
 
     def _take_untried(self, new: Settings) -> Generator[Request, Window, None]:
         """A longer queue shows what it is worth only once it has filled."""
         added = max(0, new.queue_depth - self.settings.queue_depth)
         self.settings = new
         self._recent.clear()
-        self._note((yield from self._request(new, _WATCHED_BATCHES, skip=added // 2)))
+        self._note((yield from self._request(new, 2 * _WATCHED_BATCHES, skip=added // 2)))
 
     def _run_trial(
         self, trial: Trial, new: Settings, batches: int
@@ -339,10 +358,13 @@ class LiveSearch:
                     return
 
     def _trial_window(self, settings: Settings, batches: int) -> Windows:
-        assert self.seen
         window = yield from self._request(settings, batches)
+        self._book_trial(window)
+        return window
+
+    def _book_trial(self, window: Window) -> None:
+        assert self.seen
         lost = max(0.0, window.seconds - window.given * self.model(self.seen).pace)
         self.lost += lost
         self.lost_in_windows += lost
         self.trials = [*self.trials[-99:], window]
-        return window

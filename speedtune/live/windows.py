@@ -93,6 +93,12 @@ class Window:
         return max(0.0, 1 - self.step.value / self.steady_pace) if self.steady_pace else 0.0
 
     @property
+    def unevenness(self) -> float:
+        """The standard deviation of loading or of the step, as a share of its mean."""
+        shares = (each.error / each.value for each in (self.load, self.step) if each.value)
+        return max(shares, default=0.0) * math.sqrt(self.batches)
+
+    @property
     def cpu(self) -> float:
         return self.script_cpu + self.load_cpu
 

@@ -23,6 +23,7 @@ from speedtune.settings import Settings
 _FIRST_PATIENCE = 1.0  # Seconds for the other ranks to come, beside a few batches' time.
 _PATIENCE = 5.0
 _CHECK_PATIENCE = 60.0
+TUNED = "tuned while it ran"
 _SLOW_RANK = 1.5  # Times as long for a batch as the others take.
 
 
@@ -114,7 +115,9 @@ class LiveTuner:
         self._take_stock(is_at_rest=search.is_at_rest)
         return request._replace(settings=monitor.settings)
 
-    def finish(self) -> None:
+    def finish(self, last: Window) -> None:
+        if self._ranks == 1:  # Ranks can't meet any more, and must leave the same pick.
+            self._search.finish(last)
         self._told = self._search.settings  # The closing line tells it.
         self._take_stock(is_at_rest=True)
         if self._search.trials or self._search.settings != self._monitor.own:
@@ -170,7 +173,7 @@ class LiveTuner:
         if search.settings != monitor.own:
             if search.settings == self._start.first:
                 return monitor.status
-            return f"tuned in {self._search_seconds:.1f} s" if search.trials else "tuned"
+            return TUNED
         if seen is None or not search.has_evidence:
             return TOO_FEW
         waiting = max(0.0, 1 - seen.step.value / monitor.pace_of(seen))

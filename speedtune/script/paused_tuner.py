@@ -41,7 +41,7 @@ class PausedTuner:
     def first_request(self) -> Request:
         return Request(self._monitor.settings, _FIRST_BATCHES, skip=1)
 
-    def finish(self) -> None:
+    def finish(self, last: Window) -> None:
         """Each decision has been saved already."""
 
     def review(self, loader: Loader, window: Window, batch: Any) -> Request:

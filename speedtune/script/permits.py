@@ -57,9 +57,8 @@ class Permits:
         self._weight = self._weight.or_larger(BatchWeight.of(batch))
         if proposal.change is Change.INDEXING and not can_index_batches(loader):
             return Allowed(now)
-        if not (
-            now.reuse_buffers or (can_reuse_buffers() and is_worth_reusing(self._weight, seen))
-        ):
+        may_reuse = can_reuse_buffers() and is_worth_reusing(self._weight, seen)
+        if not (now.reuse_buffers or may_reuse):
             wanted = wanted.but(reuse_buffers=False)
         if not can_keep_workers(loader):
             wanted = wanted.but(keep_workers=False)

@@ -33,8 +33,8 @@ class Tuner(Protocol):
     def review(self, loader: Loader, window: Window, batch: Any) -> Request:
         """`batch` is the window's last, which the script has not had yet."""
 
-    def finish(self) -> None:
-        """When the script ends."""
+    def finish(self, last: Window) -> None:
+        """When the script ends, with the window that it has cut short."""
 
 
 class Reviewer:
@@ -132,6 +132,6 @@ class Reviewer:
         monitor.timer.begin(Request(monitor.settings, _DECIDED_BATCHES))
         if self._tuner and not monitor.is_decided:
             monitor.book(window)
-            self._tuner.finish()
+            self._tuner.finish(window)
         else:
             self._only_watch(window)
