@@ -1,0 +1,100 @@
+"""Judges a change from windows with the old settings and with the new."""
+
+import enum
+import math
+from dataclasses import dataclass, field
+
+from speedtune.live.model import Machine, Model, time_saved
+from speedtune.live.proposals import Change
+from speedtune.live.windows import Mean, Window, pooled
+
+_CLEAR_GAIN = 0.15  # Drift does not explain more than this, so the old settings don't run again.
+_CONTENDED = 1.3  # Workers that take this much longer for a batch are in each other's way.
+_MARGIN = 0.02
+# The gain that a change must show. Giving workers back may cost a little, and so may a change that
+# is known to save work, whose gain is often smaller than the noise of a few batches.
+_LEAST_GAIN = {
+    Change.OWN: 0.0,
+    Change.FEWER_WORKERS: -_MARGIN,
+    Change.BUFFERS: -_MARGIN,
+    Change.PINNING: -_MARGIN,
+}
+
+
+class Verdict(enum.Enum):
+    WON = enum.auto()
+    LOST = enum.auto()
+    OPEN = enum.auto()
+
+
+@dataclass
+class Trial:
+    change: Change
+    machine: Machine
+    old: list[Window]  # The first is from before the trial.
+    new: list[Window] = field(default_factory=list)
+
+    def _models(self) -> tuple[Model, Model]:
+        return Model(pooled(self.old), self.machine), Model(pooled(self.new), self.machine)
+
+    @property
+    def _least_gain(self) -> float:
+        return _LEAST_GAIN.get(self.change, _MARGIN)
+
+    def gain(self) -> Mean | None:
+        """As a share of the old pace. None if no batch has had the new settings."""
+        before, after = self._models()
+        if not after.seen.batches:
+            return None
+        saved = time_saved(before, after)
+        return Mean(saved.value / before.pace, saved.error / before.pace)
+
+    def verdict(self) -> Verdict:
+        gain, least = self.gain(), self._least_gain
+        if gain is None:
+            return Verdict.LOST if len(self.new) > 1 else Verdict.OPEN
+        is_harmless = self._is_harmless()
+        if gain.value + 1.5 * gain.error < least and not (is_harmless and self._was_unlucky()):
+            return Verdict.LOST
+        if is_harmless:
+            return Verdict.WON
+        is_sure = gain.value - 2 * gain.error > least
+        is_no_drift = len(self.old) > 1 or gain.value > _CLEAR_GAIN or least < 0
+        return Verdict.WON if is_sure and is_no_drift else Verdict.OPEN
+
+    def has_won(self) -> bool:
+        """If it has to be decided now."""
+        verdict, gain = self.verdict(), self.gain()
+        if verdict is Verdict.OPEN:
+            return gain is not None and gain.value > self._least_gain
+        return verdict is Verdict.WON
+
+    def _is_harmless(self) -> bool:
+        """Rare stalls and uneven steps hide a gain for hundreds of batches. So the model is
+        believed where its assumptions hold: cores are free, and nothing has become slower."""
+        if self.change in (Change.BUFFERS, Change.PINNING):
+            return True
+        before, after = self._models()
+        steps = after.seen.step.minus(before.seen.step)
+        is_undisturbed = not (after.is_saturated or before.has_busy_step or self._is_contended())
+        has_same_steps = steps.value < 2 * steps.error + _MARGIN * before.seen.step.value
+        return self.change is Change.MORE_WORKERS and is_undisturbed and has_same_steps
+
+    def _was_unlucky(self) -> bool:
+        """Whether the new settings met slow batches, of which the old ones had seen none."""
+        before, after = (each.seen for each in self._models())
+        return after.load.value > _CONTENDED * before.load.value and not self._is_contended()
+
+    def _is_contended(self) -> bool:
+        before, after = (each.seen for each in self._models())
+        return after.usual_load > _CONTENDED * before.usual_load
+
+    def enough_workers(self) -> float:
+        """For the pace that the new workers have reached, if the storage allows no better."""
+        before, after = self._models()
+        seen = after.seen
+        is_even = seen.load.value < _CONTENDED * seen.usual_load
+        waits = seen.load_cpu < seen.load.value / 2 and not after.is_saturated
+        if not (waits and is_even and self._is_contended()) or seen.waiting_share < 0.1:
+            return math.inf
+        return math.ceil(1.5 * before.seen.load.value / seen.steady_pace)
