@@ -184,11 +184,13 @@ WARNINGS = {
     "other-machine": "This config was tuned on another machine ({differences}). Tune again here.",
 }
 
+THREADS_FIX = "set OMP_NUM_THREADS=1 and OPENBLAS_NUM_THREADS=1, or call cv2.setNumThreads(0)"
+
 # Notes, for runs that differ from the user's own and are as good.
 THREADS_ROUND = (
     "its workers each run many threads of BLAS, OpenMP or OpenCV. One each would probably be "
-    "faster, but the data then differs, as when sums round otherwise. To accept that, set "
-    "OMP_NUM_THREADS=1 and OPENBLAS_NUM_THREADS=1, or call cv2.setNumThreads(0)."
+    "faster, but the data then differs, as when sums round otherwise. To accept that, "
+    f"{THREADS_FIX}."
 )
 DRAWS_DIFFER = (
     "The data draws random numbers, and those depend on the number of workers. A seeded run gets "

@@ -80,7 +80,7 @@ class Settings:
         False, boolean, "cache", _BOTH, changes_training=True, shapes_batches=True, distance=2
     )
     native_threads: int | None = _row(  # The most that BLAS, OpenMP and OpenCV use in a worker.
-        None, optional(whole(1)), "native threads", derived=True, needs_workers=True
+        None, optional(whole(1)), "native threads", derived=True, needs_workers=True, distance=2
     )
     keep_workers: bool = _row(  # Between epochs, where they load as new ones would.
         False, boolean, "keep", derived=True, needs_workers=True

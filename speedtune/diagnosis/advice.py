@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from speedtune.diagnosis.cache_gain import Savings
-from speedtune.notices import Notice, size, warning
+from speedtune.notices import THREADS_FIX, Notice, size, warning
 from speedtune.records.measurements import CacheUse, Probe
 from speedtune.records.results import Advice
 from speedtune.search.history import History
@@ -95,6 +95,20 @@ def from_opt_ins(history: History, winner: Settings, threads: tuple[int, ...]) -
             text = f"{name}={shown}{f' with {queue}' * bool(queue and best.num_workers)}, {caveat}"
             advice.append(Advice(name, gain, text))
     return advice
+
+
+def from_native_threads(history: History, winner: Settings) -> list[Advice]:
+    """For a limit that was not searched, since the data may differ with it."""
+    space = history.space
+    if not history.probes[winner.batching].threads or any(space["native_threads"]):
+        return []
+    best, gain = _best(history, space.but(native_threads=(1,)), winner, True)
+    workers = f" with num_workers={best.num_workers}" * (best.num_workers != winner.num_workers)
+    text = (
+        f"one thread of BLAS, OpenMP or OpenCV in each worker{workers}, if the data may round "
+        f"otherwise: {THREADS_FIX}"
+    )
+    return _worth("native_threads", gain, text) if best.native_threads else []
 
 
 def _top_rate(history: History, winner: Settings, probe: Probe, cpus: float) -> float:

@@ -96,6 +96,13 @@ class CacheUse(NamedTuple):
         )
 
 
+class ThreadCosts(NamedTuple):
+    """Of the threads of BLAS, OpenMP and OpenCV, against the CPU time of the thread that loads."""
+
+    beside: float  # What they use beside it.
+    with_limit: float  # What it uses when it has none of them.
+
+
 class BatchWeight(NamedTuple):
     """What a batch takes up on its way from a worker."""
 
@@ -147,6 +154,7 @@ class Probe:
     pinned_bytes: int = 0  # What a pinned batch takes, since each block is a power of two.
     queued_seconds: float = 0.0  # The part of a step that the device does after it has returned.
     cache: CacheUse | None = None
+    threads: ThreadCosts | None = None  # If loading keeps such threads busy.
 
     @property
     def weight(self) -> BatchWeight:

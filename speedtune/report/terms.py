@@ -47,5 +47,6 @@ TERMS = {
     "persist": "persistent_workers: whether workers live on between epochs.",
     "in order": "in_order: whether batches arrive in the sampler's order.",
     "threads": "fetch_threads: the threads that read a batch's samples side by side.",
+    "native threads": "native_threads: the most threads of BLAS, OpenMP or OpenCV in a worker.",
     "indexed": "Whether a whole batch is taken from the tensors at once.",
 }

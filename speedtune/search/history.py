@@ -32,6 +32,8 @@ def speaks_for(failed: Settings, failure: TrialFailed, settings: Settings) -> bo
         as_much = as_much and settings.reuse_buffers <= failed.reuse_buffers
     elif failure.fault == "any workers":
         as_much = settings.num_workers > 0
+    elif failure.fault == "time" and settings.native_threads and not failed.native_threads:
+        as_much = False
     else:
         is_parallel = failed.num_workers > 0 or failed.fetch_threads > 1
         more_threads = settings.fetch_threads >= failed.fetch_threads

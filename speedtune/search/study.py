@@ -20,6 +20,8 @@ from speedtune.search.space import Space
 from speedtune.search.storage import Storage
 from speedtune.settings import TABLE, Settings
 
+_MAY_BE_NONE = ("sampling", "native_threads")  # For these, that is a value like any other.
+
 
 @contextmanager
 def _quiet() -> Iterator[None]:
@@ -37,7 +39,8 @@ def _distribution(space: Space, name: str) -> IntDistribution | CategoricalDistr
     """It also covers the baseline and the probes, which may lie outside the space."""
     known = (getattr(each, name) for each in (space.baseline, *space.batchings))
     options = list(dict.fromkeys([*space[name], *known]))
-    if numbers := [option for option in options if type(option) is int]:
+    numbers = [option for option in options if type(option) is int]
+    if numbers and name not in _MAY_BE_NONE:
         return IntDistribution(min(numbers), max(numbers), log=min(numbers) > 0)
     return CategoricalDistribution(options)
 
@@ -105,7 +108,7 @@ class SearchStudy:
         """A trial of `known`, or else of the sampler's choice: its settings, and how to end it."""
         with _quiet():
             values = known.values() if known else {}
-            names = [n for n in self._distributions if values.get(n) is not None or n == "sampling"]
+            names = [n for n in self._distributions if values.get(n) is not None or n in _MAY_BE_NONE]
             given = {name: values[name] for name in names if known}
             if known:
                 self.study.enqueue_trial(given)

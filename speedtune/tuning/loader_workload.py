@@ -137,7 +137,21 @@ class LoaderWorkload:
         self._heed_step_writes()
         if len(found.warnings) > known:
             space = narrowed(space, self.request, found, self._bench.limits.cpus)
-        return self._with_useful_pinning(space)
+        return self._with_thread_limit(self._with_useful_pinning(space))
+
+    def _with_thread_limit(self, space: Space) -> Space:
+        """Opens `native_threads` where loading keeps such threads busy, if the data allows it."""
+        if not self._bench.threads or space.baseline.native_threads or not any(space["num_workers"]):
+            return space
+        with suppress(TrialFailed, Unmeasurable, SpeedtuneError):
+            if self._is_on_engine and self._survey.is_same_with_threads(1):
+                return space.but(native_threads=(None, 1))
+        return space
+
+    @property
+    def _is_on_engine(self) -> bool:
+        base = self.request.base
+        return starts_with_torchs_iterator(base) and not name_of_inner_loader(base)
 
     def _with_useful_pinning(self, space: Space) -> Space:
         bench, own, warnings = self._bench, space.baseline.pin_memory, self.findings.warnings
@@ -179,8 +193,7 @@ class LoaderWorkload:
     def can_keep_workers(self, winner: Settings) -> bool:
         """As far as that can be told before training. `speedtune run` decides it by itself."""
         base, survey = self.request.base, self._survey
-        is_on_engine = starts_with_torchs_iterator(base) and not name_of_inner_loader(base)
-        if survey.use.in_script or not is_on_engine or is_run_by_torchdata(base):
+        if survey.use.in_script or not self._is_on_engine or is_run_by_torchdata(base):
             return False
         if not can_keep_workers(base) or survey.method != "fork":
             return can_keep_workers(base)
@@ -243,6 +256,7 @@ class LoaderWorkload:
         may_thread = build.can_thread(self.request.base) and not self.findings.warnings
         threads = TABLE["fetch_threads"].auto[1:] if may_thread else ()
         tips = advice.from_opt_ins(history, winner, threads)
+        tips += advice.from_native_threads(history, winner)
         seconds = min(seconds, history.budget.left / 2)
         if survey.seen.typical_seconds > seconds / 2 or winner.batch_indexing:
             return found, tips

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -28,7 +28,7 @@ from speedtune.measure.step.runner import StepRunner
 from speedtune.measure.survey.sample_picker import spread
 from speedtune.measure.survey.survey import Survey
 from speedtune.records.budget import Share
-from speedtune.records.measurements import Probe, Run, Traits, TrialFailed
+from speedtune.records.measurements import Probe, Run, ThreadCosts, Traits, TrialFailed
 from speedtune.settings import Settings
 
 _ENDING_SECONDS = 0.012  # Of CPU time, for a worker to exit.
@@ -53,6 +53,7 @@ class LoaderBench:
         self.limits = limits
         self.unpinned: str | None = None  # A class in the batches that pinning skips.
         self.pinning_shows: str | None = None  # How it could change the training.
+        self.threads: ThreadCosts | None = None  # From the first probe.
         self.steps = StepBench(runner, survey, traits.epoch_samples, neighbours)
         self._may_pin = may_pin
         self._probes: dict[Settings, Probe] = {}
@@ -91,6 +92,7 @@ class LoaderBench:
         rate: float,
         keep: bool,
         cache: TrialCache | None = None,
+        load: Callable[..., no_workers.Loaded] = no_workers.load,
     ) -> tuple[no_workers.Loaded, Run]:
         """Loads in the child. The run that this returns has no step in it yet."""
         survey = self.survey
@@ -103,7 +105,7 @@ class LoaderBench:
                 loaded = survey.reader.call(load_in_child, bool(cache.filled), *arguments)
                 cache.note_read(plan, [*range(loaded.batches_read)])
             else:
-                loaded = survey.reader.call(no_workers.load, *arguments)
+                loaded = survey.reader.call(load, *arguments)
         if plan and self.traits.warms_up and len(survey.passed_errors) > errors:
             survey.picker.mark_read(plan.slots[: loaded.batches_read])  # By the first try.
         if loaded.on_device:
@@ -149,6 +151,22 @@ class LoaderBench:
         finally:
             reader.retries = retries
 
+    def _thread_costs(self, batching: Settings, seconds: float, rate: float) -> ThreadCosts | None:
+        """None if the busy threads are torch's, of which a worker has one, or beyond any limit."""
+
+        def look(limit: int | None) -> no_workers.Loaded:
+            load = partial(no_workers.load_as_worker, limit=limit)
+            return self._load(batching, seconds, rate, False, load=load)[0]
+
+        many = look(None)
+        if not many.other_threads:
+            return None
+        one = look(1)
+        if one.other_threads > many.other_threads / 2:
+            return None
+        cpu = [each.cpu_seconds.mean() / each.samples_per_batch for each in (many, one)]
+        return ThreadCosts(many.other_threads, min(float(cpu[1] / cpu[0]), 1 + many.other_threads))
+
     def _batches(self, batching: Settings, kept: list[bytes], rate: float) -> Iterator[bytes]:
         """For the warm-up. Each new shape may compile again, so it loads more where they vary."""
         yield from kept[:1]
@@ -183,6 +201,8 @@ class LoaderBench:
         rate = self._guessed_rate(batching)
         loaded, run = self._load(batching, seconds, rate, runner.needs_batches and not left_out)
         self.survey.refuse_if_device_started()
+        if loaded.other_threads and not self._probes:
+            self.threads = self._thread_costs(batching, seconds / 2, rate)
         steps = self.steps
         costs = NO_STEP
         if loaded.kept:
@@ -218,6 +238,7 @@ class LoaderBench:
             pinned_step_seconds=pinned_step_seconds,
             pinned_bytes=loaded.pinned_bytes if runner.device.can_pin and not self.unpinned else 0,
             queued_seconds=ceiling.queued_seconds,
+            threads=self.threads,
         )
         return self._probes[batching]
 

@@ -22,6 +22,7 @@ from speedtune.errors import Unmeasurable
 from speedtune.isolation.read_samples import raise_if_batch_fails
 from speedtune.loading.build import is_stream, settings_of, with_fetching
 from speedtune.loading.sample_cache.cache import cache_of
+from speedtune.machine.native_threads import NativeThreads
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
 from speedtune.measure.bench.held_samples import copying_seconds
 from speedtune.measure.bench.pinning import how_pinning_shows, unpinned_kind
@@ -31,6 +32,8 @@ from speedtune.settings import Settings
 
 _KEPT_BYTES = 48 * 2**20
 _KEPT_BATCHES = 200
+_TICK_SECONDS = 0.016  # Of the coarsest CPU clock.
+_SPIN_SECONDS = 0.2  # A library's threads stay busy for up to this long after their last work.
 
 
 def trial_loader(
@@ -79,6 +82,7 @@ class Loaded:
     fetch_seconds: Seconds = field(default_factory=lambda: np.zeros(0))
     cpu_seconds: Seconds = field(default_factory=lambda: np.zeros(0))  # For the same batches.
     queued_seconds: Seconds = field(default_factory=lambda: np.zeros(0))
+    other_threads: float = 0.0  # Their CPU time against the loading thread's, if it matters.
     samples_read: int = 0
     slow_seconds: Seconds = field(default_factory=lambda: np.zeros(0))
     stream_samples: int | None = None  # Where a stream was read to its end.
@@ -110,6 +114,24 @@ def load(
     return _load(base, settings, plan, pace, seconds, keep)
 
 
+def load_as_worker(base: Loader, *arguments: Any, limit: int | None) -> Loaded:
+    """`load` with the threads that a worker has, where `limit` is its `native_threads`."""
+    own, threads = torch.get_num_threads(), NativeThreads()
+    torch.set_num_threads(1)
+    try:
+        threads.limit_to(limit)
+        if limit:
+            time.sleep(_SPIN_SECONDS)
+        return load(base, *arguments)
+    finally:
+        threads.limit_to(None)
+        torch.set_num_threads(own)
+
+
+def _other_threads_seconds() -> float:
+    return time.process_time() - time.thread_time()
+
+
 def _load(
     base: Loader, settings: Settings, plan: Any, pace: SampleStride, seconds: float, keep: bool
 ) -> Loaded:
@@ -127,6 +149,7 @@ def _load(
     replace_start(loader, start_noted)
     uninstall = BatchTimer(log, pace).install()
     wall, cpu, spent, kept_bytes = list[float](), list[float](), 0.0, 0
+    others_before = _other_threads_seconds()
     try:
         # This thread's CPU time alone: torch's other threads spin while they have no work.
         start, cpu_start, copying = time.perf_counter(), time.thread_time(), copying_seconds(base)
@@ -164,6 +187,9 @@ def _load(
         raise Unmeasurable(f"a copy of the {type(base).__name__} failed ({error!r}).") from None
     finally:
         uninstall()
+    others = _other_threads_seconds() - others_before
+    if others > max(_TICK_SECONDS, 0.1 * spent):
+        loaded.other_threads = others / max(_TICK_SECONDS, sum(cpu))
     if not wall:
         raise Unmeasurable("the loader gave no batch when it was read again.")
     as_usual = has_started and log.counts[0]

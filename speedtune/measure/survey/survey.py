@@ -3,6 +3,7 @@
 import itertools
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +12,12 @@ from torch.multiprocessing import get_sharing_strategy
 from torch.utils.data import default_collate
 
 from speedtune.checks.inspection import FIRST_LOOK_SAMPLES, Inspection, SampleKeys
-from speedtune.checks.native_threads import is_same_with_limit
+from speedtune.checks.native_threads import digests_with_limit
 from speedtune.checks.order import draw
 from speedtune.checks.sample_costs import SampleCosts, heap_bytes, read_seconds
 from speedtune.isolation.read_samples import become_worker
 from speedtune.loading.build import is_stream
+from speedtune.loading.fetching import fetches_singly
 from speedtune.machine.limits import Limits
 from speedtune.measure.survey.order_costs import (
     FEWEST_READS,
@@ -68,14 +70,23 @@ class Survey(Inspection):
 
     def is_same_with_threads(self, limit: int) -> bool:
         """Whether the data stays the same when its libraries use only so many threads."""
-        size = 0 if self.loader.collate_fn is default_collate else self.own.batch_size or 0
-        slots = np.arange(min(size or self.has_own_batches, self.order.slot_count))
-        batch = self.keys_in(slots, FIRST_LOOK_SAMPLES).keys
+        loader, size = self.loader, self.own.batch_size or 0
+        batch: Sequence[Any] = range(size)
+        if not is_stream(loader):
+            slots = np.arange(min(size or self.has_own_batches, self.order.slot_count))
+            batch = self.keys_in(slots, FIRST_LOOK_SAMPLES).keys
+        reads_singly = is_stream(loader) or fetches_singly(loader.dataset)
+        if reads_singly and loader.collate_fn is default_collate:
+            batch = ()
         keys = self.samples_read.keys[:_COMPARED_SAMPLES]
-        with self.new_reader() as reader:
-            if self.own.num_workers:
-                reader.call(become_worker)
-            return bool(reader.call(is_same_with_limit, keys, batch, limit))
+
+        def digests(limit: int | None) -> list[bytes]:
+            with self.new_reader() as reader:  # A new one, as a dataset may keep what it has read.
+                if self.own.num_workers:
+                    reader.call(become_worker)
+                return reader.call(digests_with_limit, keys, batch, limit)
+
+        return digests(None) == digests(limit)
 
     def _memory_growth(self, limits: Limits) -> SampleCosts:
         """Steady growth that would matter is believed only after a longer look, since many caches

@@ -26,6 +26,8 @@ def _place(settings: Settings) -> list[float]:
         value = getattr(settings, name)
         if any(isinstance(each, str) for each in row.auto):
             place += [row.distance * (value == each) for each in row.auto]
+        elif name == "native_threads":  # No limit is unlike any.
+            place.append(row.distance * bool(value))
         else:
             place.append(row.distance * (value if type(value) is bool else math.log2(value or 1)))
     return place if settings.num_workers else [-4.0, *place[1:]]  # No workers is unlike one.

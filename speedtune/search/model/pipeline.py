@@ -98,8 +98,7 @@ class Pipeline:
         parallel.sort(key=lambda run: run.settings.num_workers)
         self._counts = [math.log(run.settings.num_workers) for run in parallel]
         self._start_factors = [startup_seconds(r) / self._start_guess(r.settings) for r in parallel]
-        self._cpu_factors = dict[tuple[bool, bool], float]()  # By `_path`.
-        self._cpu_factor = 1.0
+        self._cpu_factors = dict[tuple[bool, ...], float]()  # By `_path`, and by its first part.
         self._fetch_ceiling = dict[bool, float]()
         self._receive_factors = {False: 1.0, True: 1.0}  # By whether batches are pinned.
         self.congested_at = math.inf
@@ -112,11 +111,10 @@ class Pipeline:
         """The first guesses stay where no run has measured any CPU time."""
         runs = [run for run in runs if run.cpu_seconds > _NO_CPU_SECONDS]
         ratios = [run.cpu_seconds / self.predict_run(run.settings).cpu_seconds for run in runs]
-        self._cpu_factor = statistics.median(ratios or [1.0])
         paths = [_path(run.settings) for run in runs]
-        for path in set(paths):
-            own = (ratio for ratio, each in zip(ratios, paths, strict=True) if each == path)
-            self._cpu_factors[path] = statistics.median(own)
+        for key in {*paths, *(path[:1] for path in paths)}:
+            own = (r for r, path in zip(ratios, paths, strict=True) if path[: len(key)] == key)
+            self._cpu_factors[key] = statistics.median(own)
 
     def _fit(self, runs: list[Run]) -> None:
         self._fit_cpu(runs)
@@ -127,7 +125,8 @@ class Pipeline:
             self._receive_factors[pinned] = min(max(0.05, float(least)), 5.0)
         factors = self._receive_factors  # Pinned batches take no longer to receive than others.
         factors[True] = min(factors[True], 4 * factors[False])
-        runs = [run.reading for run in runs]
+        # Threads that fight over the cores say nothing about storage.
+        runs = [run.reading for run in runs if not self._other_threads(run.settings)]
 
         def predicted(run: Run) -> float:
             return float(self.predict_run(run.settings).reading.fetch_seconds.mean())
@@ -165,7 +164,13 @@ class Pipeline:
         return self.probes[settings.batching].batch_bytes / speed
 
     def _cpu_factor_of(self, settings: Settings) -> float:
-        return self._cpu_factors.get(_path(settings), self._cpu_factor)
+        path = _path(settings)
+        return self._cpu_factors.get(path) or self._cpu_factors.get(path[:1], 1.0)
+
+    def _other_threads(self, settings: Settings) -> float:
+        """The CPU time of a worker's native threads, against that of the one that loads."""
+        threads = self.probes[settings.batching].threads
+        return threads.beside if threads and not settings.native_threads else 0.0
 
     def _caller_guess(self, settings: Settings) -> float:
         """The part of receiving that holds the training loop up. A pin thread takes most over."""
@@ -197,10 +202,15 @@ class Pipeline:
         threading = _THREAD_SECONDS * size if threads > 1 else 0.0
         if workers:
             cpu_factor = self._cpu_factor_of(settings)
+            if probe.threads and settings.native_threads:
+                cpu *= probe.threads.with_limit
+            others = cpu * self._other_threads(settings) * cpu_factor
             receive = self._receive_guess(settings)
             pinning = probe.batch_bytes / _SHARE_BYTES_PER_SECOND if settings.pin_memory else 0.0
             cpu = (cpu + threading + receive + self._sharing_guess(settings) + pinning) * cpu_factor
             fetch = _fetch_seconds(workers, cpu, wait * self._wait_factor, self.cpus)
+            cpu += others
+            fetch = max(fetch, workers * cpu / self.cpus) if others else fetch
             in_caller = self._caller_guess(settings) * self._receive_factors[settings.pin_memory]
             consume = self._step_seconds(settings) + max(0.0, in_caller - probe.queued_seconds)
             cpu += (receive + probe.step_cpu_seconds) * cpu_factor
@@ -332,9 +342,9 @@ class Pipeline:
         return run.overhead_seconds + fetch + step + steady
 
 
-def _path(settings: Settings) -> tuple[bool, bool]:
+def _path(settings: Settings) -> tuple[bool, ...]:
     """Which code loads and sends a batch. Each has costs of its own."""
-    return settings.reuse_buffers, settings.sample_cache
+    return bool(settings.native_threads), settings.reuse_buffers, settings.sample_cache
 
 
 def _is_ordered(settings: Settings) -> bool:
