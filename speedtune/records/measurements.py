@@ -97,10 +97,10 @@ class CacheUse(NamedTuple):
 
 
 class ThreadCosts(NamedTuple):
-    """Of the threads of BLAS, OpenMP and OpenCV, against the CPU time of the thread that loads."""
+    """What the threads of BLAS, OpenMP and OpenCV do to loading."""
 
-    beside: float  # What they use beside it.
-    with_limit: float  # What it uses when it has none of them.
+    beside: float  # Their CPU time, against that of the thread that loads.
+    limited_cpu_seconds: float  # For one sample, when that thread has none of them.
 
 
 class BatchWeight(NamedTuple):

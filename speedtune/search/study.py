@@ -108,7 +108,9 @@ class SearchStudy:
         """A trial of `known`, or else of the sampler's choice: its settings, and how to end it."""
         with _quiet():
             values = known.values() if known else {}
-            names = [n for n in self._distributions if values.get(n) is not None or n in _MAY_BE_NONE]
+            names = [
+                n for n in self._distributions if values.get(n) is not None or n in _MAY_BE_NONE
+            ]
             given = {name: values[name] for name in names if known}
             if known:
                 self.study.enqueue_trial(given)

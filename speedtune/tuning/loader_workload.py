@@ -141,7 +141,11 @@ class LoaderWorkload:
 
     def _with_thread_limit(self, space: Space) -> Space:
         """Opens `native_threads` where loading keeps such threads busy, if the data allows it."""
-        if not self._bench.threads or space.baseline.native_threads or not any(space["num_workers"]):
+        if (
+            not self._bench.threads
+            or space.baseline.native_threads
+            or not any(space["num_workers"])
+        ):
             return space
         with suppress(TrialFailed, Unmeasurable, SpeedtuneError):
             if self._is_on_engine and self._survey.is_same_with_threads(1):

@@ -164,8 +164,8 @@ class LoaderBench:
         one = look(1)
         if one.other_threads > many.other_threads / 2:
             return None
-        cpu = [each.cpu_seconds.mean() / each.samples_per_batch for each in (many, one)]
-        return ThreadCosts(many.other_threads, min(float(cpu[1] / cpu[0]), 1 + many.other_threads))
+        cpu = float(one.cpu_seconds.mean()) / one.samples_per_batch
+        return ThreadCosts(many.other_threads, cpu)
 
     def _batches(self, batching: Settings, kept: list[bytes], rate: float) -> Iterator[bytes]:
         """For the warm-up. Each new shape may compile again, so it loads more where they vary."""

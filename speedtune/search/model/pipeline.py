@@ -3,6 +3,7 @@
 It starts from the probes alone, and refits its few free costs to the runs made so far.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -85,10 +86,8 @@ class Pipeline:
         self._measured = everything  # Kept alive, so that their ids stay their own.
         self._measured_rates: dict[int, float | None] = dict.fromkeys(map(id, everything))
         self._tails = {
-            ordered: Tail.pooled(
-                run.reading for run in everything if _is_ordered(run.settings) == ordered
-            )
-            for ordered in (False, True)
+            kind: Tail.pooled(run.reading for run in everything if _stalls(run.settings) == kind)
+            for kind in itertools.product((False, True), repeat=2)
         }
         if traits.warms_up and runs:  # Cold and warm runs don't compare.
             runs = [run for run in runs if run.cold == runs[-1].cold]
@@ -203,7 +202,9 @@ class Pipeline:
         if workers:
             cpu_factor = self._cpu_factor_of(settings)
             if probe.threads and settings.native_threads:
-                cpu *= probe.threads.with_limit
+                cpu = min(
+                    cpu * (1 + probe.threads.beside), size * probe.threads.limited_cpu_seconds
+                )
             others = cpu * self._other_threads(settings) * cpu_factor
             receive = self._receive_guess(settings)
             pinning = probe.batch_bytes / _SHARE_BYTES_PER_SECOND if settings.pin_memory else 0.0
@@ -262,7 +263,7 @@ class Pipeline:
         return [each for each in found if each.cold == run.cold or not self.traits.warms_up]
 
     def tail(self, settings: Settings) -> Tail:
-        return self._tails[_is_ordered(settings)]
+        return self._tails[_stalls(settings)]
 
     def epoch_rates(
         self, run: Run, stalls: bool = True, tail_factor: float = 1.0
@@ -345,6 +346,11 @@ class Pipeline:
 def _path(settings: Settings) -> tuple[bool, ...]:
     """Which code loads and sends a batch. Each has costs of its own."""
     return bool(settings.native_threads), settings.reuse_buffers, settings.sample_cache
+
+
+def _stalls(settings: Settings) -> tuple[bool, ...]:
+    """Runs that agree in this meet the same slow samples. Native threads cause some."""
+    return _is_ordered(settings), bool(settings.native_threads)
 
 
 def _is_ordered(settings: Settings) -> bool:
