@@ -50,7 +50,8 @@ def _diagnosis(
     most = headroom(history.pipeline, selection) if has_step else math.inf
     warnings, tips = advice.from_limits(history, winner, workload.findings.shards, most)
     profile, more = workload.look_closer(history, winner, seconds)
-    if bound(history.pipeline, selection, has_step, profile) == "cpu":
+    wastes_cores = any(tip.kind == "native_threads" for tip in more)  # It would waste more too.
+    if bound(history.pipeline, selection, has_step, profile) == "cpu" and not wastes_cores:
         more += advice.from_cores(history, winner, has_step)
     if selection.runs[-1].settings.keep_workers:  # That has the same gain, and changes nothing.
         more = [tip for tip in more if tip.kind != "persistent_workers"]
