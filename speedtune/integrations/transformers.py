@@ -25,7 +25,8 @@ from speedtune.tuning.session import Session
 
 _SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 # TrainingArguments has no place for these.
-_OWN_SETTINGS = ("reuse_buffers", "sample_cache", "keep_workers")
+_OWN_SETTINGS = ("reuse_buffers", "sample_cache")
+_CARRIED = (*_OWN_SETTINGS, "keep_workers", "native_threads")  # The last two have no argument.
 
 
 @dataclass
@@ -46,7 +47,7 @@ class _TunedLoaders:
         return self._marked(loader) if is_unprepared and mark_of(loader) is None else loader
 
     def _marked(self, loader: Any) -> Any:
-        own_settings = {name: getattr(self.config, name) for name in _OWN_SETTINGS}
+        own_settings = {name: getattr(self.config, name) for name in _CARRIED}
         # Arguments that were set after the tuning are the user's own.
         is_as_tuned = loader.num_workers == self.config.num_workers
         return marked(
@@ -131,7 +132,7 @@ def tune_trainer(
                 sizes = {"size": size, "old": effective, "new": steps * size}
                 warnings.append(warning("effective-batch-changed", **sizes))
     vars(args).update(changes)
-    own_settings = {name: getattr(result.config, name) for name in _OWN_SETTINGS}
+    own_settings = {name: getattr(result.config, name) for name in _CARRIED}
     trainer.get_train_dataloader = _TunedLoaders(
         trainer, _stock_loaders(trainer), result.config, request.reseeds_transforms
     )

@@ -66,8 +66,7 @@ def proposals(
         yield keeping(settings)
     if not settings.batch_indexing and at_stake >= WAITING:
         yield Proposal(Change.INDEXING, settings.but(batch_indexing=True), at_stake)
-    uses_threads = seen.other_threads > 0.2 * max(seen.load_cpu, seen.load.value) > 0
-    if uses_threads and not settings.native_threads and at_stake >= WAITING:
+    if has_workers and _uses_threads(model) and not settings.native_threads and at_stake >= WAITING:
         yield Proposal(Change.THREADS, settings.but(native_threads=1), at_stake / 2)
     yield from _more_workers(model, limits)
     if has_workers and not settings.reuse_buffers and at_stake >= WAITING:
@@ -94,6 +93,13 @@ def is_worth_reusing(weight: BatchWeight, seen: Window) -> bool:
     return is_large or weight.tensors * _RECEIVE_SECONDS > 2 * WAITING * seen.step.value
 
 
+def _uses_threads(model: Model) -> bool:
+    """Without workers, a busy step's threads spin on while the next batch is loaded."""
+    seen = model.seen
+    is_the_steps = model.has_busy_step and not seen.settings.num_workers
+    return seen.other_threads > 0.2 * max(seen.load_cpu, seen.load.value) > 0 and not is_the_steps
+
+
 def _may_slow_the_step(model: Model, own_seen: Model) -> bool:
     """Not where the data itself has become much slower since."""
     has_same_data = model.seen.load.value < 2.5 * own_seen.seen.load.value
@@ -103,6 +109,8 @@ def _may_slow_the_step(model: Model, own_seen: Model) -> bool:
 def _with_workers(model: Model, count: int) -> Settings:
     """New workers also get what is likely to help, which saves replacing them for it."""
     settings = model.seen.settings.but(num_workers=count)
+    if _uses_threads(model) and not model.seen.settings.num_workers:
+        settings = settings.but(native_threads=1)
     return model.with_keeping(settings.but(pin_memory=True, reuse_buffers=True))
 
 

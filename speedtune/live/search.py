@@ -102,6 +102,10 @@ class LiveSearch:
     def learned(self) -> Learned:
         return Learned(rejections=self._rejections.all(), own_seen=self.own_seen)
 
+    @property
+    def is_in_trial(self) -> bool:
+        return self._under_way is not None
+
     def model(self, seen: Window) -> Model:
         return Model(seen, self._machine)
 
@@ -283,13 +287,15 @@ class LiveSearch:
             return True
         if proposal.change is Change.OWN:  # It may be all that ends a loss.
             return saving >= 2 * cost
-        is_doubtful = self.model(self.seen).has_busy_step
-        return saving >= 2 * cost and self._may_lose(cost, saving / 2 if is_doubtful else saving)
+        if self.model(self.seen).has_busy_step:  # The model knows least about such a step.
+            saving /= 2
+        has_misled = self._rejections.holding(proposal.change, self.seen, self._batches)
+        return saving >= 2 * cost and self._may_lose(cost, 0.0 if has_misled else saving)
 
     def _try(self, proposal: Proposal) -> Generator[Request, Window, None]:
         assert self.seen
         logger.debug("Trying %s, for a gain of %.0f%%", proposal.settings, 100 * proposal.gain)
-        old, new, change = self.settings, proposal.settings, proposal.change
+        new, change = proposal.settings, proposal.change
         if change in _UNTRIED:
             return (yield from self._take_untried(new))
         trial = Trial(change, self._machine, old=[self.seen])

@@ -191,7 +191,8 @@ class WindowTimer:
             usual_load = count / recent.inverse_seconds if recent.inverse_seconds else load.value
             load_cpu, other_threads = recent.cpu_seconds, recent.other_threads_seconds
         else:
-            count, load, load_cpu, other_threads = 1, Mean.of(waits), waiting_cpu, 0.0
+            count, load, load_cpu = 1, Mean.of(waits), waiting_cpu
+            other_threads = statistics.fmean(each.wait_cpu for each in timed) - waiting_cpu
             usual_load = statistics.harmonic_mean(waits)
         return replace(
             whole,

@@ -67,7 +67,7 @@ class Window:
     load: Mean = _NOTHING  # In the process that loads it.
     usual_load: float = 0.0  # The harmonic mean, which rare slow batches hardly raise.
     load_cpu: float = 0.0
-    other_threads: float = 0.0  # The part of `load_cpu` that is in a library's threads.
+    other_threads: float = 0.0  # The CPU time of a library's threads during loading.
     draws: bool = False  # Whether workers are known to have drawn random numbers.
     turnover: float | None = None  # For each epoch: its first wait, and ending its workers.
 

@@ -5,6 +5,8 @@ import sys
 from speedtune.common.ranks import own_rank
 from speedtune.settings import IN_LOADER, IN_PICK, Settings
 
+_MEANINGS = {"native_threads": " (for BLAS, OpenMP and OpenCV)"}
+
 
 class Announcer:
     def __init__(self, verbose: bool) -> None:
@@ -33,4 +35,7 @@ def arguments(settings: Settings) -> str:
 
 def extras(settings: Settings) -> list[str]:
     names = sorted(settings.non_defaults().keys() - {*IN_LOADER, "sampling"})
-    return [f"with {n}={getattr(settings, n)}, which needs speedtune" for n in names]
+    values = [f"{name}={getattr(settings, name)}{_MEANINGS.get(name, '')}" for name in names]
+    if not values:
+        return []
+    return [f"with {' and '.join(values)}, which need{'s' * (len(values) == 1)} speedtune"]

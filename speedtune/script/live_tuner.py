@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from speedtune._compat.dataloader import Loader
 from speedtune.engine.epochs.start import is_run_by_torchdata
 from speedtune.live.model import Machine
-from speedtune.live.proposals import WAITING, Proposal
+from speedtune.live.proposals import WAITING, Change, Proposal
 from speedtune.live.search import Allowed, Learned, LiveSearch
 from speedtune.live.windows import Request, Window, of_the_job
 from speedtune.loading.build import is_stream, usable
@@ -177,6 +177,8 @@ class LiveTuner:
         if seen is None or not search.has_evidence:
             return TOO_FEW
         waiting = max(0.0, 1 - seen.step.value / monitor.pace_of(seen))
+        if search.is_in_trial:
+            return "it ended before other settings had been tried"
         if search.trials:
             return "nothing beat them"
         if self._permits.refusal:
@@ -185,7 +187,7 @@ class LiveTuner:
             return f"it is fast enough: {waiting:.0%} of the time is waiting"
         if search.is_too_short:
             return TOO_SHORT
-        if search.learned.rejections:
+        if any(each.change is Change.MORE_WORKERS for each in self._start.learned.rejections):
             return "nothing beat these settings in an earlier run"
         return f"no other settings promise a gain: {waiting:.0%} of the time is waiting"
 

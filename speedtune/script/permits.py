@@ -65,10 +65,11 @@ class Permits:
         if wanted.pin_memory and not now.pin_memory and not self._pins(batch, seen):
             wanted = wanted.but(pin_memory=False)
         wanted = within(wanted, usable(monitor.options.choices, loader))
-        if wanted.native_threads != now.native_threads and wanted.native_threads:
-            return Allowed(wanted if self._may_limit_threads(loader, wanted, seen) else now)
         if wanted.queue_depth != now.queue_depth and wanted != monitor.own:
             wanted = self._with_safe_queue(loader, wanted, seen)
+        limits_threads = wanted.native_threads and not now.native_threads
+        if limits_threads and not self._may_limit_threads(loader, wanted, seen):
+            wanted = wanted.but(native_threads=None)
         draws = seen.draws or bool(self.checked and self.checked.draws)
         return Allowed(self._that_fits(wanted, seen), draws)
 
@@ -87,7 +88,8 @@ class Permits:
 
     def _may_limit_threads(self, loader: Loader, wanted: Settings, seen: Window) -> bool:
         if self._threads_matter is None:
-            checked = self._check(loader, wanted, seen)
+            has_compared = self.checked and self.checked.safe.native_threads
+            checked = self.checked if has_compared else self._check(loader, wanted, seen)
             self._threads_matter = not (checked and checked.safe.native_threads)
             if checked and self._threads_matter:
                 self._monitor.announcer.once(f"note: {self._monitor.log.name}: {THREADS_ROUND}")

@@ -77,7 +77,7 @@ def precheck(request: Request, wanted: Settings) -> Checked:
         traits = checks.run(limits, persists, for_trials=False)
         found, seen, limit = checks.findings, checks.seen, wanted.native_threads
         safe = _nearest_safe(wanted, found, request.own)
-        if limit and (is_stream(request.base) or not checks.is_same_with_threads(limit)):
+        if limit and not checks.is_same_with_threads(limit):
             safe = safe.but(native_threads=None)
         # Only an earlier pick is seeded so, and it has other workers from the start.
         needs_seeds = safe.num_workers != request.own.num_workers and not is_stream(request.base)
