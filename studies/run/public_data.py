@@ -83,6 +83,27 @@ def parquet_photos(count: int) -> Path:
     return _made(f"parquet-{count}", fill)
 
 
+def digits() -> Path:
+    """scikit-learn's handwritten digits, enlarged and repeated, in the files that MNIST has."""
+
+    def fill(folder: Path) -> None:
+        import numpy as np
+        from sklearn.datasets import load_digits
+
+        found = load_digits()
+        images = np.pad(np.kron(found.images * 15, np.ones((3, 3))), [(0, 0), (2, 2), (2, 2)])
+        raw = folder / "MNIST" / "raw"
+        raw.mkdir(parents=True)
+        for split, count in (("train", 12_000), ("t10k", 2000)):
+            rows = np.arange(count) % len(images)
+            for kind, values in (("images", images[rows]), ("labels", found.target[rows])):
+                header = np.array([0x800 + values.ndim, *values.shape], ">i4").tobytes()
+                file = raw / f"{split}-{kind}-idx{values.ndim}-ubyte"
+                file.write_bytes(header + values.astype(np.uint8).tobytes())
+
+    return _made("digits", fill)
+
+
 def small_vit() -> Path:
     """An untrained CLIP vision model of two layers, with its image processor."""
 

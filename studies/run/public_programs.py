@@ -2,16 +2,21 @@
 
     pip install -e . accelerate datasets diffusers "jsonargparse[signatures]" lightning monai \
         peft scikit-image scikit-learn tensorboard timm transformers
-    python -m studies.run.public_programs [NAME ...]
+    python -m studies.run.public_programs [NAME ...] [--steps real|simulated] [--repeats N]
 
-Each script is fetched from GitHub at a pinned commit, and runs unmodified on the CPU, with its own
-default number of workers. Losses are compared to the last digit that the script logs. A run resumes
-from studies/results/public_programs.jsonl.
+Each script is fetched from GitHub at a pinned commit, and runs unmodified with its own default
+number of workers: training on the CPU, and with the step that simulated_step.py puts in its place.
+Every tuned run has an empty cache. Losses are compared to the last digit that the script logs. A run
+resumes from studies/results/public_programs.jsonl.
 """
 
+import argparse
 import csv
+import math
 import os
 import re
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,11 +26,22 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from scipy.stats import t
+
 from speedtune.notices import DRAWS_DIFFER
-from studies import RESULTS
-from studies.run.public_data import CACHE, fetched, parquet_photos, photos, small_unet, small_vit
+from studies.run.public_data import (
+    CACHE,
+    digits,
+    fetched,
+    parquet_photos,
+    photos,
+    small_unet,
+    small_vit,
+)
 from studies.tools.stopwatch import Record
 
+STEPS = ("real", "simulated")
+BY_HAND = (1, 2, 4)  # Numbers of workers, for the scripts that have a flag for it.
 LOCAL = {
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HOME": str(CACHE / "huggingface"),
@@ -35,7 +51,7 @@ LOCAL = {
     "WANDB_MODE": "disabled",
 }
 # A sitecustomize.py, so that the script is still the one that Python and speedtune are given.
-SEEDER = "import wrapt\nwrapt.register_post_import_hook(lambda {0}: {1}, {0!r})\n"
+HOOK = "import wrapt\nwrapt.register_post_import_hook(lambda {0}: {1}, {0!r})\n"
 
 
 def printed(pattern: str, output: str, folder: Path) -> list[str]:
@@ -64,6 +80,7 @@ class Program:
     losses: Callable[[str, Path], list[str]]
     # For a script that doesn't seed all that it draws: a call to make as its library is imported.
     seeding: str | None = None
+    workers_flag: str | None = None
 
 
 PROGRAMS = {
@@ -77,6 +94,7 @@ PROGRAMS = {
             *("--warmup-epochs=0", "--device=cpu", "--seed=0", "--log-interval=1"),
         ],
         partial(printed, r"Loss: +(\S+)"),
+        workers_flag="--workers",
     ),
     "examples": Program(
         "pytorch/examples",
@@ -87,6 +105,25 @@ PROGRAMS = {
             *("--lr=0.01", "--no-accel", "--seed=0", "--print-freq=1"),
         ],
         partial(printed, r"Loss (\S+) \("),
+        workers_flag="--workers",
+    ),
+    "dcgan": Program(
+        "pytorch/examples",
+        "77f55b912142e11fcfdf5b530231fb9c52f181e8",
+        "dcgan/main.py",
+        lambda: [
+            *("--dataset=folder", "--dataroot", photos(2400) / "train", "--niter=3"),
+            *("--ngf=8", "--ndf=8", "--manualSeed=0"),
+        ],
+        partial(printed, r"Loss_D: (\S+)"),
+        workers_flag="--workers",
+    ),
+    "mnist": Program(  # It reads ../data.
+        "pytorch/examples",
+        "77f55b912142e11fcfdf5b530231fb9c52f181e8",
+        "mnist/main.py",
+        lambda: ["--epochs=2", "--no-accel", "--log-interval=1"],
+        partial(printed, r"Loss: (\S+)"),
     ),
     "lightning": Program(
         "Lightning-AI/pytorch-lightning",
@@ -99,6 +136,7 @@ PROGRAMS = {
             *("--trainer.log_every_n_steps=1", "--seed_everything=0"),
         ],
         in_metrics_file,
+        workers_flag="--model.workers",
     ),
     "monai": Program(  # It has no flags, and makes its own data.
         "Project-MONAI/tutorials",
@@ -119,6 +157,7 @@ PROGRAMS = {
         ],
         partial(printed, r"'(?:eval_)?loss': '?([^',]+)"),
         "torch.manual_seed(0)",
+        workers_flag="--dataloader_num_workers",
     ),
     "diffusers": Program(
         "huggingface/diffusers",
@@ -131,50 +170,63 @@ PROGRAMS = {
         ],
         in_progress_bar,
         "torch.manual_seed(0)",
+        workers_flag="--dataloader_num_workers",
     ),
 }
 
 
-def launch(program: Program, cache: str, *flags: object) -> dict:
-    """One run in an empty folder: under `speedtune run` if it is given flags, or else plain."""
+def hooks(program: Program, steps: str, way: str) -> str:
+    calls = []
+    if program.seeding:
+        calls.append(HOOK.format(program.seeding.partition(".")[0], program.seeding))
+    if steps == "simulated":
+        calls.append(HOOK.format("torch", "__import__('simulated_step').replace_models()"))
+    if way == "warm-up":
+        calls.append(HOOK.format("torch", "__import__('simulated_step').report_waiting()"))
+    return "".join(calls)
+
+
+def launch(program: Program, steps: str, way: str) -> dict:
+    """One run in an empty folder. `way` is "warm-up", "plain", "tuned" or a number of workers."""
     script = fetched(program.repository, program.commit, program.path)
-    tuner = ["-m", "speedtune", "run", *flags] if flags else []
-    command = list(map(str, [sys.executable, *tuner, script, *program.arguments()]))
-    env = os.environ | {"SPEEDTUNE_CACHE_DIR": cache}
-    with tempfile.TemporaryDirectory() as folder:
-        if program.seeding:
-            library = program.seeding.partition(".")[0]
-            Path(folder, "sitecustomize.py").write_text(SEEDER.format(library, program.seeding))
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, env.get("PYTHONPATH")]))
+    tuner = ["-m", "speedtune", "run"] if way == "tuned" else []
+    flags = [f"{program.workers_flag}={way}"] if way.isdigit() else []
+    command = list(map(str, [sys.executable, *tuner, script, *program.arguments(), *flags]))
+    with tempfile.TemporaryDirectory() as parent:
+        folder = Path(parent, "run")
+        folder.mkdir()
+        Path(parent, "data").symlink_to(digits())
+        shutil.copy(Path(__file__).with_name("simulated_step.py"), folder)
+        (folder / "sitecustomize.py").write_text(hooks(program, steps, way))
+        path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        env = os.environ | {"SPEEDTUNE_CACHE_DIR": f"{parent}/cache", "PYTHONPATH": path}
         start = time.perf_counter()
         done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=env)
         seconds = time.perf_counter() - start
         output = done.stdout + done.stderr
-        losses = program.losses(output, Path(folder))
+        losses = program.losses(output, folder)
     if done.returncode:
         raise RuntimeError(f"{output[-4000:]}\n{' '.join(command)} exited with {done.returncode}.")
     if not losses or not all(0 <= float(loss) < float("inf") for loss in losses):
         raise RuntimeError(f"{output[-4000:]}\n{' '.join(command)} gave no losses, or diverged.")
     said = re.findall(r"speedtune: (.*)", done.stderr)  # A progress bar may come first on the line.
-    return {"seconds": seconds, "said": said, "losses": losses}
+    waiting = [float(each) for each in re.findall(r"share of waiting: (\S+)", done.stderr)]
+    return {"seconds": seconds, "waiting": waiting, "said": said, "losses": losses}
 
 
-def measure(record: Record, name: str) -> None:
-    picks = RESULTS / f"public_programs-{name}.yaml"  # It lasts as long as the record.
-    with tempfile.TemporaryDirectory() as cache:
+def measure(record: Record, name: str, steps: str, repeats: int) -> None:
+    program = PROGRAMS[name]
 
-        def run(label: str, *flags: object) -> None:
-            record.once(f"{name}/{label}", launch, PROGRAMS[name], cache, *flags)
+    def run(way: str, label: str) -> float:
+        return record.once(f"{name}/{steps}/{label}", launch, program, steps, way)["seconds"]
 
-        run("warm-up")  # So that cold files don't count against the plain run.
-        run("plain")
-        if f"{name}/first" not in record.values:
-            picks.unlink(missing_ok=True)
-        run("first", "--save", picks)
-        if picks.exists():
-            run("saved", "--config", picks)
-        for workers in (1, 3):
-            run(f"reproducible-{workers}", "--reproducible", "--num-workers", workers)
+    run("warm-up", "warm-up")  # So that cold files don't count against the plain run.
+    ways = {"plain": "plain", "tuned": "tuned"}
+    if steps == "simulated" and program.workers_flag:
+        ways["by hand"] = min(map(str, BY_HAND), key=lambda way: run(way, f"grid/{way}"))
+    for repeat in range(repeats):
+        for label in list(ways)[:: (-1) ** repeat]:
+            run(ways[label], f"{label}/{repeat}")
 
 
 def pick(said: list[str]) -> str:
@@ -183,57 +235,66 @@ def pick(said: list[str]) -> str:
     latest = {}
     for place, settings, rest in (each.groups() for each in found if each):
         own = re.search("unchanged|back to its own settings", rest)
-        extras = re.findall(r"with (\w+=\w+)", rest)
+        extras = re.findall(r"(?:with|and) (\w+=\w+)", rest)
         latest[place] = own[0] if own else ", ".join([settings, *extras])
     return "; ".join(f"line {place}: {text}" for place, text in latest.items()) or "none"
 
 
-def row(name: str, runs: dict[str, dict]) -> list[str]:
-    def seconds(label: str) -> str:
-        if label not in runs:
-            return "nothing saved"
-        return f"{runs[label]['seconds']:.1f} ({plain / runs[label]['seconds']:.2f}x)"
+def ratio(runs: list[dict], others: list[dict]) -> str:
+    """Of their times, with its 90% interval over the pairs."""
+    logs = [math.log(a["seconds"] / b["seconds"]) for a, b in zip(runs, others, strict=False)]
+    if len(logs) < 2:
+        return f"{math.exp(logs[0]):.2f}" if logs else ""
+    mean = statistics.fmean(logs)
+    margin = t.ppf(0.95, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return f"{math.exp(mean):.2f} ({math.exp(mean - margin):.2f} to {math.exp(mean + margin):.2f})"
 
-    def same(one: str, other: str) -> str:
-        if one not in runs:
-            return "nothing saved"
-        if runs["warm-up"]["losses"] != runs["plain"]["losses"]:
-            return "can't be compared: two plain runs differ"
-        return "yes" if runs[one]["losses"] == runs[other]["losses"] else "no"
 
-    def noted(label: str) -> str:
-        return "yes" if any(DRAWS_DIFFER in line for line in runs[label]["said"]) else "no"
+def same_losses(plain: list[dict], tuned: list[dict]) -> str:
+    if any(run["losses"] != plain[0]["losses"] for run in plain):
+        return "two plain runs differ"
+    others = [run for run in tuned if run["losses"] != plain[0]["losses"]]
+    if not others:
+        return "yes"
+    is_noted = all(any(DRAWS_DIFFER in line for line in run["said"]) for run in others)
+    return "no, as a note said" if is_noted else "NO"
 
-    plain = runs["plain"]["seconds"]
+
+def row(record: Record, name: str, steps: str) -> list[str]:
+    plain, tuned, by_hand = (
+        list(record.under(f"{name}/{steps}/{label}").values())
+        for label in ("plain", "tuned", "by hand")
+    )
     return [
         name + " (seeded from outside)" * bool(PROGRAMS[name].seeding),
-        f"{plain:.1f}",
-        seconds("first"),
-        seconds("saved"),
-        pick(runs["first"]["said"]),
-        same("first", "plain"),
-        same("saved", "plain"),
-        ", ".join(noted(label) for label in ("first", "saved") if label in runs),
-        same("reproducible-1", "reproducible-3"),
+        f"{record.values[f'{name}/{steps}/warm-up']['waiting'][0]:.0%}",
+        f"{statistics.fmean(run['seconds'] for run in plain):.1f} s",
+        ratio(tuned, plain),
+        ratio(tuned, by_hand) if steps == "simulated" else same_losses(plain, tuned),
+        pick(tuned[-1]["said"]),
     ]
 
 
-def main(names: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", help=", ".join(PROGRAMS))
+    parser.add_argument("--steps", choices=STEPS)
+    parser.add_argument("--repeats", type=int, default=3)
+    given = parser.parse_args()
+    names = given.names or list(PROGRAMS)
     if unknown := [name for name in names if name not in PROGRAMS]:
         sys.exit(f"There is no program {unknown[0]}. Choose from {', '.join(PROGRAMS)}.")
     os.environ.update(LOCAL)
     record = Record("public_programs")
-    for name in names:
-        measure(record, name)
-    headings = [
-        *("program", "plain, s", "first tuned run, s", "with saved picks, s", "pick"),
-        *("same losses, first run", "same losses, saved picks"),
-        *("noted that draws differ (first, saved)", "`--reproducible`: same at 1 and 3 workers"),
-    ]
-    rows = [row(name, record.under(name)) for name in names]
-    for cells in (headings, ["---"] * len(headings), *rows):
-        print(f"| {' | '.join(cells)} |")
+    for steps in [given.steps] if given.steps else STEPS:
+        for name in names:
+            measure(record, name, steps, given.repeats)
+        last = "against the best flag" if steps == "simulated" else "same losses"
+        headings = [f"{steps} steps", "waiting", "plain", "tuned against plain", last, "pick"]
+        rows = [row(record, name, steps) for name in names]
+        for cells in (headings, ["---"] * len(headings), *rows):
+            print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(PROGRAMS))
+    main()
