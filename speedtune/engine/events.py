@@ -44,15 +44,10 @@ class Reverted:
 
 
 @dataclass(frozen=True)
-class BatchesDiscarded:
-    """What the workers had loaded ahead was stale or not asked for, so time was lost."""
-
-
-@dataclass(frozen=True)
 class StreamCounted:
     """A stream gave so many batches in a whole epoch with the baseline's settings."""
 
     batches: int
 
 
-Event = Note | Reverted | BatchesDiscarded | StreamCounted
+Event = Note | Reverted | StreamCounted

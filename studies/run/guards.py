@@ -110,10 +110,10 @@ def under_run(dataset: Any, step: Step) -> float:
     try:
         loader = DataLoader(dataset, BATCH, shuffle=True)
         monitor = hooks.registry.reviewer_of(loader).monitor
-        monitor.apply(loader, monitor.own.but(num_workers=2), "set by the study")
+        monitor.apply(monitor.own.but(num_workers=2), "set by the study")
         monitor.enter(Phase.STEADY)
         seconds = seconds_in_next(loader, step)
-        assert monitor.after.batches == BATCHES, "It did not keep its workers."
+        assert monitor.has_differed and monitor.settings.num_workers == 2, "It did not keep its workers."
         return seconds
     finally:
         hooks.uninstall()

@@ -17,8 +17,8 @@ from programs import Program
 from speedtune.notices import DRAWS_DIFFER
 
 
-def assert_promised(program, entry, seed):
-    found = comparison.compare(program, entry, seed, seconds=0)
+def assert_promised(program, entry, seed, switches=True):
+    found = comparison.compare(program, entry, seed, seconds=0, switches=switches)
     assert found["outcome"] in ("same", "told", "kept"), found
 
 
@@ -45,12 +45,12 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize("entry", ["run", "auto"])
+@pytest.mark.parametrize(("entry", "switches"), [("run", False), ("run", True), ("auto", False)])
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: ", ".join(kind.values()))
 @pytest.mark.slow
-def test_each_kind_and_fault_has_a_promised_outcome(kind, entry):
+def test_each_kind_and_fault_has_a_promised_outcome(kind, entry, switches):
     program = programs.generate(f"{kind} {entry}", fault_at=52, **PLAIN | kind)
-    assert_promised(program, entry, 1)
+    assert_promised(program, entry, 1, switches)
 
 
 OUTCOMES = [
@@ -70,8 +70,17 @@ OUTCOMES = [
 @pytest.mark.parametrize("entry", ["run", pytest.param("auto", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("program", "outcome"), OUTCOMES, ids=str)
 def test_these_programs_get_workers_and_this_outcome(program, outcome, entry):
-    found = comparison.compare(program, entry, 1, seconds=0)
+    found = comparison.compare(program, entry, 1, seconds=0, switches=False)
     assert found["outcome"] == outcome and found["workers"] > program.workers, found
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("dataset", ["rows", "torch draws"])
+@pytest.mark.parametrize("loop", ["whole", "break"])
+@pytest.mark.slow
+def test_the_scripts_own_workers_can_be_switched_again_and_again(loop, dataset, persistent):
+    program = Program(dataset, "shuffled", loop, workers=2, persistent=persistent)
+    assert_promised(program, "run", f"{program}")
 
 
 def test_a_sampler_that_the_loop_feeds_gets_its_own_settings_back():

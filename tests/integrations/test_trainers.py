@@ -50,7 +50,8 @@ LIGHTNING = """
         return model.seen
 
     def fit_with_the_callback():
-        with scripted.scripted_tuning() as tuned, helpers.using(clock=scripted.TickingClock(tuned)):
+        tuning = scripted.scripted_tuning(always=True)
+        with tuning as tuned, helpers.using(clock=scripted.TickingClock(tuned)):
             return fit(lambda: Subclass(Texts(800), 8), callbacks=[TuneLoaders()])
 
     few = dict(num_workers=[0, 3], prefetch_factor=2)

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import speedtune
 from speedtune.cli import app
-from speedtune.script import decision
+from speedtune.script import pause
 
 
 @pytest.mark.parametrize("peeked", [1, 20])
@@ -74,7 +74,7 @@ def test_ctrl_c_blames_no_other_rank(capsys, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(decision, "tune", interrupt)
+    monkeypatch.setattr(pause, "tune", interrupt)
     with under_run(), pytest.raises(KeyboardInterrupt):
         train(DataLoader(Rows(), 10))
     said = capsys.readouterr().err

@@ -17,13 +17,14 @@ import programs
 from helpers import NoNeighbours
 from program_faults import WORKER_FAULTS
 from programs import CLEAN, DRAWING, PERMUTATIONS, STREAMS
+from scripted_search import OnePick, Restless, searching_with
 from simulator import SimulatedBench, World
 
 import speedtune
 from speedtune.machine.environment import Environment
 from speedtune.machine.limits import Limits
 from speedtune.notices import DRAWS_DIFFER, ORDER_DIFFERS
-from speedtune.script import decision
+from speedtune.script import pause
 from speedtune.script.hooks import Hooks
 from speedtune.tuning import session
 from speedtune.tuning.request import parse
@@ -49,15 +50,19 @@ class Simulated(SimulatedBench):
 
 class Tuner:
     """Tunes, and is the clock of `speedtune run`. That ticks at each reading, so that any program
-    seems worth tuning. Mostly it then stops. If it speeds up, the pick seems to have failed."""
+    seems worth tuning. Mostly it then stops. If it speeds up, the pick seems to have failed.
 
-    def __init__(self, seed, real_trials):
+    A loader that is tuned live gets one pick, or with `switches` one setting after another.
+    """
+
+    def __init__(self, seed, real_trials, switches=False):
+        self._switches = switches
         self._rng = random.Random(seed)
         self._real = real_trials
         self._now = 0.0
         self._tick = 0.5
         self._later_tick = 5 if self._rng.random() < 0.1 else 0
-        self._stock = decision.tune
+        self._stock = pause.tune
         self._result = self._first_loader = None
         self.pick_fails = bool(self._later_tick) or real_trials  # Or may.
         self.workers = None
@@ -89,17 +94,27 @@ class Tuner:
         self._tick = self._later_tick
 
     def in_script(self, loader, batches, vote, options, device):
-        tick = self._tick
         with self._tuning() as (environment, budget):
             step = replace(vote.step, seconds=SAMPLE_SECONDS, cpu_seconds=0.0)
             vote = replace(vote, budget=budget, step=step)
             options = replace(options, environment=environment)
             tuned = self._stock(loader, batches, vote, options, device)
-        if isinstance(loader.dataset, range):  # The program's other loader, which isn't judged.
-            self._tick = tick
-        else:
-            self.workers = self.workers or tuned[0].config.num_workers
+        self.workers = self.workers or tuned[0].config.num_workers
         return tuned
+
+    def live_search(self, *, allow, **given):
+        def allow_unhurried(proposal):
+            """A ticking clock would use up the checks' time."""
+            tick, self._tick = self._tick, 0
+            allowed = allow(proposal)
+            self._tick, self.workers = tick, self.workers or allowed.settings.num_workers
+            return allowed
+
+        if self._switches:
+            return Restless(seed=self._rng.random(), allow=allow_unhurried, **given)
+        best = given["own"].num_workers + self._rng.randint(2, 5)
+        more = {"reuse_buffers": self._rng.random() < 0.5, "keep_workers": self._rng.random() < 0.5}
+        return OnePick(best=best, more=more, always=True, allow=allow_unhurried, **given)
 
     def result(self, loader, step):
         """A program that makes its loader again tunes it only once."""
@@ -139,7 +154,7 @@ def prepared(loader, step=None):
 @contextlib.contextmanager
 def under_run(tuner):
     hooks = Hooks(cache=False, environment=Environment(tuner))
-    with mock.patch.object(decision, "tune", tuner.in_script):
+    with mock.patch.object(pause, "tune", tuner.in_script), searching_with(tuner.live_search):
         hooks.install()
         try:
             yield
@@ -216,9 +231,9 @@ def judge(program, plain, tuned, said, pick_fails=False):
     return "told"
 
 
-def _compare(program, entry, seed, real_trials, seconds):
+def _compare(program, entry, seed, real_trials, seconds, switches):
     plain = programs.train(program, seconds, *[prepared] * (entry == "accelerate"))
-    tuner, said = Tuner(seed, real_trials), io.StringIO()
+    tuner, said = Tuner(seed, real_trials, switches), io.StringIO()
     with contextlib.redirect_stderr(said), warnings.catch_warnings(record=True) as later:
         warnings.simplefilter("always", speedtune.SpeedtuneWarning)
         tuned = _tuned(program, entry, tuner, seconds)
@@ -227,15 +242,19 @@ def _compare(program, entry, seed, real_trials, seconds):
         ours = list(dict.fromkeys(ours))
     kinds = ("warning" if text.endswith("]") else "note" for text in ours)
     text = said.getvalue() + "".join(map("{}: {}\n".format, kinds, ours))
-    outcome = judge(program, plain, tuned, text, tuner.pick_fails)
+    pick_fails = tuner.pick_fails and (entry != "run" or program.dataset in STREAMS)
+    outcome = judge(program, plain, tuned, text, pick_fails)
     return {"outcome": outcome, "workers": max(tuned.workers), "said": text}
 
 
-def compare(program, entry, seed, real_trials=False, seconds=SAMPLE_SECONDS):
-    """`entry` is one of ENTRIES, and `seconds` is what a sample takes. It runs in a child."""
+def compare(program, entry, seed, real_trials=False, seconds=SAMPLE_SECONDS, switches=True):
+    """`entry` is one of ENTRIES, and `seconds` is what a sample takes. It runs in a child.
+
+    `switches` is for `run`. See `Tuner`.
+    """
     if entry == "accelerate":
         importlib.import_module("accelerate.data_loader")  # Once, instead of in each child.
-    work = functools.partial(_compare, program, entry, seed, real_trials, seconds)
+    work = functools.partial(_compare, program, entry, seed, real_trials, seconds, switches)
     try:
         found = own_session.call(work, HUNG_SECONDS)
     except own_session.Failed as failure:

@@ -5,11 +5,12 @@ from dataclasses import replace
 from unittest import mock
 
 from helpers import FakeClock, under_run, using
+from scripted_search import OnePick, searching_with
 from torch.utils.data import IterableDataset, get_worker_info
 
 from speedtune.machine.environment import ENVIRONMENT
 from speedtune.records.results import Conclusion, Outcome
-from speedtune.script import decision
+from speedtune.script import checking, pause
 from speedtune.tuning.precheck import precheck
 
 
@@ -55,29 +56,33 @@ def train(loader, step=0.01):
 
 
 @contextmanager
-def scripted_tuning(best=3):
-    """Only the tuning is replaced. Gives the list of loaders that were tuned."""
+def scripted_tuning(best=3, **plan):
+    """Only the searches are replaced. Gives a list with an item for each tuning.
+
+    `plan` is for the live search. See `OnePick`.
+    """
     tuned = []
 
     def tune(loader, batches, vote, options, device):
-        request = decision.request_for(loader, batches, options, {"step": vote.step})
+        request = checking.request_for(loader, batches, options, {"step": vote.step})
         checked = precheck(request, request.own)
         count = 0 if batches else int(min(best, checked.findings.most_workers))
         rates = {"samples_per_second": 100.0, "speedup": 5.0}
         outcome = Outcome(config=request.own, baseline=request.own, **rates)
         outcome = replace(outcome, config=request.own.but(num_workers=count))
-        tuned.append(type(loader.dataset).__name__)
+        tuned.append(outcome.config)
         conclusion = Conclusion(outcome, checked.findings.warnings, lasting=True)
-        return decision.Tuned(outcome, conclusion, None, checked.sample_seconds)
+        return pause.Tuned(outcome, conclusion, None, checked.sample_seconds)
 
-    with mock.patch.object(decision, "tune", tune):
+    live = searching_with(OnePick, best=best, on_change=tuned.append, **plan)
+    with mock.patch.object(pause, "tune", tune), live:
         yield tuned
 
 
 @contextmanager
-def scripted(best=3, **options):
-    """Gives the list of loaders that were tuned."""
-    with scripted_tuning(best) as tuned, under_run(**options):
+def scripted(best=3, more=None, **options):
+    """Gives a list with an item for each tuning."""
+    with scripted_tuning(best, more=more) as tuned, under_run(**options):
         yield tuned
 
 
@@ -103,7 +108,8 @@ class TickingClock(FakeClock):
 
 
 @contextmanager
-def always_tuned(best=3, **options):
+def always_tuned(best=3, more=None, **options):
     """As `scripted`, for loaders that don't sleep on the test's clock."""
-    with scripted_tuning(best) as tuned, using(clock=TickingClock(tuned)), under_run(**options):
+    tuning = scripted_tuning(best, more=more, always=True)
+    with tuning as tuned, using(clock=TickingClock(tuned)), under_run(**options):
         yield tuned

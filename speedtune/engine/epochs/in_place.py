@@ -16,7 +16,7 @@ from typing import Any
 from speedtune._compat import dataloader, workers
 from speedtune.engine import reasons
 from speedtune.engine.epochs.epoch import Epoch, MissCounter
-from speedtune.engine.events import BatchesDiscarded, Reason, WorkersLost
+from speedtune.engine.events import Reason, WorkersLost
 from speedtune.engine.prediction.predictor import Predictor
 from speedtune.engine.seeding import AddedDraws, as_in_a_worker
 from speedtune.engine.spot_checks import Verdict, is_seeded_by_each_read
@@ -357,7 +357,6 @@ class InPlaceEpoch(Epoch):
         self._misses.record_miss()
         if is_final or self._misses.are_too_many:
             self._engine.revert_to_baseline(reason)
-        self._engine.on_event(BatchesDiscarded())
         if not self._engine.is_tuned:
             self._stop_workers()
 
