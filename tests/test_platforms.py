@@ -358,7 +358,7 @@ def test_run_says_that_it_cannot_fork_to_predict_another_sampler(run_script):
                 compare(torch.utils.data.DataLoader(Slow(0.02), 4, sampler=Shuffled(Slow(0))))
     """)
     assert json.loads(out) == {"same": True, "from_worker": False}
-    assert "this system can't fork" in err and "tuning the loader" not in err
+    assert "this system can't fork" in err and "tuned in" not in err
 
 
 def test_without_proc_a_sampler_s_copy_leaves_its_file_alone(run_script, tmp_path):

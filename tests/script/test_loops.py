@@ -3,12 +3,13 @@
 import itertools
 import subprocess
 import sys
+import time
 
 import hazards
 import pytest
 import torch
 from helpers import tune, under_run
-from scripted import Rows, Stream, scripted, sleep, train
+from scripted import Rows, SleepingRows, Stream, scripted, sleep, train
 from torch.utils.data import DataLoader, Subset
 from typer.testing import CliRunner
 
@@ -27,19 +28,41 @@ def test_a_peek_does_not_keep_a_loader_untuned(peeked):
             assert train(loader)[1][-1] == 3
 
 
-def test_evaluations_and_checkpoints_do_not_undo_the_tuning():
+@pytest.mark.slow
+def test_evaluations_and_checkpoints_do_not_undo_the_tuning(virtual_time):
+    with under_run():
+        loader, counts = DataLoader(SleepingRows(), 10), []
+        for number, (_, count) in enumerate(each for _ in range(3) for each in loader):
+            time.sleep(30 if number % 8 == 7 else 0.05)
+            counts.append(int(count[0]))
+        del loader
+    assert min(counts[16:]) > 2
+
+
+def test_nor_do_they_undo_a_streams():
     with scripted():
-        loader, counts = DataLoader(Rows(), 10), []
+        loader, counts = DataLoader(Stream(), 10), []
         for number, (_, count) in enumerate(each for _ in range(3) for each in loader):
             sleep(30 if number % 8 == 7 else 0.01)
             counts.append(int(count[0]))
-    assert set(counts[8:]) == {3}
+    assert set(counts[40:]) == {3}
 
 
-def test_steps_that_workers_slow_down_do_undo_it(capsys):
+@pytest.mark.slow
+def test_workers_that_slow_the_step_down_lose_their_trial(virtual_time, capsys):
+    with under_run():
+        loader, counts = DataLoader(SleepingRows(), 10), []
+        for _, count in (each for _ in range(3) for each in loader):
+            time.sleep(0.5 if count.any() else 0.05)
+            counts.append(int(count[0]))
+    assert any(counts) and not any(counts[80:])
+    assert "back to its own settings, as nothing beat them" in capsys.readouterr().err
+
+
+def test_a_stream_gives_up_workers_that_slow_the_step_down(capsys):
     with scripted():
-        loader = DataLoader(Rows(), 10)
-        for _, count in loader:
+        loader = DataLoader(Stream(), 10)
+        for _, count in (each for _ in range(2) for each in loader):
             sleep(0.5 if count.any() else 0.01)
         assert set(train(loader)[1]) == {0}
     assert "back to its own settings, as the tuned ones were slower" in capsys.readouterr().err
@@ -76,9 +99,23 @@ def test_ctrl_c_blames_no_other_rank(capsys, monkeypatch):
 
     monkeypatch.setattr(pause, "tune", interrupt)
     with under_run(), pytest.raises(KeyboardInterrupt):
-        train(DataLoader(Rows(), 10))
+        train(DataLoader(Stream(), 10))
     said = capsys.readouterr().err
     assert "its tuning was interrupted" in said and "rank" not in said
+
+
+def test_a_script_can_go_on_after_ctrl_c_in_the_checks(capsys, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with scripted():
+        loader = DataLoader(Rows(), 10)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("speedtune.tuning.precheck.precheck", interrupt)
+            train(loader)
+        assert train(loader)[0] == list(range(400))
+    said = capsys.readouterr().err
+    assert "its tuning was interrupted" in said and "rank" not in said and "failed" not in said
 
 
 @pytest.mark.parametrize(("own", "choice", "count"), [(0, 2, 2), (2, 0, 0), (1, [2, 4], 2)])

@@ -1,5 +1,7 @@
 """Picks that last: the cache, --save and --config."""
 
+import itertools
+import json
 import os
 import re
 import signal
@@ -12,8 +14,8 @@ import psutil
 import pytest
 import servers
 import yaml
-from helpers import FIXTURES
-from scripted import Rows, Stream, scripted, sleep, train, workers
+from helpers import FIXTURES, under_run
+from scripted import Rows, SleepingRows, Stream, scripted, train, workers
 from torch.utils.data import DataLoader, IterableDataset
 from typer.testing import CliRunner
 
@@ -112,16 +114,40 @@ def test_a_cached_pick_applies_from_the_first_batch(kind, capsys):
     assert ("unchanged in this run" in runs[0][2]) == (kind is Stream)
 
 
-def test_a_cached_pick_is_dropped_when_samples_cost_more():
-    class Slower(Rows):
-        def __getitem__(self, index):
-            time.sleep(float(os.environ["DELAY"]))
-            return super().__getitem__(index)
+def test_a_streams_cached_pick_is_dropped_when_samples_cost_more():
+    class Slower(Stream):
+        def __iter__(self):
+            for row in super().__iter__():
+                time.sleep(float(os.environ["DELAY"]))
+                yield row
 
     for delay in ("0", "0.004"):
         with scripted() as tuned, pytest.MonkeyPatch.context() as patch:
             patch.setenv("DELAY", delay)
             assert train(DataLoader(Slower(), 10))[1][0] == 0 and len(tuned) == 1
+
+
+@pytest.mark.slow
+def test_the_search_goes_on_from_a_cached_pick_when_samples_cost_more(virtual_time, monkeypatch):
+    runs = []
+    for seconds in ("0.01", "0.04"):
+        monkeypatch.setenv("SAMPLE_SECONDS", seconds)
+        with under_run():
+            runs.append(train(DataLoader(SleepingRows(1000), 10), 0.05, time.sleep)[1])
+    first, second = runs
+    assert first[0] == 0 < first[-1] == second[0] < second[-1]
+
+
+@pytest.mark.slow
+def test_a_sweep_over_batch_sizes_starts_from_the_last_pick(virtual_time, capsys):
+    runs = []
+    for size in (10, 20, 5):
+        with under_run():
+            indices, counts = train(DataLoader(SleepingRows(800), size), size / 200, time.sleep)
+        assert indices == list(range(800))
+        runs.append(counts)
+    assert [counts[0] for counts in runs] == [0, runs[0][-1], runs[1][-1]]
+    assert all(counts[-1] for counts in runs) and "warning" not in capsys.readouterr().err
 
 
 def test_what_the_first_read_sets_is_there_with_a_pick_too():
@@ -140,10 +166,7 @@ def test_what_the_first_read_sets_is_there_with_a_pick_too():
 
 def test_a_pick_is_printed_and_saved_before_the_script_ends(tmp_path, capsys):
     with scripted(save=str(picks := tmp_path / "picks.yaml")):
-        for _, count in DataLoader(Rows(), 10):
-            sleep(0.01)
-            if count.any():
-                break
+        assert train(itertools.islice(DataLoader(Rows(), 10), 12))[1][-1] == 3
         assert "(Rows): num_workers=3" in capsys.readouterr().err
         assert yaml.safe_load(picks.read_text())["loaders"][0]["pick"]["num_workers"] == 3
     with pytest.raises(speedtune.SpeedtuneError, match="speedtune run --config"):
@@ -230,11 +253,47 @@ def test_two_nodes_tune_save_are_killed_and_resume(script, tmp_path):
     assert "Bound by" in page.read_text() and "slowest of 2 ranks" in page.read_text()
 
 
+SLOW_NODE = """
+    import time, torch, torch.distributed as dist, helpers, scripted
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    class Rows(scripted.Rows):
+        def __getitem__(self, index):
+            time.sleep(0.04 if rank else 0.002)
+            return index, scripted.workers()
+
+    dist.init_process_group("gloo")
+    rank, rows = dist.get_rank(), Rows(1200)
+    loader = DataLoader(rows, 5, sampler=DistributedSampler(rows))
+    def step(seconds):
+        dist.all_reduce(torch.ones(1)), time.sleep(seconds)
+    indices, counts = scripted.train(loader, 0.05, step)
+    helpers.note(indices=indices, counts=counts, plain=list(DistributedSampler(rows)))
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.timed
+def test_two_nodes_search_together_and_the_slow_rank_is_named(script, tmp_path):
+    script(SLOW_NODE)
+    nodes, log = agents(tmp_path, "--save"), tmp_path / "log"
+    try:
+        assert [each.wait(200) for each in nodes] == [0, 0], log.read_text()
+    finally:
+        kill(nodes)
+    quick, slow = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2))
+    assert quick["indices"] == quick["plain"] and slow["indices"] == slow["plain"]
+    # By itself, the quick rank would see no reason for workers.
+    assert quick["counts"] == slow["counts"] and max(slow["counts"]) > 1
+    assert re.findall(r"rank (\d) on \S+ holds the job up", log.read_text()) == ["1"]
+    assert "warning" not in log.read_text()
+
+
 def test_a_failed_tuning_loses_no_saved_pick(tmp_path, monkeypatch):
     run(SCRIPT, tmp_path, save=(picks := str(tmp_path / "picks.yaml")))
     with monkeypatch.context() as patch:
-        patch.setattr("scripted.precheck", lambda *_: 1 / 0)
-        assert run(SCRIPT, tmp_path, save=picks) == ([{0}, {0}], 0)
+        patch.setattr("speedtune.tuning.precheck.precheck", lambda *_: 1 / 0)
+        assert run(SCRIPT, tmp_path, save=picks)[0] == [{0}, {0}]
     assert run(SCRIPT, tmp_path, config=picks) == ([{3}, {0}], 0)
 
 

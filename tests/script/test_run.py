@@ -5,12 +5,14 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import hazards
 import programs
 import pytest
 import scripted
 import torch
+from helpers import under_run
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from speedtune._compat import contracts
@@ -46,7 +48,7 @@ def test_a_script_trains_as_it_would_have(script):
     assert re.search(r"script.py:6 \(Rows\): num_workers=[1-9].*tuned in.*after", first.stderr)
     assert re.search(r"script.py:7 \(Rows\): num_workers=0.*unchanged", first.stderr)
     assert re.search(r"script.py:6 .*from the cache", second.stderr)
-    assert "tuning the loader" in first.stderr and "tuning the loader" not in second.stderr
+    assert "tuned in" not in second.stderr
 
 
 @pytest.mark.timed
@@ -155,26 +157,48 @@ def test_a_file_that_the_first_batch_opened_is_not_shared(tmp_path):
     assert workers.max() > 1
 
 
-def test_training_goes_on_when_tuning_fails(registry, monkeypatch, capsys):
-    monkeypatch.setattr("speedtune.tuning.session.Session.run", lambda *_: 1 / 0)
-    assert epoch(DataLoader(Simulated(400), 10)) == (list(range(400)), 0)
+@pytest.mark.parametrize(
+    ("kind", "part"),
+    [
+        (scripted.Stream, "tuning.session.Session.run"),
+        (scripted.Rows, "tuning.precheck.precheck"),
+        (scripted.Rows, "live.model.Model.predict"),
+    ],
+)
+def test_training_goes_on_when_tuning_fails(kind, part, registry, monkeypatch, capsys):
+    monkeypatch.setattr(f"speedtune.{part}", lambda *_: 1 / 0)
+    assert epoch(DataLoader(kind(), 10)) == (list(range(400)), 0)
     assert "keeps its settings, as tuning failed: ZeroDivisionError" in capsys.readouterr().err
 
 
 def test_fast_and_short_loaders_are_left_alone(registry, clock, capsys):
     epoch(DataLoader([(0,)] * 20, 1), 0.05, clock.sleep)
-    epoch(DataLoader(Simulated(64), 4), 0.03, clock.sleep)
+    epoch(DataLoader(Simulated(40), 4), 0.03, clock.sleep)
     registry.report()
     fast, short = capsys.readouterr().err.splitlines()
     assert "fast enough" in fast and "too short" in short
 
 
-def test_settings_that_were_kept_once_are_not_tuned_again(capsys):
+@pytest.mark.parametrize("kind", [scripted.Rows, scripted.Stream])
+def test_settings_that_were_kept_once_are_not_tuned_again(kind, capsys):
+    tunings = []
     for _ in range(2):
-        with scripted.scripted(best=0):
-            scripted.train(DataLoader(scripted.Rows(), 10))
-    printed = capsys.readouterr().err
-    assert printed.count("tuning the loader") == 1 and "in an earlier run" in printed
+        with scripted.scripted(best=0) as tuned:
+            scripted.train(DataLoader(kind(), 10))
+        tunings.append(len(tuned))
+    assert tunings == [1, 0] and "in an earlier run" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_workers_that_lost_a_trial_get_none_in_the_next_run(virtual_time, capsys):
+    most = []
+    for _ in range(2):
+        with under_run():
+            most.append(0)
+            for _, count in DataLoader(scripted.SleepingRows(1000), 10):
+                time.sleep(0.5 if count.any() else 0.15)
+                most[-1] = max(most[-1], int(count[0]))
+    assert most[0] > most[1] == 0 and "in an earlier run" in capsys.readouterr().err
 
 
 def test_state_that_workers_would_get_wrong_keeps_them_away(registry, capsys):

@@ -1,5 +1,7 @@
 """Scripts on the test's fake clock, with real workers and checks, and a tuning that picks three."""
 
+import os
+import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -39,13 +41,21 @@ class Rows:
         return index, workers()
 
 
+class SleepingRows(Rows):
+    """For the real search, in virtual time. It goes by what loading takes in the workers too."""
+
+    def __getitem__(self, index):
+        time.sleep(float(os.environ.get("SAMPLE_SECONDS", "0.02")))
+        return index, workers()
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         me = get_worker_info()
         return map(Rows().__getitem__, range(me.id if me else 0, 400, workers() or 1))
 
 
-def train(loader, step=0.01):
+def train(loader, step=0.01, sleep=sleep):
     """The indices, and each batch's number of workers."""
     indices, counts = [], []
     for index, count in loader:

@@ -5,21 +5,21 @@ from helpers import using
 from simulated_search import space_for, study
 from simulator import SimulatedBench, World, epoch_rate
 
+from speedtune.live.windows import Mean, Window
 from speedtune.machine.limits import Limits
-from speedtune.measure.step.runner import ObservedStep
-from speedtune.script.decision import budget_for
 from speedtune.script.memo import EarlierRun
 from speedtune.script.options import Options
-from speedtune.script.timings import Window
+from speedtune.script.pause import budget_for
 from speedtune.settings import Settings
 
 SURVEY_SECONDS = 1.5
 
 
 def budget_on(cpus, **options):
-    seen = Window(batches=16, wait_seconds=0.09, step=ObservedStep(0.015, 0.004))
+    times = {"wait": Mean(0.09), "step": Mean(0.015), "cycle": Mean(0.105)}
+    seen = Window(settings=Settings(4), batches=16, script_cpu=0.004, **times)
     with using(limits=lambda **_: Limits(cpus, 2**36)):
-        return budget_for(seen, 8, 14.0, EarlierRun(), Options(**options))
+        return budget_for(seen, 14.0, EarlierRun(), Options(**options))
 
 
 def test_the_flag_limits_it_on_any_machine():
