@@ -24,8 +24,8 @@ logger = logging.getLogger(__name__)
 _FIRST_BATCHES = 4  # Each later window is as long as all before it.
 _MOST_BATCHES = 4096
 _PICKED_BATCHES = 16  # In a window that times the pick.
-# A pick is taken back once it has lost this share of its time, and these seconds on top.
-_SLOWER_SHARE = 0.1
+# A pick is taken back once it has cost this many times the untuned time, and this much on top.
+_SLOWER_FACTOR = 1.25
 _SLOWER_SECONDS = 1.0
 
 
@@ -36,7 +36,8 @@ class PausedTuner:
         self._monitor, self._options, self._log = monitor, monitor.options, monitor.log
         self._is_untuned = monitor.pick == monitor.own
         self._batches = _FIRST_BATCHES  # In the next window.
-        self._picked_at: float | None = None  # The account's seconds, once this run has a pick.
+        self._has_picked = False  # In this run.
+        self._tuned_batches, self._tuned_seconds = 0, 0.0  # Since then.
 
     def first_request(self) -> Request:
         return Request(self._monitor.settings, _FIRST_BATCHES, skip=1)
@@ -47,7 +48,7 @@ class PausedTuner:
     def review(self, loader: Loader, window: Window, batch: Any) -> Request:
         monitor = self._monitor
         monitor.book(window)
-        if self._picked_at is not None:
+        if self._has_picked:
             self._check_gain(window)
             return Request(monitor.settings, _PICKED_BATCHES)
         if monitor.seen and window.batches < monitor.seen.batches:  # An epoch's end cut it short.
@@ -56,15 +57,20 @@ class PausedTuner:
         monitor.own_seen = monitor.seen if self._is_untuned else None
         self._batches = min(2 * self._batches, _MOST_BATCHES)
         self._tune_if_worthwhile(loader, window)
-        is_picked = self._picked_at is not None
-        return Request(monitor.settings, _PICKED_BATCHES if is_picked else self._batches)
+        return Request(monitor.settings, _PICKED_BATCHES if self._has_picked else self._batches)
 
     def _check_gain(self, window: Window) -> None:
         """Trials can't run the step, so a pick may prove slower in the script itself."""
-        monitor, account = self._monitor, self._monitor.account
-        monitor.seen = window if window.batches else monitor.seen
-        allowed = _SLOWER_SHARE * (account.seconds - (self._picked_at or 0.0)) + _SLOWER_SECONDS
-        if monitor.own_seen and -account.saved > allowed:
+        monitor = self._monitor
+        if not window.batches:  # The pick has yet to take hold.
+            return
+        monitor.seen = window
+        self._tuned_batches += window.given
+        self._tuned_seconds += window.seconds
+        if monitor.own_seen is None:
+            return
+        untuned_seconds = self._tuned_batches * monitor.pace_of(monitor.own_seen)
+        if self._tuned_seconds > _SLOWER_FACTOR * untuned_seconds + _SLOWER_SECONDS:
             had_pick = bool(self._log.earlier.pick)
             monitor.revert_to_baseline("the tuned ones were slower in this script", warn=False)
             self._log.remember(EarlierRun(kept=had_pick, wait_seconds=monitor.own_seen.wait.value))
@@ -120,7 +126,7 @@ class PausedTuner:
         doing = "measuring" if self._options.watch else "tuning"
         doing = "checking the earlier result for" if self._log.earlier.budget else doing
         say(f"{doing} the loader made at {self._log.place}, for at most {vote.budget:g} s")
-        monitor.enter(Phase.SEARCHING, "its tuning was interrupted" if self._is_untuned else None)
+        monitor.enter(Phase.SEARCHING)
         batches = monitor.last_epoch if monitor.was_cut_short else None
         with monitor.engine.handles.hidden():
             tuned = pause.tune(loader, batches, vote, self._options, monitor.device.place)
@@ -153,7 +159,7 @@ class PausedTuner:
             return self._diagnose(seen, tuned, arguments(picked))
         may_have_been_a_peek = kept and monitor.was_cut_short
         monitor.enter(Phase.STEADY if kept and not may_have_been_a_peek else Phase.WATCHING)
-        self._picked_at = None if kept else monitor.account.seconds
+        self._has_picked = not kept
         self._remember(seen, vote, tuned, pick)
         monitor.apply(picked, status)
         for note in result.notes:

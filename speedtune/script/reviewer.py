@@ -7,6 +7,7 @@ from speedtune._compat.contracts import check_contracts
 from speedtune._compat.dataloader import Loader, has_own_iterator
 from speedtune.engine import reasons
 from speedtune.errors import Unmeasurable, last_line
+from speedtune.isolation.signals import is_from_signal_handler
 from speedtune.live.windows import Request, Window
 from speedtune.notices import warning
 from speedtune.script import first_pick
@@ -112,13 +113,24 @@ class Reviewer:
                 request = self._tuner.review(loader, window, batch)
             else:
                 self._only_watch(window)
-        except Exception as error:
+        except BaseException as error:
+            if not isinstance(error, Exception) or is_from_signal_handler(error):
+                self._stop_tuning()
+                raise
             monitor.revert_to_baseline(failure_of("tuning", error), warn=True, scope="this run")
         finally:
             monitor.account.paused += clock() - began
             if request is None or monitor.is_decided:
                 request = Request(monitor.settings, _DECIDED_BATCHES)
             monitor.timer.begin(request)
+
+    def _stop_tuning(self) -> None:
+        """An interrupted search can't go on, but a script that catches the interrupt does."""
+        monitor = self.monitor
+        if not monitor.is_decided:
+            monitor.engine.use(monitor.pick)
+            is_untuned = monitor.pick == monitor.own
+            monitor.enter(Phase.STEADY, "its tuning was interrupted" if is_untuned else None)
 
     def _only_watch(self, window: Window) -> None:
         monitor = self.monitor

@@ -254,7 +254,7 @@ class Reachable(Walk):
         if not users_object.is_instance:
             return wanted
         if users_object.whole or self._computes_names:
-            wanted |= {name for name in held | members if not name.startswith("__")}
+            wanted |= {name for name in held | members if not name.startswith(("__", "_abc_"))}
         attributes = [each for table in tables_of(users_object.thing) for each in table.items()]
         if any(name in wanted and _is_large(value) for name, value in attributes):
             # A write to one row is hard to see, but it tends to move a position kept nearby.

@@ -9,6 +9,9 @@ Tuning is real, down to its checks and its probe, but trials are timed on a simu
 takes a fraction of a second, gives a wide range of picks, and lets four programs for each core run
 side by side. Afterwards every 101st program runs again, alone and with real trials.
 
+Under `run`, a loader with indices has no such trials. A scripted search switches its settings at
+random batches instead, as far as the real checks allow.
+
 A run resumes from studies/results/differential.jsonl, and exits with 1 if it has a violation.
 """
 

@@ -113,7 +113,9 @@ def under_run(dataset: Any, step: Step) -> float:
         monitor.apply(monitor.own.but(num_workers=2), "set by the study")
         monitor.enter(Phase.STEADY)
         seconds = seconds_in_next(loader, step)
-        assert monitor.has_differed and monitor.settings.num_workers == 2, "It did not keep its workers."
+        assert monitor.has_differed and monitor.settings.num_workers == 2, (
+            "It did not keep its workers."
+        )
         return seconds
     finally:
         hooks.uninstall()

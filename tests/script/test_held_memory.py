@@ -68,7 +68,7 @@ def test_an_epoch_that_was_tuned_and_broken_off_ends_its_workers(script):
                 return index
         def train():
             batches = iter(torch.utils.data.DataLoader(Slow(), 4))
-            list(itertools.islice(batches, 20))
+            list(itertools.islice(batches, 150))
             return len(multiprocessing.active_children())
         gc.disable()
         print(train() > 0, multiprocessing.active_children())

@@ -1,6 +1,7 @@
 """The shapes that training loops have, and the flags that control `speedtune run`."""
 
 import itertools
+import signal
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ from typer.testing import CliRunner
 import speedtune
 from speedtune.cli import app
 from speedtune.script import pause
+from speedtune.tuning import precheck
 
 
 @pytest.mark.parametrize("peeked", [1, 20])
@@ -55,7 +57,7 @@ def test_workers_that_slow_the_step_down_lose_their_trial(virtual_time, capsys):
         for _, count in (each for _ in range(3) for each in loader):
             time.sleep(0.5 if count.any() else 0.05)
             counts.append(int(count[0]))
-    assert any(counts) and not any(counts[80:])
+    assert 0 < sum(map(bool, counts)) < len(counts) / 3 and not counts[-1]
     assert "back to its own settings, as nothing beat them" in capsys.readouterr().err
 
 
@@ -104,16 +106,19 @@ def test_ctrl_c_blames_no_other_rank(capsys, monkeypatch):
     assert "its tuning was interrupted" in said and "rank" not in said
 
 
-def test_a_script_can_go_on_after_ctrl_c_in_the_checks(capsys, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+def test_a_script_can_go_on_after_a_signal_in_the_checks(kind, capsys, monkeypatch, request):
+    def handler(*_):
+        raise kind
 
+    stock = signal.signal(signal.SIGUSR1, handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, stock))
+    monkeypatch.setattr(precheck, "precheck", lambda *_: signal.raise_signal(signal.SIGUSR1))
     with scripted():
-        loader = DataLoader(Rows(), 10)
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("speedtune.tuning.precheck.precheck", interrupt)
+        loader = DataLoader(Rows(1000), 10)
+        with pytest.raises(kind):
             train(loader)
-        assert train(loader)[0] == list(range(400))
+        assert train(loader)[0] == list(range(1000))
     said = capsys.readouterr().err
     assert "its tuning was interrupted" in said and "rank" not in said and "failed" not in said
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import under_run
-from scripted import always_tuned, scripted_tuning, workers
-from scripted_search import PlannedSearch, Restless, searching_with
+from scripted import sleep, workers
+from scripted_search import OnePick, PlannedSearch, Restless, searching_with
 from torch.utils.data import DataLoader
 
 from speedtune.live.proposals import Change
@@ -27,15 +27,33 @@ class Drawing:
         return torch.tensor([index, *draws()], dtype=torch.float64), workers()
 
 
-def train(**own):
+def script(own):
     """Each batch with its step's draws, and each batch's number of workers."""
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     loader, steps, counts = DataLoader(Drawing(), 4, shuffle=True, **own), [], []
     for _ in range(3):
         for rows, count in loader:
+            sleep(0.01)
             steps.append((rows.tolist(), draws()))
             counts.append(int(count[0]))
     return steps, counts
+
+
+def runs_with(searches, own, **options):
+    """The lines that call a script are part of its key in the cache, so all runs share them."""
+    runs = []
+    for search in searches:
+        with search, under_run(**options):
+            runs.append(script(own))
+    return runs
+
+
+def one_pick(**more):
+    return searching_with(OnePick, best=3, always=True, more=more)
+
+
+def restless(seed):
+    return searching_with(Restless, seed=seed)
 
 
 def assert_no_draw_repeats(steps):
@@ -47,45 +65,23 @@ OWN = [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]
 
 
 @pytest.mark.parametrize("own", OWN, ids=str)
-def test_a_cached_pick_gives_the_same_batches_whatever_the_search_does(own, tmp_path, monkeypatch):
-    runs = []
-    for seed in (None, 1, 2):
-        monkeypatch.setenv("SPEEDTUNE_CACHE_DIR", str(tmp_path / f"cache {seed}"))
-        with always_tuned():
-            train(**own)
-        search = scripted_tuning() if seed is None else searching_with(Restless, seed=seed)
-        with search, under_run():
-            runs.append(train(**own))
-    (steps, steady), *others = runs
+def test_a_cached_pick_gives_the_same_batches_whatever_the_search_does(own):
+    """Each restless search leaves another pick for the next run."""
+    _, (steps, steady), *others = runs_with([one_pick(), one_pick(), *map(restless, range(4))], own)
     assert_no_draw_repeats(steps)
-    assert set(steady) == {3}
+    assert set(steady) == {3} and others[0][1][0] == 3
     for other_steps, counts in others:
-        assert counts[0] == 3 and len(set(counts)) > 2
-        assert other_steps == steps
-
-
-@pytest.mark.parametrize("own", OWN, ids=str)
-def test_so_does_the_pick_that_one_run_leaves_for_the_next(own):
-    with always_tuned():
-        train(**own)
-    with always_tuned():
-        steps = train(**own)[0]
-    for seed in range(3):
-        with searching_with(Restless, seed=seed), under_run():
-            assert train(**own)[0] == steps
+        assert len(set(counts)) > 1 and other_steps == steps
 
 
 @pytest.mark.parametrize("own", OWN, ids=str)
 @pytest.mark.parametrize("more", [{}, {"keep_workers": True}], ids=str)
 def test_a_saved_pick_gives_the_same_batches_and_is_never_searched(own, more, tmp_path):
-    picks, runs = str(tmp_path / "picks.yaml"), []
-    with always_tuned(more=more, save=picks):
-        train(**own)
-    for seed in range(2):
-        with searching_with(Restless, seed=seed), under_run(config=picks):
-            runs.append(train(**own))
-    assert runs[0] == runs[1] and set(runs[0][1]) == {3}
-    assert_no_draw_repeats(runs[0][0])
+    picks = str(tmp_path / "picks.yaml")
+    runs_with([one_pick(**more)], own, save=picks)
+    first, second = runs_with(map(restless, range(2)), own, config=picks)
+    assert first == second and set(first[1]) == {3}
+    assert_no_draw_repeats(first[0])
 
 
 class SameWorkers(PlannedSearch):
@@ -115,9 +111,7 @@ class SameWorkers(PlannedSearch):
 )
 def test_with_its_own_number_of_workers_it_equals_the_plain_run(changes, persistent, capsys):
     own = {"num_workers": 2, "persistent_workers": persistent}
-    plain = train(**own)
-    for source in ("tuned", "from the cache"):
-        with searching_with(SameWorkers, changes=changes), under_run():
-            assert train(**own) == plain
-        said = capsys.readouterr().err
-        assert source in said and "note:" not in said and "warning" not in said
+    searches = [searching_with(SameWorkers, changes=changes) for _ in range(2)]
+    assert runs_with(searches, own) == [script(own)] * 2
+    said = capsys.readouterr().err
+    assert "from the cache" in said and "note:" not in said and "warning" not in said

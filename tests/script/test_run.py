@@ -71,7 +71,8 @@ def test_a_loader_that_needed_nothing_is_only_timed_until_it_is_slower(script, u
     """)[1]
     waits = [usual, usual, ".1"]
     runs = [subprocess.run([*RUN, path, s], capture_output=True, text=True) for s in waits]
-    assert [each.stdout for each in runs] == ["True False\n", "False False\n", "True True\n"]
+    said = [each.stderr for each in runs]
+    assert [each.stdout for each in runs] == ["True False\n", "False False\n", "True True\n"], said
     assert "no slower now" in runs[1].stderr and "no slower now" not in runs[2].stderr
 
 
