@@ -295,3 +295,14 @@ def test_the_settings_of_the_process_count(monkeypatch, tmp_path):
         assert torch.get_default_dtype() == torch.float32
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_a_question_about_a_class_is_no_write_to_its_instances():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(vars(self).values())
+
+    assert not isinstance(1, Stream)  # An abstract class caches its answers.
+    watch = StateWatch({"dataset": Stream()}, THOROUGH)
+    assert not isinstance("", Stream)
+    assert not watch.writes(everything=True)

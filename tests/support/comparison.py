@@ -103,10 +103,10 @@ class Tuner:
         return tuned
 
     def live_search(self, *, allow, **given):
-        def allow_unhurried(proposal):
+        def allow_unhurried(proposal, seen):
             """A ticking clock would use up the checks' time."""
             tick, self._tick = self._tick, 0
-            allowed = allow(proposal)
+            allowed = allow(proposal, seen)
             self._tick, self.workers = tick, self.workers or allowed.settings.num_workers
             return allowed
 

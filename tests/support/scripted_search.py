@@ -1,6 +1,8 @@
 """Stand-ins for the live search. They follow a plan, and ask the real checks before each step."""
 
 import random
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -8,13 +10,19 @@ from speedtune.live.proposals import WAITING, Change, Proposal
 from speedtune.live.rejections import Rejection
 from speedtune.live.search import Learned, LiveSearch
 from speedtune.live.windows import Request
-from speedtune.script import live_tuner
+from speedtune.script import live_tuner, permits
 
 WATCHED = 8  # Batches, before the first change.
 
 
+@contextmanager
 def searching_with(kind, **arguments):
-    return mock.patch.object(live_tuner, "LiveSearch", partial(kind, **arguments))
+    """The plan says whether to reuse buffers, however small the batches are."""
+    with (
+        mock.patch.object(live_tuner, "LiveSearch", partial(kind, **arguments)),
+        mock.patch.object(permits, "is_worth_reusing", lambda *_: True),
+    ):
+        yield
 
 
 class PlannedSearch(LiveSearch):
@@ -37,7 +45,8 @@ class PlannedSearch(LiveSearch):
     def change(self, change, wanted):
         """To as much of `wanted` as is allowed. Gives whether that is anything."""
         self.on_change(wanted)
-        old, self.settings = self.settings, self.allow(Proposal(change, wanted, 0.5)).settings
+        seen = replace(self.seen, settings=self.settings)  # The latest window may have been empty.
+        old, self.settings = self.settings, self.allow(Proposal(change, wanted, 0.5), seen).settings
         return self.settings != old
 
     def rest(self):
