@@ -156,7 +156,7 @@ class PausedTuner:
         pick = None if kept else as_pick(picked.but(num_workers=most))
         self._log.save(pick, f"{status[0].upper()}{status[1:]}.", True, tuned.record)
         if self._options.watch:
-            return self._diagnose(seen, tuned, arguments(picked))
+            return self._diagnose(seen, tuned, "; ".join([arguments(picked), *extras(picked)]))
         may_have_been_a_peek = kept and monitor.was_cut_short
         monitor.enter(Phase.STEADY if kept and not may_have_been_a_peek else Phase.WATCHING)
         self._has_picked = not kept
