@@ -67,7 +67,7 @@ class Window:
     load: Mean = _NOTHING  # In the process that loads it.
     usual_load: float = 0.0  # The harmonic mean, which rare slow batches hardly raise.
     load_cpu: float = 0.0
-    other_threads: float = 0.0  # The part of `load_cpu` that is in a library's threads.
+    other_threads: float = 0.0  # The CPU time of a library's threads during loading.
     draws: bool = False  # Whether workers are known to have drawn random numbers.
     turnover: float | None = None  # For each epoch: its first wait, and ending its workers.
 
@@ -91,6 +91,12 @@ class Window:
     def waiting_share(self) -> float:
         """Within an epoch."""
         return max(0.0, 1 - self.step.value / self.steady_pace) if self.steady_pace else 0.0
+
+    @property
+    def unevenness(self) -> float:
+        """The standard deviation of loading or of the step, as a share of its mean."""
+        shares = (each.error / each.value for each in (self.load, self.step) if each.value)
+        return max(shares, default=0.0) * math.sqrt(self.batches)
 
     @property
     def cpu(self) -> float:

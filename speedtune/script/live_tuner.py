@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from speedtune._compat.dataloader import Loader
 from speedtune.engine.epochs.start import is_run_by_torchdata
 from speedtune.live.model import Machine
-from speedtune.live.proposals import WAITING, Proposal
+from speedtune.live.proposals import WAITING, Change, Proposal
 from speedtune.live.search import Allowed, Learned, LiveSearch
 from speedtune.live.windows import Request, Window, of_the_job
 from speedtune.loading.build import is_stream, usable
@@ -23,6 +23,7 @@ from speedtune.settings import Settings
 _FIRST_PATIENCE = 1.0  # Seconds for the other ranks to come, beside a few batches' time.
 _PATIENCE = 5.0
 _CHECK_PATIENCE = 60.0
+TUNED = "tuned while it ran"
 _SLOW_RANK = 1.5  # Times as long for a batch as the others take.
 
 
@@ -114,7 +115,9 @@ class LiveTuner:
         self._take_stock(is_at_rest=search.is_at_rest)
         return request._replace(settings=monitor.settings)
 
-    def finish(self) -> None:
+    def finish(self, last: Window) -> None:
+        if self._ranks == 1:  # Ranks can't meet any more, and must leave the same pick.
+            self._search.finish(last)
         self._told = self._search.settings  # The closing line tells it.
         self._take_stock(is_at_rest=True)
         if self._search.trials or self._search.settings != self._monitor.own:
@@ -170,10 +173,12 @@ class LiveTuner:
         if search.settings != monitor.own:
             if search.settings == self._start.first:
                 return monitor.status
-            return f"tuned in {self._search_seconds:.1f} s" if search.trials else "tuned"
+            return TUNED
         if seen is None or not search.has_evidence:
             return TOO_FEW
         waiting = max(0.0, 1 - seen.step.value / monitor.pace_of(seen))
+        if search.is_in_trial:
+            return "it ended before other settings had been tried"
         if search.trials:
             return "nothing beat them"
         if self._permits.refusal:
@@ -182,7 +187,7 @@ class LiveTuner:
             return f"it is fast enough: {waiting:.0%} of the time is waiting"
         if search.is_too_short:
             return TOO_SHORT
-        if search.learned.rejections:
+        if any(each.change is Change.MORE_WORKERS for each in self._start.learned.rejections):
             return "nothing beat these settings in an earlier run"
         return f"no other settings promise a gain: {waiting:.0%} of the time is waiting"
 
