@@ -214,7 +214,7 @@ def test_run_gives_a_script_workers_that_are_not_forked(python, monkeypatch, met
     """
     out, err = python(method, source, "-m", "speedtune", "run", "--budget", budget)
     assert json.loads(out) == SAME_FROM_WORKERS, err
-    assert re.search(r"num_workers=[1-9].*tuned in", err)
+    assert re.search(r"num_workers=[1-9].*tuned while it ran", err)
 
 
 @pytest.mark.parametrize("kind", ["Slow", "Stream"])
@@ -358,7 +358,7 @@ def test_run_says_that_it_cannot_fork_to_predict_another_sampler(run_script):
                 compare(torch.utils.data.DataLoader(Slow(0.02), 4, sampler=Shuffled(Slow(0))))
     """)
     assert json.loads(out) == {"same": True, "from_worker": False}
-    assert "this system can't fork" in err and "tuned in" not in err
+    assert "this system can't fork" in err and "tuned while" not in err
 
 
 def test_without_proc_a_sampler_s_copy_leaves_its_file_alone(run_script, tmp_path):

@@ -183,7 +183,7 @@ def pick(said: list[str]) -> str:
     latest = {}
     for place, settings, rest in (each.groups() for each in found if each):
         own = re.search("unchanged|back to its own settings", rest)
-        extras = re.findall(r"with (\w+=\w+)", rest)
+        extras = re.findall(r"(?:with|and) (\w+=\w+)", rest)
         latest[place] = own[0] if own else ", ".join([settings, *extras])
     return "; ".join(f"line {place}: {text}" for place, text in latest.items()) or "none"
 

@@ -100,7 +100,7 @@ def test_trials_of_workers_from_a_flag_do_not_run_the_script_either(python):
             pass
     """
     said = python(source, *RUN, "--budget", "5")
-    assert "tuned in" in said and "pickle" not in said
+    assert "tuned while it ran" in said and "pickle" not in said
 
 
 def test_the_users_other_modules_are_not_run_again_and_have_their_current_globals(python):

@@ -75,7 +75,7 @@ def test_an_epoch_that_was_tuned_and_broken_off_ends_its_workers(script):
     """
     command = [sys.executable, "-m", "speedtune", "run", "--budget", "6", script(source)[1]]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert done.stdout == "True []\n" and "tuned in" in done.stderr
+    assert done.stdout == "True []\n" and "tuned while it ran" in done.stderr
 
 
 @pytest.mark.timed

@@ -235,7 +235,9 @@ def test_two_nodes_tune_save_are_killed_and_resume(script, tmp_path):
             time.sleep(0.2)
     finally:
         kill(first)
-    assert re.search(r"script.py:\d+ \(Rows\): num_workers=[1-9].*tuned in", log.read_text())
+    assert re.search(
+        r"script.py:\d+ \(Rows\): num_workers=[1-9].*tuned while it ran", log.read_text()
+    )
     second = agents(tmp_path, "--config")
     try:
         assert [each.wait(120) for each in second] == [0, 0], log.read_text()

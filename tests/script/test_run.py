@@ -45,10 +45,10 @@ def test_a_script_trains_as_it_would_have(script):
     plain, first, second = run(sys.executable), run(*RUN), run(*RUN)
     assert plain.stdout == first.stdout == second.stdout
     assert plain.returncode == first.returncode == second.returncode == 7
-    assert re.search(r"script.py:6 \(Rows\): num_workers=[1-9].*tuned in.*after", first.stderr)
+    assert re.search(r"script.py:6 \(Rows\): num_workers=[1-9].*tuned while.*after", first.stderr)
     assert re.search(r"script.py:7 \(Rows\): num_workers=0.*unchanged", first.stderr)
     assert re.search(r"script.py:6 .*from the cache", second.stderr)
-    assert "tuned in" not in second.stderr
+    assert "tuned while" not in second.stderr
 
 
 @pytest.mark.timed
