@@ -68,14 +68,14 @@ def test_an_epoch_that_was_tuned_and_broken_off_ends_its_workers(script):
                 return index
         def train():
             batches = iter(torch.utils.data.DataLoader(Slow(), 4))
-            list(itertools.islice(batches, 20))
+            list(itertools.islice(batches, 150))
             return len(multiprocessing.active_children())
         gc.disable()
         print(train() > 0, multiprocessing.active_children())
     """
     command = [sys.executable, "-m", "speedtune", "run", "--budget", "6", script(source)[1]]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert done.stdout == "True []\n" and "tuned in" in done.stderr
+    assert done.stdout == "True []\n" and "tuned while it ran" in done.stderr
 
 
 @pytest.mark.timed

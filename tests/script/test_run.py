@@ -5,12 +5,14 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import hazards
 import programs
 import pytest
 import scripted
 import torch
+from helpers import under_run
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from speedtune._compat import contracts
@@ -43,10 +45,10 @@ def test_a_script_trains_as_it_would_have(script):
     plain, first, second = run(sys.executable), run(*RUN), run(*RUN)
     assert plain.stdout == first.stdout == second.stdout
     assert plain.returncode == first.returncode == second.returncode == 7
-    assert re.search(r"script.py:6 \(Rows\): num_workers=[1-9].*tuned in.*after", first.stderr)
+    assert re.search(r"script.py:6 \(Rows\): num_workers=[1-9].*tuned while.*after", first.stderr)
     assert re.search(r"script.py:7 \(Rows\): num_workers=0.*unchanged", first.stderr)
     assert re.search(r"script.py:6 .*from the cache", second.stderr)
-    assert "tuning the loader" in first.stderr and "tuning the loader" not in second.stderr
+    assert "tuned while" not in second.stderr
 
 
 @pytest.mark.timed
@@ -69,7 +71,8 @@ def test_a_loader_that_needed_nothing_is_only_timed_until_it_is_slower(script, u
     """)[1]
     waits = [usual, usual, ".1"]
     runs = [subprocess.run([*RUN, path, s], capture_output=True, text=True) for s in waits]
-    assert [each.stdout for each in runs] == ["True False\n", "False False\n", "True True\n"]
+    said = [each.stderr for each in runs]
+    assert [each.stdout for each in runs] == ["True False\n", "False False\n", "True True\n"], said
     assert "no slower now" in runs[1].stderr and "no slower now" not in runs[2].stderr
 
 
@@ -155,26 +158,48 @@ def test_a_file_that_the_first_batch_opened_is_not_shared(tmp_path):
     assert workers.max() > 1
 
 
-def test_training_goes_on_when_tuning_fails(registry, monkeypatch, capsys):
-    monkeypatch.setattr("speedtune.tuning.session.Session.run", lambda *_: 1 / 0)
-    assert epoch(DataLoader(Simulated(400), 10)) == (list(range(400)), 0)
+@pytest.mark.parametrize(
+    ("kind", "part"),
+    [
+        (scripted.Stream, "tuning.session.Session.run"),
+        (scripted.Rows, "tuning.precheck.precheck"),
+        (scripted.Rows, "live.model.Model.predict"),
+    ],
+)
+def test_training_goes_on_when_tuning_fails(kind, part, registry, monkeypatch, capsys):
+    monkeypatch.setattr(f"speedtune.{part}", lambda *_: 1 / 0)
+    assert epoch(DataLoader(kind(), 10)) == (list(range(400)), 0)
     assert "keeps its settings, as tuning failed: ZeroDivisionError" in capsys.readouterr().err
 
 
 def test_fast_and_short_loaders_are_left_alone(registry, clock, capsys):
     epoch(DataLoader([(0,)] * 20, 1), 0.05, clock.sleep)
-    epoch(DataLoader(Simulated(64), 4), 0.03, clock.sleep)
+    epoch(DataLoader(Simulated(40), 4), 0.03, clock.sleep)
     registry.report()
     fast, short = capsys.readouterr().err.splitlines()
     assert "fast enough" in fast and "too short" in short
 
 
-def test_settings_that_were_kept_once_are_not_tuned_again(capsys):
+@pytest.mark.parametrize("kind", [scripted.Rows, scripted.Stream])
+def test_settings_that_were_kept_once_are_not_tuned_again(kind, capsys):
+    tunings = []
     for _ in range(2):
-        with scripted.scripted(best=0):
-            scripted.train(DataLoader(scripted.Rows(), 10))
-    printed = capsys.readouterr().err
-    assert printed.count("tuning the loader") == 1 and "in an earlier run" in printed
+        with scripted.scripted(best=0) as tuned:
+            scripted.train(DataLoader(kind(), 10))
+        tunings.append(len(tuned))
+    assert tunings == [1, 0] and "in an earlier run" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_workers_that_lost_a_trial_get_none_in_the_next_run(virtual_time, capsys):
+    most = []
+    for _ in range(2):
+        with under_run():
+            most.append(0)
+            for _, count in DataLoader(scripted.SleepingRows(1000), 10):
+                time.sleep(0.5 if count.any() else 0.15)
+                most[-1] = max(most[-1], int(count[0]))
+    assert most[0] > most[1] == 0 and "in an earlier run" in capsys.readouterr().err
 
 
 def test_state_that_workers_would_get_wrong_keeps_them_away(registry, capsys):
