@@ -15,6 +15,7 @@ WAITING = 0.03  # A loop that waits for less of its time has nothing to gain.
 # down to the second figure, if that frees many.
 _HEADROOM, _SPARE_HEADROOM = 1.5, 1.6
 _LEAST_GROWTH = 1.4  # A few more workers are not worth replacing all of them.
+_LEAST_FREED = 3
 _UNEVEN = 0.4  # With more even batches and steps, the usual queue is long enough.
 _MOST_PREFETCH = 32
 _FIRST_WORKERS = 32  # The most that a first trial has, unless there are more CPUs.
@@ -158,5 +159,7 @@ def _fewer_workers(model: Model, own: Settings, limits: Limits) -> Iterator[Prop
     is_settled = seen.batches >= _SETTLED_BATCHES
     if is_settled and count <= math.floor(0.6 * seen.settings.num_workers) < seen.batches:
         fewer = seen.settings.but(num_workers=count)
-        if fewer.num_workers < seen.settings.num_workers:
+        if seen.unevenness < _UNEVEN:
+            fewer = fewer.but(prefetch_factor=own.prefetch_factor)
+        if count == own.num_workers or seen.settings.num_workers - count >= _LEAST_FREED:
             yield Proposal(Change.FEWER_WORKERS, fewer if count else own, 0.0)

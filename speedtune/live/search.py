@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from speedtune.engine.workers.board import differ_in_switches_only
+from speedtune.engine.workers.prefetcher import DRAINED_ROUNDS
 from speedtune.live.model import Machine, Model
 from speedtune.live.proposals import WAITING, Change, Limits, Proposal, keeping, proposals
 from speedtune.live.rejections import Rejection, Rejections
@@ -154,10 +155,15 @@ class LiveSearch:
         remaining = (self.seen and self.seen.remaining) or 0
         if self._waits_for_epoch(old, new):
             return remaining + new.num_workers
-        return old.queue_depth + (0 if differ_in_switches_only(old, new) else new.num_workers)
+        if differ_in_switches_only(old.but(prefetch_factor=new.prefetch_factor), new):
+            return old.queue_depth
+        rounds = old.prefetch_factor or 0
+        if old.num_workers != self._own.num_workers:
+            rounds = min(rounds, DRAINED_ROUNDS)
+        return rounds * old.num_workers + new.num_workers
 
     def _batches_in(self, seconds: float) -> int:
-        return math.ceil(seconds / max(1e-9, self.seen.steady_pace)) if self.seen else 0
+        return math.ceil(seconds / self.seen.steady_pace) if self.seen else 0
 
     def _watch(self, skip: int = 0) -> Generator[Request, Window, None]:
         """The first windows are short, so that a slow loader soon gets its workers."""
@@ -165,9 +171,7 @@ class LiveSearch:
         so_far = sum(each.batches for each in self._recent)
         window = yield from self._request(self.settings, min(full, max(2, so_far)), skip)
         if window.batches and self._differs(window, 1.3):
-            again = window
-            if not self._differs(window, 2):
-                again = yield from self._request(self.settings, full)
+            again = yield from self._request(self.settings, full)  # That one may be half and half.
             if again.batches and self._differs(again, 1.3):
                 logger.debug("The loop's costs have changed: %s", again)
                 self._recent.clear()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from speedtune.settings import Settings
 
+_LEAST_PACE = 1e-9  # On a coarse clock, a window can take no time at all.
 _UNKNOWN_ERROR = 0.2  # Of a mean of too few values to show their spread.
 
 
@@ -85,12 +86,13 @@ class Window:
         """Workers may hand out what they loaded earlier, so a short window goes by their time."""
         workers = self.settings.num_workers
         is_short = self.batches < min(4 * self.settings.queue_depth, self.epoch_batches or math.inf)
-        return max(self.cycle.value, self.load.value / workers if is_short else 0.0)
+        return max(self.cycle.value, self.load.value / workers if is_short else 0.0, _LEAST_PACE)
 
     @property
     def waiting_share(self) -> float:
         """Within an epoch."""
-        return max(0.0, 1 - self.step.value / self.steady_pace) if self.steady_pace else 0.0
+        pace = self.steady_pace
+        return max(0.0, 1 - self.step.value / pace) if pace > _LEAST_PACE else 0.0
 
     @property
     def unevenness(self) -> float:

@@ -24,6 +24,7 @@ _FIRST_PATIENCE = 1.0  # Seconds for the other ranks to come, beside a few batch
 _PATIENCE = 5.0
 _CHECK_PATIENCE = 60.0
 TUNED = "tuned while it ran"
+_NEWS = ("num_workers", "pin_memory", "native_threads", "batch_indexing")
 _SLOW_RANK = 1.5  # Times as long for a batch as the others take.
 
 
@@ -162,7 +163,9 @@ class LiveTuner:
         if state[0] != self._recorded[0] or (is_at_rest and state != self._recorded):
             self._recorded = state
             self._record()
-        if is_at_rest and search.settings != self._told:
+        # A longer queue and the like are left to the closing line.
+        is_news = any(getattr(search.settings, name) != getattr(self._told, name) for name in _NEWS)
+        if is_at_rest and is_news:
             pick = self._told = search.settings
             status = monitor.status if pick != monitor.own else "back to its own settings"
             parts = [arguments(pick), status, *extras(pick)]

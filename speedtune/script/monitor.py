@@ -161,7 +161,7 @@ class LoaderMonitor:
         self.window_has_differed = False
 
     def pace_of(self, window: Window) -> float:
-        return Model(window, self.machine).pace or 1e-9
+        return Model(window, self.machine).pace
 
     @cached_property
     def machine(self) -> Machine:

@@ -2,8 +2,8 @@
 
     python -m studies.run.live_jobs [JOBS] [--first-seed SEED]
 
-Each job is made from one seed, with noisy steps, and two in three change their storage or their step
-in mid-run. The search was developed on seeds 0 to 299, so start at another to judge it. A run
+Each job is made from one seed. Its steps are noisy, and two in three change their storage or their
+step in mid-run. The search was developed on seeds 0 to 299, so start at another to judge it. A run
 resumes from studies/results/live_jobs.jsonl.
 """
 

@@ -6,8 +6,8 @@
 
 Each script is fetched from GitHub at a pinned commit, and runs unmodified with its own default
 number of workers: training on the CPU, and with the step that simulated_step.py puts in its place.
-Every tuned run has an empty cache. Losses are compared to the last digit that the script logs. A run
-resumes from studies/results/public_programs.jsonl.
+Every tuned run has an empty cache. Losses are compared to the last digit that the script logs.
+A run resumes from studies/results/public_programs.jsonl.
 """
 
 import argparse

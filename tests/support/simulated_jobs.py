@@ -61,7 +61,8 @@ class _Workers:
 
     def __init__(self, run, settings):
         self.run, self.settings = run, settings
-        self.asked = self.taken = 0
+        self.asked = self.taken = self.drained = 0
+        self.has_ended = False
 
     def start(self):
         for worker in range(self.settings.num_workers):
@@ -75,6 +76,9 @@ class _Workers:
             self.run.announce((self, "asked", self.asked))
             self.asked += 1
 
+    def is_drained(self):
+        return self.asked == self.taken or self.drained >= 2 * self.settings.num_workers
+
     def take(self):
         yield from self.run.until(
             (self, "pinned" if self.settings.pin_memory else "sent", self.taken)
@@ -85,6 +89,8 @@ class _Workers:
         run, first_read = self.run, self.run.world.first_read_cpu
         for task in itertools.count(worker, self.settings.num_workers):
             yield from run.until((self, "asked", task))
+            if self.has_ended:
+                return
             began = run.now
             sending = run.bytes / (1e10 if self.settings.reuse_buffers else 2.5e9)
             cpu = yield from run.load(first_read + run.world.message_cpu + sending)
@@ -198,6 +204,7 @@ class Run:
 
     def _end_workers(self):
         if self.workers:
+            self.workers.has_ended = True
             count, self.workers = self.workers.settings.num_workers, None
             yield self.timers, self.world.exit_cpu * count / min(self.world.cores, count)
 
@@ -208,11 +215,7 @@ class Run:
         same_depth = now if has_own_workers else now.but(prefetch_factor=wanted.prefetch_factor)
         if self.workers and differ_in_switches_only(same_depth, wanted):
             self.settings = self.workers.settings = wanted
-        elif (
-            is_first
-            or not self.workers
-            or (not has_own_workers and self.workers.asked == self.workers.taken)
-        ):
+        elif is_first or not self.workers or (not has_own_workers and self.workers.is_drained()):
             yield from self._end_workers()
             self.settings = wanted
         if self.settings.num_workers and not self.workers:
@@ -227,6 +230,7 @@ class Run:
         counts = {self.wanted.num_workers, self.settings.num_workers, self.job.own.num_workers}
         is_draining = self.wanted != self.settings and len(counts) > 1
         depth = 0 if is_draining else self.settings.queue_depth
+        self.workers.drained = self.workers.drained + 1 if is_draining else 0
         self.workers.ask(depth, left)
         yield from self.workers.take()
         self.workers.ask(depth, left - 1)

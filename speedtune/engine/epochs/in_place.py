@@ -103,14 +103,14 @@ class InPlaceEpoch(Epoch):
         wanted = self._engine.settings
         if self._workers and self._engine.may_switch:
             prefetcher = self._workers.prefetcher
-            prefetcher.depth = wanted.queue_depth
             with_depth = self.settings.but(prefetch_factor=wanted.prefetch_factor)
             if differ_in_switches_only(with_depth, wanted):
+                prefetcher.set_depth(wanted.queue_depth)
                 self.settings = with_depth
                 self._set_switches(wanted)
                 return
+            prefetcher.drain(self.settings.num_workers)
             if not prefetcher.is_drained:
-                prefetcher.depth = 0
                 return
         self._stop_workers()
         self.settings = self._engine.settings

@@ -247,7 +247,7 @@ class ReadAheadEpoch(Epoch):
             return
         with_depth = self.settings.but(prefetch_factor=wanted.prefetch_factor)
         if self._prefetcher and self._has_board and differ_in_switches_only(with_depth, wanted):
-            self._prefetcher.depth = wanted.queue_depth
+            self._prefetcher.set_depth(wanted.queue_depth)
             self.settings = with_depth
             self._set_switches(wanted)
             return
@@ -260,7 +260,7 @@ class ReadAheadEpoch(Epoch):
         # load at once, since they may share a scratch file.
         self._successor = wanted, self._new_prefetcher()
         if self._prefetcher:
-            self._prefetcher.depth = 0
+            self._prefetcher.drain(self.settings.num_workers)
         else:  # Without its sampler, torch's iterator only finishes what it has queued.
             self._sampler = dataloader.indices_of(self.torch_iterator)
             dataloader.replace_indices(self.torch_iterator, iter(()))

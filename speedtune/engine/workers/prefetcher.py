@@ -20,6 +20,8 @@ from speedtune.state.digests import sample_digest
 
 logger = logging.getLogger(__name__)
 
+DRAINED_ROUNDS = 2
+
 
 def is_same_index(one: Any, other: Any) -> bool:
     if type(one) is type(other) is list and one and type(one[0]) is type(one[-1]) is int:
@@ -62,7 +64,8 @@ class Prefetcher:
         self.next_seed: BatchSeed | None = None  # For `reproducible`: that of the first batch.
         self.has_wasted_work = False  # Whether workers were handed a batch that was not used.
         self.wants_spot_check = False  # Whether the next task that is handed out is one.
-        self.depth = depth  # With 0 it drains: it gives what the workers have, and asks no more.
+        self.depth = depth
+        self._left_to_drain: int | None = None
         self._coming = collections.deque[_ComingBatch]()
         self._confirmed = 0  # These two count from the front of the queue.
         self._submitted = 0
@@ -123,9 +126,18 @@ class Prefetcher:
             return False
         return True
 
+    def set_depth(self, depth: int) -> None:
+        self.depth, self._left_to_drain = depth, None
+
+    def drain(self, workers: int) -> None:
+        """Asks the workers for no more. A long queue would put off their successors, so it is
+        drained once each has given two batches."""
+        if self._left_to_drain is None:
+            self.depth, self._left_to_drain = 0, DRAINED_ROUNDS * workers
+
     @property
     def is_drained(self) -> bool:
-        return self._submitted == 0
+        return self._submitted == 0 or self._left_to_drain == 0
 
     def submit_more(self) -> None:
         """Hands coming batches to the workers, for as long as there is room."""
@@ -145,7 +157,7 @@ class Prefetcher:
     def wait(self) -> None:
         """Until the first batch is there. If the pool raises, that batch is still the first."""
         first = self._coming[0]
-        if self.depth == 0 and self.is_drained:  # A wrong guess has been replaced.
+        if self.depth == 0 and self._submitted == 0:  # A wrong guess has been replaced.
             self._submit_one()
         self.submit_more()
         while first.task_id is None or not self.pool.is_answered(first.task_id):
@@ -158,6 +170,8 @@ class Prefetcher:
         assert self._confirmed and task_id is not None
         self._confirmed -= 1
         self._submitted -= 1
+        if self._left_to_drain:
+            self._left_to_drain -= 1
         if self.next_seed:
             self.next_seed = self.next_seed.later()
         answer = self.pool.take(task_id)

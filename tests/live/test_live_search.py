@@ -1,0 +1,101 @@
+"""The real timer and search, in whole jobs on simulated machines."""
+
+from dataclasses import replace
+
+import pytest
+from simulated_jobs import BATCH, Job, Run, random_job
+from simulator import World
+
+from speedtune.settings import Settings
+
+STEP = 0.02
+SLOW = World(cores=8, samples=500 * BATCH, cpu=1e-4, wait=2e-3, step=STEP / BATCH)
+
+
+def own(workers):
+    return Settings(num_workers=workers, batch_size=BATCH)
+
+
+def pace(run, first, last):
+    return run.seconds(first, last) / (last - first)
+
+
+def test_a_slow_loader_gets_its_workers_within_a_few_batches():
+    run = Run(Job(SLOW, steps=400))
+    assert run.switches[0] < 8
+    assert pace(run, 40, 399) < 1.1 * STEP
+    assert run.now < Run(run.job, own(12)).now + 2
+
+
+def test_a_loader_that_keeps_up_is_left_alone():
+    run = Run(Job(SLOW, own(12), steps=400, step_noise=0.2))
+    assert not run.switches and run.search.lost == 0
+
+
+def test_it_stops_switching_while_nothing_changes():
+    run = Run(Job(replace(SLOW, unevenness=0.5, noise=0.05), steps=5000, step_noise=0.3))
+    assert max(run.switches) < 1100  # Workers are kept from the second epoch on.
+
+
+def test_it_follows_storage_that_slows_down():
+    run = Run(Job(SLOW, steps=480, changes=((200, replace(SLOW, wait=8e-3)),)))
+    assert pace(run, 300, 479) < 1.1 * STEP
+
+
+def test_it_gives_back_workers_that_are_no_longer_needed():
+    slower = replace(SLOW, wait=8e-3)
+    run = Run(Job(slower, steps=1400, changes=((300, replace(SLOW, wait=5e-4)),)))
+    counts = [settings.num_workers for _, settings in run.history]
+    assert counts[299] > 25 and counts[-1] < 8
+    assert pace(run, 1010, 1399) < 1.1 * STEP
+
+
+def test_it_finds_how_many_readers_the_storage_bears():
+    world = replace(SLOW, wait=8e-3, readers=6, collapse=0.3)
+    run = Run(Job(world, steps=1000))
+    assert run.settings.num_workers < 16
+    assert pace(run, 600, 999) < 1.25 * pace(Run(run.job, own(6)), 600, 999)
+
+
+def test_rare_slow_samples_get_a_longer_queue():
+    world = replace(SLOW, wait=5e-4, slow_share=3e-4, slow_seconds=0.5)
+    run = Run(Job(world))
+    assert run.settings.prefetch_factor > 2
+    assert run.now < 0.9 * Run(run.job, own(run.settings.num_workers)).now
+
+
+def test_short_epochs_keep_their_workers_and_long_ones_do_not():
+    world = replace(SLOW, fork_seconds=0.03)
+    short = Run(Job(replace(world, samples=30 * BATCH), own(12), steps=300))
+    assert short.settings == own(12).but(keep_workers=True)
+    assert Run(Job(replace(world, samples=2000 * BATCH), own(12), steps=4100)).settings == own(12)
+
+
+@pytest.mark.parametrize("load", [0.01, 0.03, 0.06])
+def test_training_on_every_core_is_no_slower(load):
+    world = World(cores=2, samples=100 * BATCH, cpu=load / BATCH, step_overhead=0.04)
+    job = Job(world, steps=300, step_threads=2, step_noise=0.05)
+    assert Run(job).now < Run(job, job.own).now + 1
+
+
+def test_an_earlier_pick_that_slows_the_step_is_taken_back():
+    world = World(cores=2, samples=100 * BATCH, cpu=0.008 / BATCH, step_overhead=0.04)
+    job = Job(world, steps=300, step_threads=2)
+    assert Run(job, first=own(2), learned=Run(job).search.learned).settings == job.own
+
+
+def test_trials_stay_within_the_budget():
+    assert not Run(Job(SLOW, steps=100), budget=0.1).switches
+
+
+def test_a_small_gain_does_not_change_the_draws():
+    world = replace(SLOW, cpu=0.0, wait=0.08 * STEP / BATCH, message_cpu=1e-4)
+    assert Run(Job(world, steps=1500)).settings.num_workers
+    assert not Run(Job(world, steps=1500, draws=True)).switches
+
+
+@pytest.mark.parametrize("seed", range(200, 208))
+def test_a_random_job_is_no_slower_than_with_its_own_settings(seed):
+    job = replace(random_job(seed), steps=600)
+    plain = Run(job, job.own).now
+    assert Run(job).now < max(1.03 * plain, plain + 1)
