@@ -85,7 +85,8 @@ def keeping(settings: Settings) -> Proposal:
 def is_worth_pinning(weight: BatchWeight, seen: Window) -> bool:
     """The step copies a pinned batch faster, and a thread receives it in the loop's place."""
     copying = weight.shared_bytes / _PAGED_BYTES_PER_SECOND
-    return copying + weight.tensors * _RECEIVE_SECONDS > WAITING / 2 * seen.step.value
+    receiving = min(weight.tensors * _RECEIVE_SECONDS, seen.wait.value)
+    return copying + receiving > WAITING * seen.step.value
 
 
 def is_worth_reusing(weight: BatchWeight, seen: Window) -> bool:

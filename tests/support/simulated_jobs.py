@@ -243,7 +243,8 @@ class Run:
         if proposal.change is Change.INDEXING:
             return Allowed(self.search.settings)
         weight = BatchWeight(shared_bytes=int(self.bytes), tensors=2)
-        if not (seen.settings.pin_memory or is_worth_pinning(weight, seen)):
+        may_pin = self.world.accelerator and is_worth_pinning(weight, seen)
+        if not (seen.settings.pin_memory or may_pin):
             settings = settings.but(pin_memory=False)
         if not (seen.settings.reuse_buffers or is_worth_reusing(weight, seen)):
             settings = settings.but(reuse_buffers=False)
