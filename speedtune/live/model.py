@@ -85,9 +85,13 @@ class Model:
         return max(self.pace + change / self.epoch_batches, self.seen.step.value)
 
     def workers_needed(self, headroom: float) -> int:
-        """So that the step would not wait if loading took `headroom` times as long."""
-        bound = max(self.seen.step.value / headroom, self.cpu_bound, 1e-9)
-        return max(1, min(self.epoch_batches, math.ceil(self.seen.load.value / bound - 0.05)))
+        """So that the step would not wait if loading took `headroom` times as long, or else so
+        that the cores stay busy while some workers wait for storage."""
+        seen = self.seen
+        for_the_step = headroom * seen.load.value / max(seen.step.value, 1e-9)
+        idle = max(0.0, seen.load.value - seen.load_cpu)
+        for_the_cores = (seen.load.value + headroom * idle) / max(self.cpu_bound, 1e-9)
+        return max(1, min(self.epoch_batches, math.ceil(min(for_the_step, for_the_cores) - 0.05)))
 
     def with_keeping(self, settings: Settings) -> Settings:
         """With `keep_workers` if that pays."""

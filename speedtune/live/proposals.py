@@ -86,7 +86,7 @@ def is_worth_pinning(weight: BatchWeight, seen: Window) -> bool:
     """The step copies a pinned batch faster, and a thread receives it in the loop's place."""
     copying = weight.shared_bytes / _PAGED_BYTES_PER_SECOND
     receiving = min(weight.tensors * _RECEIVE_SECONDS, seen.wait.value)
-    return copying + receiving > WAITING * seen.step.value
+    return copying + receiving > WAITING / 2 * seen.step.value
 
 
 def is_worth_reusing(weight: BatchWeight, seen: Window) -> bool:
@@ -111,6 +111,9 @@ def _may_slow_the_step(model: Model, own_seen: Model) -> bool:
 def _with_workers(model: Model, count: int) -> Settings:
     """New workers also get what is likely to help, which saves replacing them for it."""
     settings = model.seen.settings.but(num_workers=count)
+    if (settings.prefetch_factor or 0) > 2:  # They share a queue of the same length.
+        share = math.ceil(model.seen.settings.queue_depth / count)
+        settings = settings.but(prefetch_factor=max(2, share))
     if _uses_threads(model) and not model.seen.settings.num_workers:
         settings = settings.but(native_threads=1)
     return model.with_keeping(settings.but(pin_memory=True, reuse_buffers=True))
