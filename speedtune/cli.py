@@ -190,7 +190,7 @@ def run(
     reuse_buffers: Annotated[Text, _option("Send batches in reused memory.", "VALUES")] = None,
     sample_cache: Annotated[Text, _option("Keep each sample's fixed part.", "VALUES")] = None,
     epochs: Annotated[Text, _option("The epochs that a sample cache serves (10).", "COUNT")] = None,
-    budget: Annotated[str, _option("The most time to take for a loader (30).", "SECONDS")] = "30",
+    budget: Annotated[str, _option("The most time to lose on a loader (30).", "SECONDS")] = "30",
     cache: Annotated[bool, typer.Option(help="Reuse this machine's results.")] = True,
     storage: Annotated[Text, _option("An Optuna database URL or journal file.", "WHERE")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings.")] = False,
