@@ -18,6 +18,7 @@ _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
 _STOCK_MODULES = (f"{_V1}.", "torch.nn.modules.")
 _ANY_TENSOR = torch.empty(0, device="cpu")
 _fuses = False
+_stock_call: Any = None  # The method of Compose that `_call_fusing` has replaced.
 
 
 def _class(module: str, name: str) -> Any:
@@ -122,10 +123,15 @@ def _call_fusing(self: Any, img: Any) -> Any:
     return run_stages(list(self.transforms), img)
 
 
+def before_fusing(attribute: object) -> object:
+    """What a library's attribute was, if `fuse_normalising` has replaced it."""
+    return _stock_call if attribute is _call_fusing else attribute
+
+
 def fuse_normalising(on: bool = True) -> None:
     """For all of this process, which is a worker."""
-    global _fuses
+    global _fuses, _stock_call
     compose = _class(_V1, "Compose")
     if on and compose and _is_unpatched(compose.__call__, "__call__"):
-        compose.__call__ = _call_fusing
+        _stock_call, compose.__call__ = compose.__call__, _call_fusing
     _fuses = on and bool(compose) and compose.__call__ is _call_fusing

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from speedtune.engine.workers.recorded_keys import recording_paused
 from speedtune.isolation.unforked import script_effects
+from speedtune.loading.pipelines import before_fusing
 from speedtune.state.fingerprint.surroundings import Surroundings, process_settings
 from speedtune.state.fingerprint.whole_hasher import WholeHasher
 
@@ -24,7 +25,8 @@ def _patched_places(module_count: int, cell_count: int) -> list[tuple[object, st
 def _patched_values() -> list[object]:
     """Of the libraries' attributes that the user's code assigns to anywhere."""
     cells = vars(sys.modules["__main__"]).get("_ih", ())  # Those that IPython has run.
-    return [vars(owner).get(name) for owner, name in _patched_places(len(sys.modules), len(cells))]
+    places = _patched_places(len(sys.modules), len(cells))
+    return [before_fusing(vars(owner).get(name)) for owner, name in places]
 
 
 def fork_fingerprint(roots: Mapping[str, object], seconds: float) -> bytes:
