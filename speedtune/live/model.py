@@ -11,6 +11,7 @@ from speedtune.settings import Settings
 
 _UNKNOWN_EPOCH = 1000  # Batches.
 _SATURATED = 0.75  # From this share of the CPUs on, workers and the step get in each other's way.
+_MOST_FROM_BUFFERS = 2.5  # Reused buffers make loading at most this many times as fast.
 _KEEPING_PAYS = 0.03  # Where starting workers takes this share of the job.
 
 
@@ -111,11 +112,16 @@ def own_pace(own: Model, now: Model) -> float:
     Workers that fill the cores slow both loading and the step, which is no change in the job.
     """
     then, seen = own.seen, now.seen
-    load, step = then.load, then.step
-    if not 1 / 2.5 < seen.load.value / (then.load.value or 1e-9) < 2.5 or not now.is_saturated:
-        has_same_loading = not (seen.settings.batch_indexing or seen.settings.native_threads)
-        load = seen.load if has_same_loading and seen.load.value > 1.3 * load.value else load
-    if seen.step.value > 1.3 * step.value and not now.is_saturated:
+    load, step, settings = then.load, then.step, seen.settings
+    if not (settings.batch_indexing or settings.native_threads):  # Those change any load.
+        growth = seen.load.value / (load.value or 1e-9)
+        if growth > (2.5 if now.is_saturated else 1.3):
+            load = seen.load
+        elif growth < 1 / (_MOST_FROM_BUFFERS if settings.reuse_buffers else 1.3):
+            load = seen.load  # As after a cold start.
+    has_slower_step = seen.step.value > 1.3 * step.value and not now.is_saturated
+    has_faster_step = seen.step.value < step.value / 1.3 and not settings.native_threads
+    if has_slower_step or has_faster_step:
         step = seen.step
     later = Model(replace(then, load=load, step=step), own.machine)
     change = later.epoch_seconds(then.settings) - own.epoch_seconds(then.settings)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from speedtune.engine.workers.board import differ_in_switches_only
 from speedtune.engine.workers.prefetcher import DRAINED_ROUNDS
-from speedtune.live.model import Machine, Model
+from speedtune.live.model import Machine, Model, own_pace
 from speedtune.live.proposals import WAITING, Change, Limits, Proposal, keeping, proposals
 from speedtune.live.rejections import Rejection, Rejections
 from speedtune.live.trial import Trial, Verdict
@@ -79,6 +79,7 @@ class LiveSearch:
         self.settings = first  # The best so far.
         self.is_at_rest = False  # Whether it has nothing more to try for now.
         self.is_too_short = False  # Whether a proposal would not repay its trial.
+        self.is_out_of_budget = False  # Whether one would lose more than the budget allows.
         self.trials: list[Window] = []  # The latest.
         self.seen: Window | None = None  # With `settings`.
         self.own_seen = learned.own_seen
@@ -139,7 +140,9 @@ class LiveSearch:
         self._batches += window.given
         self._seconds += window.seconds
         if self.own_seen and settings != self._own:
-            self._saved += window.given * self.model(self.own_seen).pace - window.seconds
+            now = window if window.batches else self.seen or self.own_seen
+            pace = own_pace(self.model(self.own_seen), self.model(now))
+            self._saved += window.given * pace - window.seconds
         return window
 
     def _waits_for_epoch(self, old: Settings, new: Settings) -> bool:
@@ -221,7 +224,7 @@ class LiveSearch:
         own_seen = self.model(self.own_seen) if self.own_seen else None
         too_many = self._rejections.too_many_workers(seen, self._batches)
         limits = Limits(too_many, self._enough_workers)
-        self.is_too_short = False
+        self.is_too_short = self.is_out_of_budget = False
         for proposal in proposals(model, self._own, own_seen, limits):
             change, workers = proposal.change, proposal.settings.num_workers
             if not (self.has_evidence or change is Change.KEEPING):
@@ -233,6 +236,7 @@ class LiveSearch:
                 continue
             if not self._is_affordable(proposal):
                 self.is_too_short = True
+                self.is_out_of_budget |= not self._is_in_budget(self._cost(proposal))
                 continue
             allowed = self._allow(proposal, seen)
             self.lost += allowed.seconds
@@ -268,21 +272,28 @@ class LiveSearch:
         stall = self.seen.load.value if self.seen.waiting_share < 0.5 else 0.0
         return new.num_workers * self._machine.start_seconds + stall
 
+    def _cost(self, proposal: Proposal) -> float:
+        cost = self._switch_seconds(self.settings, proposal.settings)
+        needs_check = proposal.change in (Change.MORE_WORKERS, Change.THREADS)
+        if needs_check and not self._has_checked:
+            cost += self._machine.check_seconds
+        return cost
+
+    def _is_in_budget(self, seconds: float) -> bool:
+        return self.lost - self._lost_earlier + seconds <= self._budget
+
     def _may_lose(self, seconds: float, expected_saving: float = 0.0) -> bool:
         assert self.seen
         job = self._seconds + (self.seen.remaining or 0) * self.seen.steady_pace
         saved = max(0.0, self._saved) + expected_saving
-        if self.lost - self._lost_earlier + seconds > self._budget:
+        if not self._is_in_budget(seconds):
             return False
         return self.lost + seconds <= _FREE_SECONDS + _JOB_SHARE * job + _SAVED_SHARE * saved
 
     def _is_affordable(self, proposal: Proposal) -> bool:
         """The job is taken to go on for the rest of this epoch, and for as long as it has run."""
         assert self.seen
-        cost = self._switch_seconds(self.settings, proposal.settings)
-        needs_check = proposal.change in (Change.MORE_WORKERS, Change.THREADS)
-        if needs_check and not self._has_checked:
-            cost += self._machine.check_seconds
+        cost = self._cost(proposal)
         coming = (self.seen.remaining or 0) + self._batches
         saving = proposal.gain * self.model(self.seen).pace * coming
         if proposal.change is Change.FEWER_WORKERS:

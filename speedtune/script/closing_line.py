@@ -59,6 +59,8 @@ def describe(monitor: LoaderMonitor) -> str:
     else:
         parts = [arguments(pick), status, *extras(pick)]
         if own_seen and seen and seen.settings == pick:
-            old, new = (duration(monitor.pace_of(each)) for each in (own_seen, seen))
-            parts.append(f"a batch took {old} before and {new} after")
+            # If the job has since become cheaper by itself, that is none of tuning's doing.
+            old = min(monitor.pace_of(own_seen), monitor.own_pace_beside(seen))
+            new = monitor.pace_of(seen)
+            parts.append(f"a batch took {duration(old)} before and {duration(new)} after")
     return f"{monitor.log.name}: {'; '.join(parts + _account(monitor))}"

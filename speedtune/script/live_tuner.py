@@ -64,12 +64,27 @@ def _slow_rank(windows: list[Window], hosts: list[str]) -> str | None:
     )
 
 
-def _merged(brought: list[tuple[Window, str]]) -> tuple[Window, str | None, int]:
-    """The job's window, a note on a slow rank, and the number of ranks."""
-    windows, hosts = [each[0] for each in brought], [each[1] for each in brought]
+class _Brought(NamedTuple):
+    """By each rank, to a meeting."""
+
+    window: Window
+    host: str
+    last_meeting_seconds: float
+
+
+class _Merged(NamedTuple):
+    window: Window  # The job's.
+    slow_rank: str | None  # A note.
+    ranks: int
+    last_meeting_seconds: float  # Of the rank that came last. The others would have waited for it.
+
+
+def _merged(brought: list[_Brought]) -> _Merged:
+    windows, hosts = [each.window for each in brought], [each.host for each in brought]
+    seconds = min(each.last_meeting_seconds for each in brought)
     if len(windows) == 1:
-        return windows[0], None, 1
-    return of_the_job(windows), _slow_rank(windows, hosts), len(windows)
+        return _Merged(windows[0], None, 1, seconds)
+    return _Merged(of_the_job(windows), _slow_rank(windows, hosts), len(windows), seconds)
 
 
 class LiveTuner:
@@ -80,6 +95,7 @@ class LiveTuner:
         self._reviewed: tuple[Loader, Any] | None = None  # With its latest batch, during a review.
         self._has_met = False
         self._ranks = 1
+        self._meeting_seconds = 0.0
         self._has_named_rank = False
         self._began_at: float | None = None  # The clock at the start of the present trials.
         self._search_seconds = 0.0
@@ -87,6 +103,7 @@ class LiveTuner:
         self._recorded: tuple[Settings, int, str] = monitor.pick, 0, monitor.status
         self._stored_trials = 0
         earlier = monitor.log.earlier
+        self._first_needs = earlier.needs
         learned = earlier.learned if earlier.batch_size == monitor.own.batch_size else Learned()
         self._start = _Start(monitor.own, monitor.pick, monitor.machine, learned)
 
@@ -128,6 +145,7 @@ class LiveTuner:
         monitor, ranks = self._monitor, self._monitor.ranks
         if not ranks.are_together:
             return window
+        began = self._clock()
         skew = 4 * max(window.cycle.value, window.turnover or 0.0)
         if not self._has_met:
             self._has_met = True
@@ -137,12 +155,15 @@ class LiveTuner:
             else:
                 self._start = start
                 self.first_request()
-        own = window, platform.node()
-        window, slow_rank, self._ranks = ranks.combine(own, _merged, _PATIENCE + skew)
-        if slow_rank and not self._has_named_rank:
+        own = _Brought(window, platform.node(), self._meeting_seconds)
+        merged = ranks.combine(own, _merged, _PATIENCE + skew)
+        self._ranks, self._meeting_seconds = merged.ranks, self._clock() - began
+        if ranks.are_together:  # The whole review is booked as a pause.
+            monitor.account.paused += merged.last_meeting_seconds - self._meeting_seconds
+        if merged.slow_rank and not self._has_named_rank:
             self._has_named_rank = True
-            monitor.announcer.once(f"note: {monitor.log.name}: {slow_rank}")
-        return window
+            monitor.announcer.once(f"note: {monitor.log.name}: {merged.slow_rank}")
+        return merged.window
 
     def _allow(self, proposal: Proposal, seen: Window) -> Allowed:
         assert self._reviewed
@@ -188,6 +209,8 @@ class LiveTuner:
             return self._permits.refusal
         if waiting < 2 * WAITING:
             return f"it is fast enough: {waiting:.0%} of the time is waiting"
+        if search.is_out_of_budget:
+            return "its budget leaves no time for a trial"
         if search.is_too_short:
             return TOO_SHORT
         if any(each.change is Change.MORE_WORKERS for each in self._start.learned.rejections):
@@ -200,12 +223,13 @@ class LiveTuner:
         pick = None if search.settings == monitor.own else as_pick(search.settings)
         is_decision = bool(pick or search.learned.rejections or log.earlier.pick)
         if is_decision and search.seen:
-            needs = self._permits.needs(search.settings, search.seen) if search.trials else None
+            is_new = search.settings != self._start.first
+            needs = self._permits.needs(search.settings, search.seen) if is_new else None
             run = EarlierRun(
                 kept=not pick,
                 pick=pick,
                 cut_short=monitor.was_cut_short,
-                needs=log.earlier.needs if needs is None else [tuple(need) for need in needs],  # type: ignore[misc]
+                needs=self._first_needs if needs is None else [tuple(need) for need in needs],  # type: ignore[misc]
                 batch_size=monitor.own.batch_size,
                 learned=search.learned,
             )

@@ -156,9 +156,14 @@ class LoaderMonitor:
         pace = None
         if self.window_has_differed and self.own_seen:
             now = window if window.batches >= 8 else self.seen or self.own_seen
-            pace = own_pace(Model(self.own_seen, self.machine), Model(now, self.machine))
+            pace = self.own_pace_beside(now)
         self.account.add(window, pace)
         self.window_has_differed = False
+
+    def own_pace_beside(self, window: Window) -> float:
+        """What the script's own settings would have done at the time of that window."""
+        assert self.own_seen
+        return own_pace(Model(self.own_seen, self.machine), Model(window, self.machine))
 
     def pace_of(self, window: Window) -> float:
         return Model(window, self.machine).pace

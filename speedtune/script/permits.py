@@ -4,10 +4,13 @@ It has to keep the training the same, respect the flags, and fit the machine.
 """
 
 import logging
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from speedtune._compat.dataloader import Loader
+from speedtune.engine.epochs.read_ahead import can_apply
 from speedtune.engine.keeping.kept_workers import can_keep_workers
+from speedtune.engine.mark import queue_of
 from speedtune.engine.obstacles import why_no_other_workers
 from speedtune.errors import Unmeasurable
 from speedtune.isolation.guard.stopping import ChangesSource
@@ -49,6 +52,7 @@ class Permits:
         self.checked: Checked | None = None
         self.refusal: str | None = None  # Why it has no more workers. It continues "..., as".
         self._can_be_checked = True
+        self._has_looked_for_obstacles = False
         self._threads_matter: bool | None = None
 
     def allow(self, loader: Loader, batch: Any, proposal: Proposal, seen: Window) -> Allowed:
@@ -64,14 +68,19 @@ class Permits:
             wanted = wanted.but(keep_workers=False)
         if wanted.pin_memory and not now.pin_memory and not self._pins(batch, seen):
             wanted = wanted.but(pin_memory=False)
-        wanted = within(wanted, usable(monitor.options.choices, loader))
-        if wanted.queue_depth != now.queue_depth and wanted != monitor.own:
+        choices = usable(monitor.options.choices, loader)
+        wanted = within(wanted, choices)
+        if wanted.num_workers != now.num_workers and monitor.has_fixed_workers and seen.draws:
+            return Allowed(now)
+        if queue_of(wanted) != queue_of(now) and wanted != monitor.own:
             wanted = self._with_safe_queue(loader, wanted, seen)
+        if not can_apply(loader, now, wanted):
+            return Allowed(now)
         limits_threads = wanted.native_threads and not now.native_threads
         if limits_threads and not self._may_limit_threads(loader, wanted, seen):
             wanted = wanted.but(native_threads=None)
         draws = seen.draws or bool(self.checked and self.checked.draws)
-        return Allowed(self._that_fits(wanted, seen), draws)
+        return Allowed(self._that_fits(wanted, seen, choices), draws)
 
     def _pins(self, batch: Any, seen: Window) -> bool:
         if not (self._monitor.device.pins and is_worth_pinning(self._weight, seen)):
@@ -97,14 +106,14 @@ class Permits:
 
     def _with_safe_queue(self, loader: Loader, wanted: Settings, seen: Window) -> Settings:
         monitor, now = self._monitor, seen.settings
-        if self._can_be_checked and self.checked is None:
+        if not self._has_looked_for_obstacles:
             self._look_for_obstacles(loader)
         if not self._can_be_checked:
             return now
         if wanted.num_workers == now.num_workers:
             return wanted
         checked = self.checked or self._check(loader, wanted, seen)
-        if checked is None or (monitor.has_fixed_workers and (seen.draws or checked.draws)):
+        if checked is None or (monitor.has_fixed_workers and checked.draws):
             return now
         for each in checked.findings.warnings:
             monitor.announcer.once(f"warning: {each.text}")
@@ -116,16 +125,17 @@ class Permits:
 
     def _look_for_obstacles(self, loader: Loader) -> None:
         monitor = self._monitor
+        self._has_looked_for_obstacles = True
         found = why_no_other_workers(loader)
-        self.refusal = monitor.log.earlier.obstacle or (found.text if found else None)
+        obstacle = monitor.log.earlier.obstacle or (found.text if found else None)
         if self._weight.on_device and not monitor.own.num_workers:
-            self.refusal = (
+            obstacle = (
                 "its batches are on a device, which forked workers can't use. Load and collate "
                 "with CPU tensors, and move the batch in the step"
             )
-        if self.refusal:
-            self._can_be_checked = False
-            monitor.warn(self.refusal)
+        if obstacle:
+            self._can_be_checked, self.refusal = False, obstacle
+            monitor.warn(obstacle)
 
     def _check(self, loader: Loader, wanted: Settings, seen: Window) -> "Checked | None":
         monitor = self._monitor
@@ -149,22 +159,29 @@ class Permits:
         traits = self.checked.traits if self.checked else Traits(None, 0.0)
         return needs_for(settings, self._weight, seen.epoch_batches, traits)
 
-    def _that_fits(self, wanted: Settings, seen: Window) -> Settings:
-        """It gives up the longer queue first, and then workers."""
+    def _that_fits(self, wanted: Settings, seen: Window, choices: dict[str, Any]) -> Settings:
         now = seen.settings
-        if wanted == now or wanted.queue_depth < now.queue_depth:
+        needs_less = wanted.queue_depth < now.queue_depth and wanted.num_workers <= now.num_workers
+        if wanted == now or needs_less:
             return wanted
         limits = self._monitor.options.environment.limits()
-        while wanted.num_workers >= now.num_workers:
-            lacking = [need for need in self.needs(wanted, seen) if not need.met(limits)]
-            if not lacking:
-                return wanted
-            if (wanted.prefetch_factor or 0) > (now.prefetch_factor or 2):
-                wanted = wanted.but(prefetch_factor=max(2, (wanted.prefetch_factor or 2) // 2))
-            else:
+        for candidate in _ever_smaller(wanted, now):
+            lacking = [need for need in self.needs(candidate, seen) if not need.met(limits)]
+            if lacking:
                 self.refusal = f"there is too little {lacking[0].resource} for more workers"
-                wanted = wanted.but(num_workers=wanted.num_workers * 7 // 8)
+            elif candidate == within(candidate, choices):
+                return candidate
         return now
+
+
+def _ever_smaller(wanted: Settings, now: Settings) -> Iterator[Settings]:
+    """It gives up the longer queue first, and then workers."""
+    yield wanted
+    while (wanted.prefetch_factor or 0) > (now.prefetch_factor or 2):
+        wanted = wanted.but(prefetch_factor=max(2, (wanted.prefetch_factor or 2) // 2))
+        yield wanted
+    for count in range(wanted.num_workers - 1, now.num_workers - 1, -1):
+        yield wanted.but(num_workers=count)
 
 
 def strictest(allowed: list[Allowed]) -> Allowed:

@@ -61,7 +61,10 @@ def test_rare_slow_samples_get_a_longer_queue():
     world = replace(SLOW, wait=5e-4, slow_share=3e-4, slow_seconds=0.5)
     run = Run(Job(world))
     assert run.settings.prefetch_factor > 2
-    assert pace(run, 1010, 1499) < 1.05 * STEP < pace(Run(run.job, own(4)), 1010, 1499) / 1.2
+    usual_queue = own(run.settings.num_workers)
+    even = pace(Run(Job(replace(world, slow_share=0)), usual_queue), 1010, 1499)
+    assert pace(run, 1010, 1499) < 1.01 * even
+    assert pace(Run(run.job, usual_queue), 1010, 1499) > 1.03 * even
 
 
 def test_short_epochs_keep_their_workers_and_long_ones_do_not():

@@ -49,6 +49,23 @@ class _Mode(enum.Enum):
     OVER = "its workers are kept for the next epoch"
 
 
+def _can_have_other_depth(loader: Loader) -> bool:
+    """With the baseline's number of workers, every draw has to stay as it is. A batch that is
+    loaded in vain would shift a worker's later draws, so a longer queue is used only where that is
+    unlikely: torch's own samplers, and workers that end with the epoch."""
+    return can_replay(order_of(loader)) and not loader.persistent_workers
+
+
+def can_apply(loader: Loader, now: Settings, wanted: Settings) -> bool:
+    """Whether a running loader would ever get from `now` to `wanted`. Its own workers are replaced
+    by as many only when an epoch begins, and never if they are persistent."""
+    if not now.num_workers == wanted.num_workers == loader.num_workers > 0:
+        return True
+    if loader.persistent_workers:
+        return differ_in_switches_only(now, wanted)
+    return now.prefetch_factor == wanted.prefetch_factor or _can_have_other_depth(loader)
+
+
 class ReadAheadEpoch(Epoch):
     _offers_workers = True
     _may_offer = False  # Not before it has started, nor after an error.
@@ -95,15 +112,11 @@ class ReadAheadEpoch(Epoch):
         self._may_offer = True
 
     def _needs_prefetcher(self) -> bool:
-        """With the baseline's number of workers, every draw has to stay as it is. A batch that is
-        loaded in vain would shift a worker's later draws, so a longer queue is used only where
-        that is unlikely: torch's own samplers, and workers that end with the epoch."""
         engine = self._engine
         if engine.changes_workers:
             return True
         has_other_depth = engine.settings.prefetch_factor != engine.baseline.prefetch_factor
-        is_safe = can_replay(order_of(self._loader)) and not self._loader.persistent_workers
-        return has_other_depth and is_safe
+        return has_other_depth and _can_have_other_depth(self._loader)
 
     def restart(self, loader: Loader) -> None:
         self._epochs += 1
