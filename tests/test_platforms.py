@@ -190,7 +190,7 @@ TRAINING = """
                 return index, torch.utils.data.get_worker_info() is not None
         def train(loader):
             torch.manual_seed(0)
-            batches = itertools.islice(loader, 20)
+            batches = itertools.islice(loader, 60)
             seen = [(a.tolist(), torch.rand(1).item(), bool(b[0])) for a, b in batches]
             return [row[:2] for row in seen], seen[-1][2]
         def compare(loader):

@@ -226,7 +226,7 @@ class LiveSearch:
         limits = Limits(too_many, self._enough_workers)
         self.is_too_short = self.is_out_of_budget = False
         for proposal in proposals(model, self._own, own_seen, limits):
-            change, workers = proposal.change, proposal.settings.num_workers
+            change = proposal.change
             if not (self.has_evidence or change is Change.KEEPING):
                 continue
             has_lost = self._rejections.holding(change, seen, self._batches)
@@ -234,10 +234,12 @@ class LiveSearch:
                 continue
             if not self._is_promising(proposal, changes_draws=seen.draws):
                 continue
+            proposal = self._scaled_down(proposal)
             if not self._is_affordable(proposal):
                 self.is_too_short = True
                 self.is_out_of_budget |= not self._is_in_budget(self._cost(proposal))
                 continue
+            workers = proposal.settings.num_workers
             allowed = self._allow(proposal, seen)
             self.lost += allowed.seconds
             self._has_checked |= workers != seen.settings.num_workers
@@ -248,6 +250,20 @@ class LiveSearch:
                 return proposal._replace(settings=settings)
             self._rejections.add(change, seen.settings.num_workers, seen, self._batches)
         return None
+
+    def _scaled_down(self, proposal: Proposal) -> Proposal:
+        """Where workers are slow to start, fewer may repay that when all those needed would not."""
+        assert self.seen
+        model = self.model(self.seen)
+        while proposal.change is Change.MORE_WORKERS and not self._is_affordable(proposal):
+            half = proposal.settings.but(num_workers=proposal.settings.num_workers // 2)
+            smaller = proposal._replace(settings=half, gain=1 - model.predict(half) / model.pace)
+            if half.num_workers < max(2, 2 * self.settings.num_workers):
+                break
+            if not self._is_promising(smaller, self.seen.draws):
+                break
+            proposal = smaller
+        return proposal
 
     def _is_promising(self, proposal: Proposal, changes_draws: bool) -> bool:
         assert self.seen
@@ -339,7 +355,9 @@ class LiveSearch:
         logger.debug("It has %s, with a gain of %s", "won" if has_won else "lost", trial.gain())
 
         if not has_won or change in (Change.FEWER_WORKERS, Change.OWN):
-            self._rejections.add(change, new.num_workers, self.seen, self._batches)
+            is_any_too_many = change is Change.MORE_WORKERS and trial.would_fewer_lose_too()
+            too_many = old.num_workers + 1 if is_any_too_many else new.num_workers
+            self._rejections.add(change, too_many, self.seen, self._batches)
         if self._own in (old, new):
             seen = pooled(trial.old if old == self._own else trial.new)
             self.own_seen = seen if seen.batches else self.own_seen

@@ -89,6 +89,13 @@ class Trial:
         before, after = (each.seen for each in self._models())
         return after.usual_load > _CONTENDED * before.usual_load
 
+    def would_fewer_lose_too(self) -> bool:
+        """If each worker had a core and the step still slowed, loading beside it is the cause."""
+        before, after = (each.seen for each in self._models())
+        steps = after.step.minus(before.step)
+        is_slower = steps.value > 2 * steps.error + _CLEAR_GAIN * before.step.value
+        return is_slower and after.settings.num_workers <= self.machine.cpus
+
     def enough_workers(self) -> float:
         """For the pace that the new workers have reached, if the storage allows no better."""
         before, after = self._models()

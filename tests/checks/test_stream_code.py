@@ -188,6 +188,7 @@ def test_a_stream_with_several_workers_keeps_them_unless_it_has_no_last_batches(
     assert max(trial.num_workers for trial in result.trials) > 2 and not codes(result)
 
 
+@pytest.mark.alone  # The count is cut short unless its child has a quarter of a core.
 @pytest.mark.parametrize("files", [1, 3])
 def test_an_endless_stream_gets_no_worker_that_would_loop_over_no_files(files):
     class Repeating(IterableDataset):

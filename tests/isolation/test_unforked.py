@@ -85,7 +85,15 @@ def test_the_script_runs_once(python, method, way):
     assert not warnings_in(python(source, *(RUN if way == "run" else ()), method=method))
 
 
-def test_trials_of_workers_from_a_flag_do_not_run_the_script_either(python):
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--num-workers", "2,4"), "tuned while it ran"),
+        (("--watch", "--budget", "5"), "measuring the loader"),
+    ],
+    ids=["live", "paused"],
+)
+def test_trials_of_workers_from_a_flag_do_not_run_the_script_either(python, flags, words):
     source = """
         import time
         class Data(Base):
@@ -96,11 +104,11 @@ def test_trials_of_workers_from_a_flag_do_not_run_the_script_either(python):
                 return self.transform(index)
         data = Data()
         data.transform = lambda index: index
-        for count, _ in zip(range(300), plain(data)):
+        for _ in zip(range(600), plain(data)):
             pass
     """
-    said = python(source, *RUN, "--budget", "5")
-    assert "tuned while it ran" in said and "pickle" not in said
+    said = python(source, *RUN, *flags)
+    assert words in said and "pickle" not in said
 
 
 def test_the_users_other_modules_are_not_run_again_and_have_their_current_globals(python):
@@ -244,6 +252,9 @@ def test_what_is_shared_stays_shared(python, method):
         list(plain(data, num_workers=1, multiprocessing_context=without_script(multiprocessing)))
         assert COUNT.value == MARKS.sum() == 12 and MAPPED[:2].tolist() == [21, 13]
         assert [data.queue.get() for _ in range(12)] == list(range(12))
+        import threading
+        for thread in threading.enumerate()[1:]:
+            thread.join(5)  # Python reports a leak if it exits while a queue's thread cleans up.
     """
     assert not python(source, method=method)
 

@@ -114,4 +114,6 @@ def test_with_its_own_number_of_workers_it_equals_the_plain_run(changes, persist
     searches = [searching_with(SameWorkers, changes=changes) for _ in range(2)]
     assert runs_with(searches, own) == [script(own)] * 2
     said = capsys.readouterr().err
-    assert "from the cache" in said and "note:" not in said and "warning" not in said
+    can_have_them = not persistent or changes == {"reuse_buffers": True}
+    assert ("from the cache" in said) == can_have_them
+    assert "note:" not in said and "warning" not in said

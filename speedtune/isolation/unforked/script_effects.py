@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from multiprocessing import reduction
+from multiprocessing import reduction, resource_sharer
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -165,8 +165,11 @@ def _set_warning_filters(filters: list[Any]) -> None:
 
 def _stream_handler(stream: Any, level: int, formatter: Any) -> logging.Handler:
     if stream not in (sys.stdout, sys.stderr):
-        stream = open(stream.detach(), "w", encoding="utf-8", closefd=False)  # noqa: SIM115
-        weakref.finalize(stream, os.close, stream.fileno()).atexit = False  # It may be sent again.
+        descriptor = stream.detach()
+        if not isinstance(stream, resource_sharer.DupFd):  # Inherited, so others may name it too.
+            descriptor = os.dup(descriptor)
+        stream = open(descriptor, "w", encoding="utf-8", closefd=False)  # noqa: SIM115
+        weakref.finalize(stream, os.close, descriptor).atexit = False  # It may be sent again.
     handler = logging.StreamHandler(stream)
     handler.setLevel(level)
     handler.setFormatter(formatter)
