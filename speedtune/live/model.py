@@ -85,6 +85,10 @@ class Model:
         change = self.epoch_seconds(settings) - self.epoch_seconds(self.seen.settings)
         return max(self.pace + change / self.epoch_batches, self.seen.step.value)
 
+    def gain(self, settings: Settings) -> float:
+        """The share of the time that another number of workers would save."""
+        return 1 - self.predict(settings) / self.pace
+
     def workers_needed(self, headroom: float) -> int:
         """So that the step would not wait if loading took `headroom` times as long, or else so
         that the cores stay busy while some workers wait for storage."""

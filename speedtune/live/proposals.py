@@ -130,7 +130,7 @@ def _more_workers(model: Model, limits: Limits) -> Iterator[Proposal]:
     count = int(min(max(needed, _LEAST_GROWTH * now), _most_workers(model, limits)))
     if min(needed, count) > now:
         settings = _with_workers(model, count)
-        yield Proposal(Change.MORE_WORKERS, settings, 1 - model.predict(settings) / model.pace)
+        yield Proposal(Change.MORE_WORKERS, settings, model.gain(settings))
 
 
 def _against_stalls(model: Model, limits: Limits) -> Iterator[Proposal]:

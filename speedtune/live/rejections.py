@@ -15,7 +15,7 @@ _LONGER_JOB = 8  # A trial can be unlucky, so one is repeated once the job is th
 @dataclass(frozen=True, kw_only=True)
 class Rejection:
     change: Change
-    workers: int  # That were tried.
+    workers: int  # That were tried, or the fewest that would lose too.
     load: float  # These two are the costs at that time.
     step: float
     at: int = 0  # The number of batches until then.

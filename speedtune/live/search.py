@@ -245,7 +245,7 @@ class LiveSearch:
             self._has_checked |= workers != seen.settings.num_workers
             settings = allowed.settings
             if change is Change.MORE_WORKERS and settings.num_workers < workers:
-                proposal = proposal._replace(gain=1 - model.predict(settings) / model.pace)
+                proposal = proposal._replace(gain=model.gain(settings))
             if settings != self.settings and self._is_promising(proposal, allowed.changes_draws):
                 return proposal._replace(settings=settings)
             self._rejections.add(change, seen.settings.num_workers, seen, self._batches)
@@ -257,9 +257,9 @@ class LiveSearch:
         model = self.model(self.seen)
         while proposal.change is Change.MORE_WORKERS and not self._is_affordable(proposal):
             half = proposal.settings.but(num_workers=proposal.settings.num_workers // 2)
-            smaller = proposal._replace(settings=half, gain=1 - model.predict(half) / model.pace)
             if half.num_workers < max(2, 2 * self.settings.num_workers):
                 break
+            smaller = proposal._replace(settings=half, gain=model.gain(half))
             if not self._is_promising(smaller, self.seen.draws):
                 break
             proposal = smaller

@@ -223,13 +223,15 @@ class LiveTuner:
         pick = None if search.settings == monitor.own else as_pick(search.settings)
         is_decision = bool(pick or search.learned.rejections or log.earlier.pick)
         if is_decision and search.seen:
-            is_new = search.settings != self._start.first
-            needs = self._permits.needs(search.settings, search.seen) if is_new else None
+            needs = self._first_needs
+            if search.settings != self._start.first:
+                found = self._permits.needs(search.settings, search.seen)
+                needs = [(resource, amount) for resource, amount in found]
             run = EarlierRun(
                 kept=not pick,
                 pick=pick,
                 cut_short=monitor.was_cut_short,
-                needs=self._first_needs if needs is None else [tuple(need) for need in needs],  # type: ignore[misc]
+                needs=needs,
                 batch_size=monitor.own.batch_size,
                 learned=search.learned,
             )

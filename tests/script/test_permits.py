@@ -30,7 +30,6 @@ class Steps(PlannedSearch):
             self.change(change, self.settings.but(**values))
             self.got.append(self.settings)
             yield from self.look(2)
-        self.learned = type(self.learned)(own_seen=self.own_seen)
         yield from self.rest()
 
 
