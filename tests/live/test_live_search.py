@@ -61,6 +61,7 @@ def test_rare_slow_samples_get_a_longer_queue():
     world = replace(SLOW, wait=5e-4, slow_share=3e-4, slow_seconds=0.5)
     run = Run(Job(world))
     assert run.settings.prefetch_factor > 2
+    assert run.now < 0.9 * Run(run.job, own(4)).now  # Four keep up on average.
     usual_queue = own(run.settings.num_workers)
     even = pace(Run(Job(replace(world, slow_share=0)), usual_queue), 1010, 1499)
     assert pace(run, 1010, 1499) < 1.01 * even
