@@ -124,12 +124,12 @@ class Walk(abc.ABC):
             if not self._queue:
                 return
             visit = self._queue.popleft()
-            visit = visit._replace(thing=innermost(visit.thing))  # A stand-in hides its class.
-            if id(visit.thing) in self._seen or self._is_ignored(visit.thing):
+            thing = innermost(visit.thing)  # A stand-in hides its class.
+            if id(thing) in self._seen or self._is_ignored(thing):
                 continue
-            self._seen[id(visit.thing)] = visit.thing
+            self._seen[id(thing)] = thing
             try:
-                self._visit(visit)
+                self._visit(visit if thing is visit.thing else visit._replace(thing=thing))
             except Exception as error:
                 logger.debug("%s can't be looked into: %r", visit.path, error)
 

@@ -249,7 +249,6 @@ def opencv_draw():
     "make",
     [
         counting,
-        own_generator,
         filling_a_cache,
         opencv_draw,
         lambda: counting_globally,
@@ -259,6 +258,38 @@ def opencv_draw():
 def test_forked_workers_start_again_after_a_change_by_loading(make):
     seen, workers = train(kept(Data(make())), epochs=2)
     assert seen == train(DataLoader(Data(make()), 4, num_workers=2), epochs=2)[0]
+    assert workers[0].isdisjoint(workers[1])
+
+
+def albumentations_draw():
+    library = pytest.importorskip("albumentations")
+    noise = library.OneOf([library.GaussNoise(), library.RandomBrightnessContrast()], p=0.8)
+    transform = library.Compose([library.RandomCrop(4, 4), noise], seed=0)
+    image = np.arange(192, dtype=np.uint8).reshape(8, 8, 3)
+    return lambda index: transform(image=image)["image"].sum()
+
+
+def monai_draw():
+    library = pytest.importorskip("monai.transforms")
+    transform = library.Compose([library.RandSpatialCrop(4), library.RandGaussianNoise(0.5)])
+    transform.set_random_state(0)
+    return lambda index: transform(torch.arange(64.0).view(1, 8, 8)).sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [own_generator, albumentations_draw, monai_draw])
+def test_forked_workers_take_back_their_draws_from_the_datas_generators(make):
+    seen, workers = train(kept(Data(make()), shuffle=True))
+    assert seen == train(DataLoader(Data(make()), 4, shuffle=True, num_workers=2))[0]
+    assert are_kept(workers)
+
+
+def test_forked_workers_start_again_once_the_script_has_drawn_from_the_datas_generator():
+    def peek(loader, epoch):
+        loader.dataset[0]
+
+    seen, workers = train(kept(Data(own_generator())), peek)
+    assert seen == train(DataLoader(Data(own_generator()), 4, num_workers=2), peek)[0]
     assert workers[0].isdisjoint(workers[1])
 
 

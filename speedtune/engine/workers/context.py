@@ -31,6 +31,7 @@ from speedtune._compat.workers import (
 )
 from speedtune.engine.workers.board import Meter
 from speedtune.engine.workers.report import Report
+from speedtune.engine.workers.resting.fingerprints import loading_roots
 from speedtune.engine.workers.resting.messages import Rest
 from speedtune.engine.workers.resting.rest import Keeping, LeaveLoop, Rests
 from speedtune.engine.workers.reused_buffers import Packed, ReusedBuffers
@@ -45,6 +46,7 @@ from speedtune.loading.buffers.pool import Borrower, can_reuse_buffers
 from speedtune.loading.sample_cache.cache import Ticket, cache_of
 from speedtune.machine.graph_capture import ignore_other_threads_captures
 from speedtune.machine.native_threads import NativeThreads
+from speedtune.state.rewind import Rewind
 
 _IMPORT_SECONDS = 60  # For a worker that is not forked, perhaps from a slow network drive.
 _RUNNING: "weakref.WeakValueDictionary[int, _WorkerProcess]" = weakref.WeakValueDictionary()
@@ -214,9 +216,9 @@ class _WorkerProcess:
         keeping = None
         if context.epoch_is_over:
             keeping = Keeping(
-                is_forked=forks(context.base),
                 epoch_is_over=context.epoch_is_over,
                 started_at=time.time(),
+                rewind=context.rewind,
             )
         main = _WorkerMain(
             loop=loop,
@@ -282,6 +284,7 @@ class WorkerContext(BaseContext):
     base: Any
     setup: WorkerSetup
     epoch_is_over: DoneFlag | None = None  # Only for workers that may be kept.
+    rewind: Rewind | None = None  # Likewise, and only if they are forked.
     _queue_numbers: Iterator[int] = field(default_factory=itertools.count, compare=False)
 
     @property
@@ -322,7 +325,10 @@ def start_iterator(
     """torch's own, with its workers set up so. Added ones need a `patience`."""
     if not loader.num_workers:
         return start_epoch(loader)
-    context = WorkerContext(loader.multiprocessing_context, setup, epoch_is_over)
+    base, rewind = loader.multiprocessing_context, None
+    if epoch_is_over and forks(base):
+        rewind = Rewind(loading_roots(loader.dataset, loader.collate_fn, loader.worker_init_fn))
+    context = WorkerContext(base, setup, epoch_is_over, rewind)
     is_stock = not epoch_is_over and setup == WorkerSetup() and cache_of(loader.dataset) is None
     pinning = preparing_pin_threads(ignore_other_threads_captures)
     with pinning if loader.pin_memory else nullcontext():

@@ -32,6 +32,7 @@ from speedtune.errors import described
 from speedtune.state.fingerprint.surroundings import Surroundings
 from speedtune.state.fingerprint.whole_hasher import Incomparable
 from speedtune.state.reachable import Reachable
+from speedtune.state.rewind import Rewind
 
 _LOOK_SECONDS = 1.0  # Between two looks at whether the script is still there.
 _UNFORKED_COMPARING_SECONDS = 0.25  # Starting such a worker takes seconds.
@@ -42,9 +43,13 @@ _OWN_IDENTITY = {"getpid", "current_process"}
 class Keeping:
     """What a worker that may be kept is started with."""
 
-    is_forked: bool
     epoch_is_over: DoneFlag  # While it is set, tasks are dropped.
     started_at: float  # By `time.time()`, which all processes share.
+    rewind: Rewind | None  # For a fork: of the script's data, just before it was made.
+
+    @property
+    def is_forked(self) -> bool:
+        return self.rewind is not None
 
 
 class LeaveLoop(BaseException):
@@ -124,7 +129,8 @@ class Rests:
         if init_has_seeded and Reachable(init, extra_objects=0).names & _OWN_IDENTITY:
             raise Incomparable("worker_init_fn may take its seed from the process's id")
         fingerprint = None
-        if self._keeping.is_forked:
+        if self._keeping.rewind:
+            self._keeping.rewind.apply()
             fingerprint = fork_fingerprint(self._roots(), rest.comparing_seconds)
         else:
             self._compare_surroundings()
