@@ -91,11 +91,13 @@ class Model:
 
     def workers_needed(self, headroom: float) -> int:
         """So that the step would not wait if loading took `headroom` times as long, or else so
-        that the cores stay busy while some workers wait for storage."""
+        that the cores stay busy while some workers wait for storage. More workers would not shorten
+        a wait for a core."""
         seen = self.seen
         for_the_step = headroom * seen.load.value / max(seen.step.value, 1e-9)
-        idle = max(0.0, seen.load.value - seen.load_cpu)
-        for_the_cores = (seen.load.value + headroom * idle) / max(self.cpu_bound, 1e-9)
+        load = seen.load.value - seen.core_wait
+        idle = max(0.0, load - seen.load_cpu)
+        for_the_cores = (load + headroom * idle) / max(self.cpu_bound, 1e-9)
         return max(1, min(self.epoch_batches, math.ceil(min(for_the_step, for_the_cores) - 0.05)))
 
     def with_keeping(self, settings: Settings) -> Settings:

@@ -190,8 +190,9 @@ class WindowTimer:
                 wait, cycle = (each.no_surer_than(load.error / workers) for each in (wait, cycle))
             usual_load = count / recent.inverse_seconds if recent.inverse_seconds else load.value
             load_cpu, other_threads = recent.cpu_seconds, recent.other_threads_seconds
+            core_wait = recent.core_wait_seconds
         else:
-            count, load, load_cpu = 1, Mean.of(waits), waiting_cpu
+            count, load, load_cpu, core_wait = 1, Mean.of(waits), waiting_cpu, 0.0
             other_threads = statistics.fmean(each.wait_cpu for each in timed) - waiting_cpu
             usual_load = statistics.harmonic_mean(waits)
         return replace(
@@ -206,6 +207,7 @@ class WindowTimer:
             load=load,
             usual_load=usual_load,
             load_cpu=load_cpu / count,
+            core_wait=core_wait / count,
             other_threads=other_threads / count,
             draws=costs.workers_that_drew > 0,
         )

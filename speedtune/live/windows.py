@@ -68,6 +68,7 @@ class Window:
     load: Mean = _NOTHING  # In the process that loads it.
     usual_load: float = 0.0  # The harmonic mean, which rare slow batches hardly raise.
     load_cpu: float = 0.0
+    core_wait: float = 0.0  # The part of a worker's loading in which every core was taken.
     other_threads: float = 0.0  # The CPU time of a library's threads during loading.
     draws: bool = False  # Whether workers are known to have drawn random numbers.
     turnover: float | None = None  # For each epoch: its first wait, and ending its workers.
@@ -134,6 +135,7 @@ def pooled(windows: Sequence[Window]) -> Window:
         script_cpu=number("script_cpu"),
         usual_load=number("usual_load"),
         load_cpu=number("load_cpu"),
+        core_wait=number("core_wait"),
         other_threads=number("other_threads"),
         draws=any(each.draws for each in windows),
         turnover=statistics.median_low(turnovers) if turnovers else None,

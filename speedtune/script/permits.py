@@ -64,7 +64,7 @@ class Permits:
         may_reuse = can_reuse_buffers() and is_worth_reusing(self._weight, seen)
         if not (now.reuse_buffers or may_reuse):
             wanted = wanted.but(reuse_buffers=False)
-        if not can_keep_workers(loader):
+        if not can_keep_workers(loader) or monitor.engine.kept_workers.given_up:
             wanted = wanted.but(keep_workers=False)
         if wanted.pin_memory and not now.pin_memory and not self._pins(batch, seen):
             wanted = wanted.but(pin_memory=False)
@@ -168,7 +168,10 @@ class Permits:
         for candidate in _ever_smaller(wanted, now):
             lacking = [need for need in self.needs(candidate, seen) if not need.met(limits)]
             if lacking:
-                self.refusal = f"there is too little {lacking[0].resource} for more workers"
+                what = (
+                    "more workers" if candidate.num_workers > now.num_workers else "a longer queue"
+                )
+                self.refusal = f"there is too little {lacking[0].resource} for {what}"
             elif candidate == within(candidate, choices):
                 return candidate
         return now

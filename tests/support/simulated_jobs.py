@@ -93,9 +93,9 @@ class _Workers:
                 return
             began = run.now
             sending = run.bytes / (1e10 if self.settings.reuse_buffers else 2.5e9)
-            cpu = yield from run.load(first_read + run.world.message_cpu + sending)
+            cpu, core_wait = yield from run.load(first_read + run.world.message_cpu + sending)
             seconds, first_read = run.now - began, 0.0
-            costs = (1, seconds, seconds**2, 1 / seconds, cpu, 0.0, run.job.draws)
+            costs = (1, seconds, seconds**2, 1 / seconds, cpu, 0.0, run.job.draws, core_wait)
             run.costs = LoadingCosts(*map(sum, zip(run.costs, costs, strict=True)))
             run.announce((self, "sent", task))
 
@@ -176,18 +176,21 @@ class Run:
         return charged
 
     def load(self, extra_cpu):
+        """Gives its CPU time, and how long it has waited for a core."""
         world, rng = self.world, self._data
         size = BATCH * max(0.2, rng.gauss(1, world.unevenness / math.sqrt(BATCH)))
-        cpu, cut = 0.0, rng.random()
+        cpu, computing, cut = 0.0, 0.0, rng.random()
         for share in (cut, 1 - cut):
             if world.wait:
                 yield self.storage, world.wait * size * share
+            began = self.now
             cpu += yield from self._compute((world.cpu * size + extra_cpu) * share)
+            computing += self.now - began
         at = rng.expovariate(world.slow_share) if world.slow_share else math.inf
         while at < BATCH:
             yield self.timers, world.slow_seconds
             at += rng.expovariate(world.slow_share)
-        return cpu
+        return cpu, max(0.0, computing - cpu)
 
     def _step(self):
         world, threads = self.world, self.job.step_threads
@@ -226,7 +229,8 @@ class Run:
         if self.wanted != self.settings or (self.settings.num_workers and not self.workers):
             yield from self._take_up_settings(is_first)
         if not self.workers:
-            return (yield from self.load(0.0 if self.history else self.world.first_read_cpu))
+            cpu, _ = yield from self.load(0.0 if self.history else self.world.first_read_cpu)
+            return cpu
         counts = {self.wanted.num_workers, self.settings.num_workers, self.job.own.num_workers}
         is_draining = self.wanted != self.settings and len(counts) > 1
         depth = 0 if is_draining else self.settings.queue_depth

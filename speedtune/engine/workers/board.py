@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from speedtune.machine.neighbours import run_queue_seconds
 from speedtune.settings import Settings
 from speedtune.state.random_state import RandomState
 
@@ -29,6 +30,7 @@ class LoadingCosts(NamedTuple):
     cpu_seconds: float = 0.0  # Of the whole worker.
     other_threads_seconds: float = 0.0  # The part of that which other threads used during loading.
     workers_that_drew: float = 0.0  # From a global random generator.
+    core_wait_seconds: float = 0.0  # Ready to run, while every core was taken.
 
     def since(self, earlier: "LoadingCosts") -> "LoadingCosts":
         return LoadingCosts(*(now - then for now, then in zip(self, earlier, strict=True)))
@@ -75,7 +77,7 @@ class Meter:
         self._board = board
         self._worker_id = worker_id
         self._counted_cpu: float | None = None
-        self._began = self._other_threads = 0.0
+        self._began = self._other_threads = self._core_wait = 0.0
         self._undrawn: RandomState | None = None
 
     def before_loading(self) -> None:
@@ -83,6 +85,7 @@ class Meter:
             self._undrawn = RandomState()
             self._counted_cpu = time.process_time()
         self._other_threads = time.process_time() - time.thread_time()
+        self._core_wait = run_queue_seconds()
         self._began = time.perf_counter()
 
     def after_loading(self) -> None:
@@ -99,6 +102,7 @@ class Meter:
             cpu_seconds=cpu - (self._counted_cpu or 0.0),
             other_threads_seconds=cpu - time.thread_time() - self._other_threads,
             workers_that_drew=drew,
+            core_wait_seconds=run_queue_seconds() - self._core_wait,
         )
         self._counted_cpu = cpu
         self._board.add(self._worker_id, costs)
