@@ -168,9 +168,8 @@ class Permits:
         for candidate in _ever_smaller(wanted, now):
             lacking = [need for need in self.needs(candidate, seen) if not need.met(limits)]
             if lacking:
-                what = (
-                    "more workers" if candidate.num_workers > now.num_workers else "a longer queue"
-                )
+                has_more = wanted.num_workers > now.num_workers
+                what = "more workers" if has_more else "a longer queue"
                 self.refusal = f"there is too little {lacking[0].resource} for {what}"
             elif candidate == within(candidate, choices):
                 return candidate
