@@ -96,8 +96,7 @@ class Model:
         seen = self.seen
         for_the_step = headroom * seen.load.value / max(seen.step.value, 1e-9)
         load = seen.load.value - seen.core_wait
-        idle = max(0.0, load - seen.load_cpu)
-        for_the_cores = (load + headroom * idle) / max(self.cpu_bound, 1e-9)
+        for_the_cores = (load + headroom * seen.storage_wait) / max(self.cpu_bound, 1e-9)
         return max(1, min(self.epoch_batches, math.ceil(min(for_the_step, for_the_cores) - 0.05)))
 
     def with_keeping(self, settings: Settings) -> Settings:

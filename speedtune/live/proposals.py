@@ -161,6 +161,9 @@ def _fewer_workers(model: Model, own: Settings, limits: Limits) -> Iterator[Prop
     if seen.load.value < WAITING / 3 * seen.step.value:
         count = own.num_workers
     is_settled = seen.batches >= _SETTLED_BATCHES
+    if (seen.settings.prefetch_factor or 0) > (own.prefetch_factor or 2):
+        # The slow batches that called for that queue may be rare, and need the workers too.
+        is_settled = seen.batches >= 4 * _SETTLED_BATCHES and seen.unevenness < _UNEVEN
     if is_settled and count <= math.floor(0.6 * seen.settings.num_workers) < seen.batches:
         fewer = seen.settings.but(num_workers=count)
         if seen.unevenness < _UNEVEN:

@@ -15,7 +15,7 @@ from speedtune.engine.workers.board import differ_in_switches_only
 from speedtune.engine.workers.prefetcher import DRAINED_ROUNDS
 from speedtune.live.model import Machine, Model, own_pace
 from speedtune.live.proposals import WAITING, Change, Limits, Proposal, keeping, proposals
-from speedtune.live.rejections import Rejection, Rejections
+from speedtune.live.rejections import Rejection, Rejections, StorageLimit
 from speedtune.live.trial import Trial, Verdict
 from speedtune.live.windows import Mean, Request, Window, pooled
 from speedtune.settings import Settings
@@ -96,7 +96,7 @@ class LiveSearch:
         self._seconds = 0.0
         self._saved = 0.0
         self._lost_earlier = 0.0  # Before the costs last changed.
-        self._enough_workers = math.inf
+        self._storage = StorageLimit()
         self._under_way: Trial | None = None
         self._has_checked = first.num_workers != own.num_workers
 
@@ -179,15 +179,16 @@ class LiveSearch:
                 logger.debug("The loop's costs have changed: %s", again)
                 self._recent.clear()
                 self._lost_earlier = self.lost
-                self._enough_workers *= 1.5
             else:
                 self._recent.append(window)
             window = again
         self._note(window)
 
     def _differs(self, window: Window, factor: float) -> bool:
-        """Whether loading or the step takes `factor` times as long as before, or the reverse."""
-        if self.seen is None:
+        """Whether loading or the step takes `factor` times as long as before, or the reverse.
+
+        The first few batches are too unlike the rest to tell."""
+        if self.seen is None or self.seen.batches < _TRIAL_BATCHES:
             return False
         noticeable = 0.05 * self.seen.steady_pace
         loads = (Mean(each.usual_load, each.load.error) for each in (self.seen, window))
@@ -223,7 +224,7 @@ class LiveSearch:
         seen, model = self.seen, self.model(self.seen)
         own_seen = self.model(self.own_seen) if self.own_seen else None
         too_many = self._rejections.too_many_workers(seen, self._batches)
-        limits = Limits(too_many, self._enough_workers)
+        limits = Limits(too_many, self._storage.enough_workers(seen, self._batches))
         self.is_too_short = self.is_out_of_budget = False
         for proposal in proposals(model, self._own, own_seen, limits):
             change = proposal.change
@@ -285,7 +286,9 @@ class LiveSearch:
             return 0.0
         if old.but(prefetch_factor=new.prefetch_factor) == new:
             return 0.0
-        stall = self.seen.load.value if self.seen.waiting_share < 0.5 else 0.0
+        load = self.seen.load
+        slow_batch = load.value + 2 * load.error * math.sqrt(self.seen.batches)
+        stall = slow_batch if self.seen.waiting_share < 0.5 else 0.0
         return new.num_workers * self._machine.start_seconds + stall
 
     def _cost(self, proposal: Proposal) -> float:
@@ -364,7 +367,8 @@ class LiveSearch:
             if has_won and change is Change.OWN:
                 self._rejections.add(Change.MORE_WORKERS, old.num_workers, seen, self._batches)
         if change is Change.MORE_WORKERS:
-            self._enough_workers = min(self._enough_workers, trial.enough_workers())
+            pace = pooled(trial.new).steady_pace
+            self._storage = StorageLimit(trial.enough_workers(), pace, self._batches)
         if has_won:
             self.settings = new
             self._recent.clear()

@@ -10,6 +10,7 @@ from speedtune.live.windows import Mean, Window, pooled
 
 _CLEAR_GAIN = 0.15  # Drift does not explain more than this, so the old settings don't run again.
 _CONTENDED = 1.3  # Workers that take this much longer for a batch are in each other's way.
+_SPARE_READERS = 1.3  # Times as many workers as the storage serves at once.
 _MARGIN = 0.02
 # The gain that a change must show. Giving workers back may cost a little, and so may a change that
 # is known to save work, whose gain is often smaller than the noise of a few batches.
@@ -87,7 +88,9 @@ class Trial:
 
     def _is_contended(self) -> bool:
         before, after = (each.seen for each in self._models())
-        return after.usual_load > _CONTENDED * before.usual_load
+        # Sending a batch alone can double the time of a very quick one.
+        is_busy = after.usual_load > 0.3 * after.settings.num_workers * after.step.value
+        return is_busy and after.usual_load > _CONTENDED * before.usual_load
 
     def would_fewer_lose_too(self) -> bool:
         """If each worker had a core and the step still slowed, loading beside it is the cause."""
@@ -97,11 +100,12 @@ class Trial:
         return is_slower and after.settings.num_workers <= self.machine.cpus
 
     def enough_workers(self) -> float:
-        """For the pace that the new workers have reached, if the storage allows no better."""
-        before, after = self._models()
-        seen = after.seen
-        is_even = seen.load.value < _CONTENDED * seen.usual_load
-        waits = seen.load_cpu < seen.load.value / 2 and not after.is_saturated
-        if not (waits and is_even and self._is_contended()) or seen.waiting_share < 0.1:
+        """To keep the storage busy, if the new workers wait longer for it than the old ones did."""
+        before, after = (each.seen for each in self._models())
+        is_even = after.load.value < _CONTENDED * after.usual_load
+        longer = after.storage_wait - before.storage_wait
+        least = max((_CONTENDED - 1) * before.storage_wait, 0.2 * after.load.value)
+        if not (is_even and longer > least and self._is_contended()):
             return math.inf
-        return math.ceil(1.5 * before.seen.load.value / seen.steady_pace)
+        served_at_once = after.settings.num_workers * (1 - longer / after.load.value)
+        return math.ceil(_SPARE_READERS * served_at_once)

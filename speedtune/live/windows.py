@@ -102,6 +102,11 @@ class Window:
         return max(shares, default=0.0) * math.sqrt(self.batches)
 
     @property
+    def storage_wait(self) -> float:
+        """The part of loading that is spent neither on a core nor waiting for one."""
+        return max(0.0, self.load.value - self.load_cpu - self.core_wait)
+
+    @property
     def cpu(self) -> float:
         return self.script_cpu + self.load_cpu
 

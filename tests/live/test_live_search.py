@@ -1,11 +1,15 @@
 """The real timer and search, in whole jobs on simulated machines."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from simulated_jobs import BATCH, Job, Run, random_job
 from simulator import World
 
+from speedtune.live.model import Machine, Model
+from speedtune.live.proposals import Change, Limits, proposals
+from speedtune.live.windows import Mean, Window
 from speedtune.settings import Settings
 
 STEP = 0.02
@@ -55,6 +59,37 @@ def test_it_finds_how_many_readers_the_storage_bears():
     run = Run(Job(world, steps=1000))
     assert run.settings.num_workers < 16
     assert pace(run, 600, 999) < 1.25 * pace(Run(run.job, own(6)), 600, 999)
+
+
+@pytest.mark.slow
+def test_storage_that_slows_down_during_a_trial_is_not_taken_for_its_limit():
+    """One of these changes falls at the end of a window, so a trial starts before it is plain."""
+    quick = replace(SLOW, samples=2000 * BATCH, wait=0.0, cpu=5e-5, step=0.007 / BATCH)
+    for at in range(200, 240, 2):
+        run = Run(Job(quick, steps=700, changes=((at, replace(quick, wait=5e-4)),)))
+        assert pace(run, 500, 699) < 1.2 * 0.0082, at
+
+
+@pytest.mark.parametrize("seed", [104, 138])
+def test_workers_that_lost_to_a_lucky_window_are_tried_again(seed):
+    job = random_job(seed)
+    assert Run(job).now < 1.08 * Run(job, own(8).but(pin_memory=True)).now
+
+
+def test_workers_that_rare_slow_samples_need_are_not_given_back_again_and_again():
+    world = replace(SLOW, wait=0.0, cpu=3e-5, slow_share=6e-4, slow_seconds=0.45)
+    counts = [settings.num_workers for _, settings in Run(Job(world, steps=4000)).history]
+    assert sum(now < earlier for earlier, now in pairwise(counts)) <= 1
+
+
+@pytest.mark.parametrize(("core_wait", "adds_workers"), [(0.135, False), (0.0, True)])
+def test_workers_are_added_for_a_wait_for_storage_but_not_for_a_core(core_wait, adds_workers):
+    seen = Window(
+        settings=own(4), batches=64, cycle=Mean(0.05), step=Mean(0.03), script_cpu=0.02,
+        load=Mean(0.2), load_cpu=0.065, core_wait=core_wait,
+    )  # fmt: skip
+    found = proposals(Model(seen, Machine(cpus=2)), own(4), None, Limits())
+    assert any(each.change is Change.MORE_WORKERS for each in found) == adds_workers
 
 
 def test_rare_slow_samples_get_a_longer_queue():
