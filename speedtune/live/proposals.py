@@ -60,7 +60,8 @@ def proposals(
     # On cores that are all busy, cheaper loading also makes the step faster.
     at_stake = max(waiting, seen.load_cpu / seen.cpu / 2 if model.is_saturated else 0.0)
 
-    if own_seen and settings.but(keep_workers=False) != own and _may_slow_the_step(model, own_seen):
+    has_other_count = settings.num_workers != own.num_workers
+    if own_seen and has_other_count and _may_slow_the_step(model, own_seen):
         yield Proposal(Change.OWN, own, 1 - own_seen.pace / model.pace)
     may_start_again = seen.epoch_period is not None or not model.machine.forks
     if may_start_again and not settings.keep_workers and model.with_keeping(settings).keep_workers:

@@ -44,7 +44,7 @@ def fetched(repository: str, commit: str, path: str) -> Path:
             (folder / name).write_bytes(git("show", f"{commit}:{path}"))
 
     name = Path(path).name
-    return _made(f"{Path(repository).name}-{commit[:12]}-{Path(path).stem}", fill) / name
+    return _made(f"{Path(repository).name}-{commit[:12]}-{Path(path).parent.name}", fill) / name
 
 
 def photos(count: int) -> Path:

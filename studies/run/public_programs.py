@@ -1,6 +1,6 @@
 """`speedtune run` on other projects' training scripts: the wall time, and whether losses match.
 
-    pip install -e . accelerate datasets diffusers "jsonargparse[signatures]" lightning monai \
+    pip install -e . accelerate datasets diffusers "jsonargparse[signatures]<5" lightning monai \
         peft scikit-image scikit-learn tensorboard timm transformers
     python -m studies.run.public_programs [NAME ...] [--steps real|simulated] [--repeats N]
 

@@ -426,6 +426,43 @@ def test_a_program_sees_the_end_of_a_pipe_that_they_inherited():
     assert have_ended(workers)
 
 
+@pytest.mark.slow
+def test_they_outlast_another_loaders_workers():
+    other, loader = kept(Data()), kept(Data())
+    _, others_workers = read(other)
+    _, workers = read(loader)
+    del other
+    gc.collect()
+    assert have_ended(others_workers)
+    time.sleep(0.6)  # Resting workers look at their pipes four times a second.
+    assert read(loader)[1] == workers
+
+
+@pytest.mark.slow
+def test_forked_workers_start_again_once_the_script_has_patched_a_library(run_script):
+    out, _ = run_script(
+        """
+        import fractions, math, os, speedtune
+
+        fractions.Fraction.__float__ = lambda self: 0.5
+
+        class Data:
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, index):
+                return float(fractions.Fraction(1, 2)), os.getpid()
+
+        loader = speedtune.Config(1, batch_size=4, keep_workers=True).loader(Data())
+        epochs = [*loader, *loader]
+        fractions.Fraction.__float__ = lambda self: math.pi
+        epochs += loader
+        print(*(f"{values[0]:.1f} {bool(pids[0] == epochs[0][1][0])}" for values, pids in epochs))
+        """
+    )
+    assert out.split() == ["0.5", "True", "0.5", "True", "3.1", "False"]
+
+
 def switched_in_first_epoch(loader, between=lambda loader, epoch: None, **settings):
     """As under `speedtune run`. Gives the engine too."""
     engine = Engine(settings_of(loader), lambda event: None)

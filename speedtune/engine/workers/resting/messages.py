@@ -7,6 +7,7 @@ The script sends `Rest`, and each worker answers `Resting`. Later it sends `Begi
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from speedtune.engine.workers.resting.fingerprints import PatchedPlace
 from speedtune.engine.workers.worker import WorkerSetup
 from speedtune.loading.sample_cache.cache import Ticket
 
@@ -14,6 +15,7 @@ from speedtune.loading.sample_cache.cache import Ticket
 @dataclass(frozen=True)
 class Rest:
     comparing_seconds: float  # The most that a forked worker may spend on its fingerprint.
+    patched: list[PatchedPlace]  # For that fingerprint.
 
 
 @dataclass(frozen=True)

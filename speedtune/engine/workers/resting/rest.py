@@ -131,7 +131,7 @@ class Rests:
         fingerprint = None
         if self._keeping.rewind:
             self._keeping.rewind.apply()
-            fingerprint = fork_fingerprint(self._roots(), rest.comparing_seconds)
+            fingerprint = fork_fingerprint(self._roots(), rest.patched, rest.comparing_seconds)
         else:
             self._compare_surroundings()
             self._drop_data()
