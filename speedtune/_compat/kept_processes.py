@@ -7,7 +7,7 @@ import sys
 import types
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import heap, resource_sharer
 from typing import Any
 
@@ -30,6 +30,13 @@ def hide(processes: Iterable[Any]) -> None:
 
 def show(processes: Iterable[Any]) -> None:
     _children().update(map(_unwrapped, processes))
+
+
+def sentinel_pipes(process: Any) -> set[int]:
+    """The inodes of the two with which it and its parent each notice the other's end."""
+    with suppress(AttributeError, OSError, TypeError):  # It has not started, or has been closed.
+        return {os.fstat(fd).st_ino for fd in process._popen.finalizer._args}
+    return set()
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from speedtune.errors import UsageError
 _log = logging.getLogger(__name__)
 
 # Raise this when a cached decision, or the key that it is filed under, changes its meaning.
-VERSION = 8
+VERSION = 9
 
 T = TypeVar("T")
 

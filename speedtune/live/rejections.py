@@ -21,7 +21,7 @@ class Rejection:
     workers: int  # That were tried, or the fewest that would lose too.
     load: float  # These two are the usual costs at that time.
     step: float
-    pace: float | None = None  # Of the settings that it lost to, as far as that was known then.
+    pace: float | None = None  # Of the settings before the trial, as far as that was known then.
     at: int = 0  # The number of batches until then.
     count: int = 1
 

@@ -1,7 +1,6 @@
 """Hooks into DataLoader. This runs before a script imports torch, so it imports little itself."""
 
 import functools
-import gc
 from typing import Any
 
 import wrapt
@@ -21,15 +20,9 @@ class Hooks:
 
     @functools.cached_property
     def registry(self) -> Any:
-        """Imported on first use, since it needs all of torch. So many new objects could set off a
-        full garbage collection, which takes twice as long as the import."""
-        collects = gc.isenabled()
-        gc.disable()
-        try:
-            from speedtune.script.registry import LoaderRegistry
-        finally:
-            if collects:
-                gc.enable()
+        """Imported on first use, since it needs all of torch."""
+        from speedtune.script.registry import LoaderRegistry
+
         return LoaderRegistry(**self._options)
 
     def install(self) -> None:

@@ -41,8 +41,7 @@ def _verdict(model: Model) -> str:
 def _diagnosis(best: Model, own: Model | None, samples: int) -> Diagnosis:
     seen = best.seen
     share = min(1.0, seen.step.value / best.pace)
-    computing = min(seen.load_cpu, seen.load.value)
-    parts = {"computing": computing, "waiting": seen.load.value - computing}
+    parts = {"computing": min(seen.load_cpu, seen.load.value), "waiting": seen.storage_wait}
     return Diagnosis(
         verdict=_verdict(best),
         ceiling_samples_per_second=samples / seen.step.value if seen.step.value else None,

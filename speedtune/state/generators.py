@@ -56,9 +56,8 @@ def _library_of(thing: Any) -> _Library | None:
 
 def is_library_transform(thing: object) -> bool:
     """Whether it is a random transform of one of those libraries, and not a user's subclass."""
-    kind = type(thing)
-    is_librarys = str(kind.__module__).partition(".")[0] in _LIBRARIES
-    return is_librarys and callable(thing) and _library_of(thing) is not None
+    package = str(type(thing).__module__).partition(".")[0]
+    return package in _LIBRARIES and callable(thing) and _library_of(thing) is not None
 
 
 def _as_found(transform: object, library: _Library) -> tuple[int, object]:

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from speedtune._compat import torchdata
 from speedtune._compat.dataloader import name_of_inner_loader, starts_with_torchs_iterator
 from speedtune.checks.epoch_effects import differing, random_states
-from speedtune.checks.keepable import data_fingerprint
+from speedtune.checks.keepable import data_fingerprint, fingerprint_after_reading
 from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.common.identity import outline, signature
 from speedtune.config import Config, unsavable
@@ -23,6 +23,7 @@ from speedtune.engine.epochs.start import is_run_by_torchdata
 from speedtune.engine.keeping.kept_workers import can_keep_workers
 from speedtune.engine.obstacles import why_data_needs_own_workers
 from speedtune.errors import SpeedtuneError, Unmeasurable
+from speedtune.isolation.read_samples import become_worker
 from speedtune.loading import build
 from speedtune.loading.buffers.pool import can_reuse_buffers
 from speedtune.loading.samplers import Indices
@@ -49,6 +50,8 @@ from speedtune.tuning.space_builder import SpaceBuilder, narrowed
 from speedtune.tuning.tuned_loader import TunedLoader, imitated_queue
 
 logger = logging.getLogger(__name__)
+
+_KEEPABLE_SAMPLES = 8  # That are read to see whether reading changes the data.
 
 
 class LoaderWorkload:
@@ -203,8 +206,13 @@ class LoaderWorkload:
             return can_keep_workers(base)
         seconds = winner.num_workers * self._bench.traits.worker_start_seconds
         own = None if self._step_write else data_fingerprint(base, seconds)
-        with suppress(TrialFailed, Unmeasurable, SpeedtuneError):
-            return own is not None and own == survey.reader.call(data_fingerprint, seconds)
+        if own is None:
+            return False
+        keys = survey.samples_read.keys[:_KEEPABLE_SAMPLES]
+        with suppress(TrialFailed, Unmeasurable, SpeedtuneError), survey.new_reader() as reader:
+            if survey.findings.least_workers:
+                reader.call(become_worker)
+            return own == reader.call(fingerprint_after_reading, keys, seconds)
         return False
 
     def identity(self) -> Any:

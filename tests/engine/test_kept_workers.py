@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import multiprocessing
+import multiprocessing.util
 import os
 import random
 import signal
@@ -276,11 +277,24 @@ def monai_draw():
     return lambda index: transform(torch.arange(64.0).view(1, 8, 8)).sum()
 
 
+class Drawing:
+    """As `Data`, but its code does not name its process, which could be where a seed comes from."""
+
+    def __init__(self, read):
+        self.read = read
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return float(self.read(index)), threading.get_native_id()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [own_generator, albumentations_draw, monai_draw])
 def test_forked_workers_take_back_their_draws_from_the_datas_generators(make):
-    seen, workers = train(kept(Data(make()), shuffle=True))
-    assert seen == train(DataLoader(Data(make()), 4, shuffle=True, num_workers=2))[0]
+    seen, workers = train(kept(Drawing(make()), shuffle=True))
+    assert seen == train(DataLoader(Drawing(make()), 4, shuffle=True, num_workers=2))[0]
     assert are_kept(workers)
 
 
@@ -288,9 +302,31 @@ def test_forked_workers_start_again_once_the_script_has_drawn_from_the_datas_gen
     def peek(loader, epoch):
         loader.dataset[0]
 
-    seen, workers = train(kept(Data(own_generator())), peek)
-    assert seen == train(DataLoader(Data(own_generator()), 4, num_workers=2), peek)[0]
+    seen, workers = train(kept(Drawing(own_generator())), peek)
+    assert seen == train(DataLoader(Drawing(own_generator()), 4, num_workers=2), peek)[0]
     assert workers[0].isdisjoint(workers[1])
+
+
+@pytest.mark.parametrize("when", ["at the fork", "in worker_init_fn"])
+def test_a_generator_that_is_seeded_for_each_process_gives_new_draws_in_each_epoch(when):
+    generator = random.Random(0)
+    init = None
+    if when == "at the fork":
+        multiprocessing.util.register_after_fork(generator, random.Random.seed)
+    else:
+        init = lambda _: generator.seed(os.getpid())  # noqa: E731
+    seen, _ = train(kept(Drawing(lambda index: generator.random()), worker_init_fn=init))
+    assert len({value for values, _ in seen for value in values}) == 3 * 24
+
+
+def test_a_generator_that_hides_its_state_costs_only_speed():
+    class Stateless(random.Random):
+        def getstate(self):
+            raise NotImplementedError
+
+    generator = Stateless(0)
+    data = Drawing(lambda index: generator.random())
+    assert train(kept(data))[0] == train(DataLoader(data, 4, num_workers=2))[0]
 
 
 def test_workers_that_seed_themselves_by_their_process_are_not_kept():
@@ -439,28 +475,37 @@ def test_they_outlast_another_loaders_workers():
 
 
 @pytest.mark.slow
-def test_forked_workers_start_again_once_the_script_has_patched_a_library(run_script):
+def test_forked_workers_start_again_once_either_side_has_patched_a_library(run_script):
     out, _ = run_script(
         """
-        import fractions, math, os, speedtune
-
-        fractions.Fraction.__float__ = lambda self: 0.5
+        import os, speedtune, torch
 
         class Data:
             def __len__(self):
-                return 4
+                return 1
 
             def __getitem__(self, index):
-                return float(fractions.Fraction(1, 2)), os.getpid()
+                return torch.nn.Identity()(1), os.getpid()
 
-        loader = speedtune.Config(1, batch_size=4, keep_workers=True).loader(Data())
-        epochs = [*loader, *loader]
-        fractions.Fraction.__float__ = lambda self: math.pi
-        epochs += loader
-        print(*(f"{values[0]:.1f} {bool(pids[0] == epochs[0][1][0])}" for values, pids in epochs))
+        def double(worker_id):
+            inner = torch.nn.Identity.__call__
+            torch.nn.Identity.__call__ = lambda self, value: 2 * inner(self, value)
+
+        def kept(**arguments):
+            loader = torch.utils.data.DataLoader(Data(), num_workers=1, **arguments)
+            config = speedtune.Config(1, keep_workers=True, baseline={"num_workers": 1})
+            return config.loader(loader)
+
+        loader = kept(worker_init_fn=double)
+        print(*(int(value) for _ in range(3) for value, _ in loader))
+        loader = kept()
+        epochs = [*loader]
+        torch.nn.Identity.__call__ = lambda self, value: 5
+        epochs += [*loader, *loader]
+        print(*(int(value) for value, _ in epochs), len({int(pid) for _, pid in epochs}))
         """
     )
-    assert out.split() == ["0.5", "True", "0.5", "True", "3.1", "False"]
+    assert out.splitlines() == ["2 2 2", "1 5 5 2"]
 
 
 def switched_in_first_epoch(loader, between=lambda loader, epoch: None, **settings):

@@ -199,6 +199,7 @@ class Epoch:
             runs_script=engine.baseline.num_workers > 0,
             reseeds_transforms=engine.reseeds_transforms,
             are_added=settings.num_workers != engine.baseline.num_workers,
+            are_kept=settings.keep_workers,
             **more,
         )
 

@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-import weakref
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,11 +11,11 @@ from typing import Any, TypeVar
 
 from speedtune._compat import kept_iterator, kept_processes, workers
 from speedtune._compat.dataloader import Loader
-from speedtune.engine.workers.context import start_iterator
+from speedtune.engine.workers.context import pipes_to_workers, start_iterator
 from speedtune.engine.workers.resting.fingerprints import (
     fork_fingerprint,
     loading_roots,
-    patched_places,
+    script_sources,
 )
 from speedtune.engine.workers.resting.messages import (
     Begin,
@@ -37,8 +36,6 @@ from speedtune.settings import Settings
 _ANSWER_SECONDS = 5.0  # As long as torch waits for a worker to end.
 _LOOK_SECONDS = 0.05
 LEAST_COMPARING_SECONDS = 0.025  # Starting and ending forks of even a small script takes that.
-
-_CREWS: "weakref.WeakSet[Crew]" = weakref.WeakSet()
 
 Answer = TypeVar("Answer", Resting, Ready)
 
@@ -83,8 +80,9 @@ class Crew:
         self._answers: list[Resting] | None = None  # To the latest `Rest`, once they are read.
         self._start_seconds = 0.0
         self._may_be_stuck = False  # Whether a wait for their answers was cut off.
-        self._pipes: set[int] = set()  # The script's, of which these workers have a copy.
-        self._own_pipes: set[int] = set()  # With which multiprocessing watches these workers.
+        # Added workers let go of the script's pipes when they start.
+        has_pipes = self.is_forked and not setup.are_added
+        self._pipes = pipes_to_others() - pipes_to_workers() if has_pipes else set()
 
     @property
     def is_ours(self) -> bool:
@@ -93,13 +91,7 @@ class Crew:
 
     def start(self, loader: Loader, setup: WorkerSetup, patience: Patience | None) -> Any:
         began = time.perf_counter()
-        earlier = pipes_to_others() if self.is_forked else set()
         iterator = start_iterator(loader, setup, patience, epoch_is_over=self._epoch_is_over)
-        if self.is_forked:
-            self._own_pipes = pipes_to_others() - earlier
-            if not setup.are_added:  # Those let go of the script's pipes when they start.
-                self._pipes = earlier.difference(*(crew._own_pipes for crew in _CREWS))
-            _CREWS.add(self)
         # Ending forks takes about as long again, and the data is hashed on both sides.
         self._comparing_seconds = max(LEAST_COMPARING_SECONDS, time.perf_counter() - began)
         return iterator
@@ -116,7 +108,7 @@ class Crew:
         self._epoch_is_over.set()
         self._answers = None
         kept_iterator.set_aside(iterator)
-        rest = Rest(self._comparing_seconds, patched_places() if self.is_forked else [])
+        rest = Rest(self._comparing_seconds, script_sources() if self.is_forked else [])
         for worker_id in range(self.worker_count):
             kept_iterator.send(iterator, worker_id, rest)
         if is_busy:
@@ -127,7 +119,7 @@ class Crew:
         data = loader.dataset, loader.collate_fn, loader.worker_init_fn
         own = None
         if self.is_forked:
-            own = fork_fingerprint(loading_roots(*data), patched_places(), self._comparing_seconds)
+            own = fork_fingerprint(loading_roots(*data), script_sources(), self._comparing_seconds)
         answers = self._answers or self._collect(iterator, Resting)
         if any(answer.fingerprint != own for answer in answers):
             raise NotKept("the script or loading itself changes the data")

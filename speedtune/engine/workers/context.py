@@ -22,6 +22,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from speedtune._compat.dataloader import Loader, copied, start_epoch
+from speedtune._compat.kept_processes import sentinel_pipes
 from speedtune._compat.workers import (
     LoopArguments,
     confirms_another_epoch,
@@ -31,7 +32,6 @@ from speedtune._compat.workers import (
 )
 from speedtune.engine.workers.board import Meter
 from speedtune.engine.workers.report import Report
-from speedtune.engine.workers.resting.fingerprints import loading_roots
 from speedtune.engine.workers.resting.messages import Rest
 from speedtune.engine.workers.resting.rest import Keeping, LeaveLoop, Rests
 from speedtune.engine.workers.reused_buffers import Packed, ReusedBuffers
@@ -46,7 +46,6 @@ from speedtune.loading.buffers.pool import Borrower, can_reuse_buffers
 from speedtune.loading.sample_cache.cache import Ticket, cache_of
 from speedtune.machine.graph_capture import ignore_other_threads_captures
 from speedtune.machine.native_threads import NativeThreads
-from speedtune.state.rewind import Rewind
 
 _IMPORT_SECONDS = 60  # For a worker that is not forked, perhaps from a slow network drive.
 _RUNNING: "weakref.WeakValueDictionary[int, _WorkerProcess]" = weakref.WeakValueDictionary()
@@ -216,9 +215,10 @@ class _WorkerProcess:
         keeping = None
         if context.epoch_is_over:
             keeping = Keeping(
+                is_forked=forks(context.base),
+                rewinds=forks(context.base) and context.setup.are_kept,
                 epoch_is_over=context.epoch_is_over,
                 started_at=time.time(),
-                rewind=context.rewind,
             )
         main = _WorkerMain(
             loop=loop,
@@ -271,6 +271,11 @@ class _WorkerProcess:
             self.clean_start.locks.release()
 
 
+def pipes_to_workers() -> set[int]:
+    """The inodes of those with which multiprocessing watches the workers of any loader."""
+    return {pipe for worker in list(_RUNNING.values()) for pipe in sentinel_pipes(worker.process)}
+
+
 def _close_inherited_buffers() -> None:
     """A new process would keep the buffers of its parent's workers alive."""
     for worker in list(_RUNNING.values()):
@@ -284,7 +289,6 @@ class WorkerContext(BaseContext):
     base: Any
     setup: WorkerSetup
     epoch_is_over: DoneFlag | None = None  # Only for workers that may be kept.
-    rewind: Rewind | None = None  # Likewise, and only if they are forked.
     _queue_numbers: Iterator[int] = field(default_factory=itertools.count, compare=False)
 
     @property
@@ -325,10 +329,7 @@ def start_iterator(
     """torch's own, with its workers set up so. Added ones need a `patience`."""
     if not loader.num_workers:
         return start_epoch(loader)
-    base, rewind = loader.multiprocessing_context, None
-    if epoch_is_over and forks(base):
-        rewind = Rewind(loading_roots(loader.dataset, loader.collate_fn, loader.worker_init_fn))
-    context = WorkerContext(base, setup, epoch_is_over, rewind)
+    context = WorkerContext(loader.multiprocessing_context, setup, epoch_is_over)
     is_stock = not epoch_is_over and setup == WorkerSetup() and cache_of(loader.dataset) is None
     pinning = preparing_pin_threads(ignore_other_threads_captures)
     with pinning if loader.pin_memory else nullcontext():

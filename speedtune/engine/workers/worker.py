@@ -75,6 +75,7 @@ class WorkerSetup:
     salt: tuple[int, ...] = ()  # Unless it is all zeros, they draw otherwise than that seed says.
     seeds_by_position: SeedsByPosition | None = None
     are_added: bool = False  # Whether they are not the baseline's. They then start clean.
+    are_kept: bool = False  # Whether that is known at their start. Others may come to be kept.
     reports: bool = False  # Whether a batch arrives as `[batch, Report]`.
     watches_writes: bool = False  # Whether an `Observer` adds to each report.
     rows: SampleRows | None = None

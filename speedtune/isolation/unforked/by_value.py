@@ -90,7 +90,7 @@ class Cargo:
     def __init__(self, root: object) -> None:
         self.root = root
         self.modules = user_modules()
-        self.patches = script_effects.patches()
+        self.patches = script_effects.patches(script_effects.user_sources())
         reached = Reachable({"root": root})
         self.classes = dict.fromkeys(type(found.thing) for found in reached.objects)
         # A `super()` leads to a dataset's class, but loading does not make another dataset.

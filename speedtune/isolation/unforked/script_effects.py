@@ -98,12 +98,16 @@ def _read(text: str) -> _Source:
     return source
 
 
-def _sources() -> Iterator[tuple[ModuleType, _Source]]:
-    for module in set(user_modules().values()):
+Sources = list[tuple[str, _Source]]  # With the names of their modules.
+
+
+def user_sources() -> Sources:
+    sources = []
+    for name, module in user_modules().items():
         cells = vars(module).get("_ih", ())  # IPython keeps the cells that it has run there.
         file = vars(module).get("__file__") or ""
-        for text in ["".join(linecache.getlines(file)), *cells]:
-            yield module, _read(text)
+        sources += [(name, _read(text)) for text in ["".join(linecache.getlines(file)), *cells]]
+    return sources
 
 
 def _libraries_among(names: set[str]) -> list[str]:
@@ -112,7 +116,7 @@ def _libraries_among(names: set[str]) -> list[str]:
 
 def imported_libraries() -> list[str]:
     """The modules that running the user's code again would import."""
-    return _libraries_among({name for _, source in _sources() for name in source.modules})
+    return _libraries_among({name for _, source in user_sources() for name in source.modules})
 
 
 def _look_up(path: str, module: ModuleType, source: _Source) -> object:
@@ -127,10 +131,14 @@ def _look_up(path: str, module: ModuleType, source: _Source) -> object:
     return found if issubclass(type(found), ModuleType | type) else None
 
 
-def patches() -> list[Patch]:
-    users = user_modules()
+def patches(sources: Sources) -> list[Patch]:
+    """As they are now, in this process."""
+    users = {name for name, _ in sources}
     found = {}
-    for module, source in _sources():
+    for module_name, source in sources:
+        module = sys.modules.get(module_name)
+        if module is None:
+            continue
         for path in source.assigned:
             owner_path, _, name = path.rpartition(".")
             owner: Any = _look_up(owner_path, module, source)
@@ -207,7 +215,7 @@ def _import_plugin(name: str) -> None:
 
 def settings() -> Iterator[Call]:
     yield Call(_set_environment, dict(os.environ))
-    for name in _libraries_among({name for _, source in _sources() for name in source.plugins}):
+    for name in _libraries_among({name for _, source in user_sources() for name in source.plugins}):
         yield Call(_import_plugin, name)
     for module, getter, setter in _SETTINGS:
         if read := getattr(sys.modules.get(module), getter, None):

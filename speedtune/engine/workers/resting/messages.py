@@ -7,15 +7,15 @@ The script sends `Rest`, and each worker answers `Resting`. Later it sends `Begi
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from speedtune.engine.workers.resting.fingerprints import PatchedPlace
 from speedtune.engine.workers.worker import WorkerSetup
+from speedtune.isolation.unforked.script_effects import Sources
 from speedtune.loading.sample_cache.cache import Ticket
 
 
 @dataclass(frozen=True)
 class Rest:
     comparing_seconds: float  # The most that a forked worker may spend on its fingerprint.
-    patched: list[PatchedPlace]  # For that fingerprint.
+    sources: Sources  # Of the user's code, for that fingerprint.
 
 
 @dataclass(frozen=True)

@@ -43,13 +43,10 @@ _OWN_IDENTITY = {"getpid", "current_process"}
 class Keeping:
     """What a worker that may be kept is started with."""
 
+    is_forked: bool
+    rewinds: bool  # That takes a walk through the data at its start.
     epoch_is_over: DoneFlag  # While it is set, tasks are dropped.
     started_at: float  # By `time.time()`, which all processes share.
-    rewind: Rewind | None  # For a fork: of the script's data, just before it was made.
-
-    @property
-    def is_forked(self) -> bool:
-        return self.rewind is not None
 
 
 class LeaveLoop(BaseException):
@@ -73,6 +70,10 @@ class Rests:
         self._start_seconds: float | None = None
         self._owes_ready = False
         self._before: tuple[Surroundings, bytes] | str = ""  # Or why there is no fingerprint.
+        self._rewind: Rewind | None = None
+        if keeping.rewinds:
+            with suppress(Exception):  # A generator of the user's may refuse to give its state.
+                self._rewind = Rewind(self._roots())
 
     def _roots(self) -> dict[str, object]:
         arguments = self._arguments
@@ -129,9 +130,10 @@ class Rests:
         if init_has_seeded and Reachable(init, extra_objects=0).names & _OWN_IDENTITY:
             raise Incomparable("worker_init_fn may take its seed from the process's id")
         fingerprint = None
-        if self._keeping.rewind:
-            self._keeping.rewind.apply()
-            fingerprint = fork_fingerprint(self._roots(), rest.patched, rest.comparing_seconds)
+        if self._keeping.is_forked:
+            if self._rewind and self._rewind.apply() and self._rewind.names & _OWN_IDENTITY:
+                raise Incomparable("the data's generators may be seeded from the process's id")
+            fingerprint = fork_fingerprint(self._roots(), rest.sources, rest.comparing_seconds)
         else:
             self._compare_surroundings()
             self._drop_data()
