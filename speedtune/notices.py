@@ -83,7 +83,7 @@ WARNINGS = {
         "from torch's, NumPy's or Python's global generator, or {fix}."
     ),
     "own-generator": (
-        "{path} is copied into every worker, so its random numbers repeat across workers and "
+        "Each worker gets a copy of {path}, and would repeat its random numbers across workers and "
         "epochs. The loader gets at most {limit}. Draw from torch's, NumPy's or Python's global "
         "generator, or give the loader worker_init_fn=reseed, with `def reseed(_): {line}`."
     ),

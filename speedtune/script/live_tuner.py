@@ -141,6 +141,12 @@ class LiveTuner:
         if self._search.trials or self._search.settings != self._monitor.own:
             self._record()
 
+    @property
+    def _pick(self) -> Settings:
+        """The search does not learn that workers can't be kept, since ranks might not agree."""
+        best = self._search.settings
+        return best.but(keep_workers=False) if self._monitor.engine.kept_workers.given_up else best
+
     def _meet(self, window: Window) -> Window:
         monitor, ranks = self._monitor, self._monitor.ranks
         if not ranks.are_together:
@@ -174,20 +180,20 @@ class LiveTuner:
 
     def _take_stock(self, *, is_at_rest: bool) -> None:
         monitor, search = self._monitor, self._search
-        monitor.pick, monitor.seen, monitor.own_seen = search.settings, search.seen, search.own_seen
+        monitor.pick, monitor.seen, monitor.own_seen = self._pick, search.seen, search.own_seen
         monitor.account.lost_in_windows = search.lost_in_windows
         if is_at_rest and self._began_at is not None:
             self._search_seconds += self._clock() - self._began_at
             self._began_at = None
         monitor.status = self._status()
-        state = search.settings, len(search.learned.rejections), monitor.status.partition(":")[0]
+        state = self._pick, len(search.learned.rejections), monitor.status.partition(":")[0]
         if state[0] != self._recorded[0] or (is_at_rest and state != self._recorded):
             self._recorded = state
             self._record()
         # A longer queue and the like are left to the closing line.
         is_news = any(getattr(search.settings, name) != getattr(self._told, name) for name in _NEWS)
         if is_at_rest and is_news:
-            pick = self._told = search.settings
+            pick = self._told = self._pick
             status = monitor.status if pick != monitor.own else "back to its own settings"
             parts = [arguments(pick), status, *extras(pick)]
             monitor.announcer.say(f"{monitor.log.name}: {'; '.join(parts)}")
@@ -195,6 +201,8 @@ class LiveTuner:
     def _status(self) -> str:
         monitor, search, seen = self._monitor, self._search, self._search.seen
         if search.settings != monitor.own:
+            if self._pick == monitor.own:
+                return "its workers could not be kept between epochs"
             if search.settings == self._start.first:
                 return monitor.status
             return TUNED
@@ -220,7 +228,7 @@ class LiveTuner:
     def _record(self) -> None:
         """For the next run, and for the files of `--save` and `--storage`."""
         monitor, search, log = self._monitor, self._search, self._monitor.log
-        pick = None if search.settings == monitor.own else as_pick(search.settings)
+        pick = None if self._pick == monitor.own else as_pick(self._pick)
         is_decision = bool(pick or search.learned.rejections or log.earlier.pick)
         if is_decision and search.seen:
             needs = self._first_needs

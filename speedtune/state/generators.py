@@ -54,12 +54,6 @@ def _library_of(thing: Any) -> _Library | None:
     return None
 
 
-def is_library_transform(thing: object) -> bool:
-    """Whether it is a random transform of one of those libraries, and not a user's subclass."""
-    package = str(type(thing).__module__).partition(".")[0]
-    return package in _LIBRARIES and callable(thing) and _library_of(thing) is not None
-
-
 def _as_found(transform: object, library: _Library) -> tuple[int, object]:
     """A hash of the state that its generator had when it was first seen, and that generator."""
     generator = getattr(transform, library.generator)

@@ -272,7 +272,8 @@ def albumentations_draw():
 
 def monai_draw():
     library = pytest.importorskip("monai.transforms")
-    transform = library.Compose([library.RandSpatialCrop(4), library.RandGaussianNoise(0.5)])
+    steps = library.RandSpatialCrop(4), library.RandFlip(0.5), library.RandGaussianNoise(0.5)
+    transform = library.Compose([*steps, library.SpatialPad(6)])
     transform.set_random_state(0)
     return lambda index: transform(torch.arange(64.0).view(1, 8, 8)).sum()
 
@@ -295,6 +296,24 @@ class Drawing:
 def test_forked_workers_take_back_their_draws_from_the_datas_generators(make):
     seen, workers = train(kept(Drawing(make()), shuffle=True))
     assert seen == train(DataLoader(Drawing(make()), 4, shuffle=True, num_workers=2))[0]
+    assert are_kept(workers)
+
+
+class WithGenerator(Drawing):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def read(self, index):
+        return self.generator.random()
+
+
+def test_forked_workers_are_kept_if_worker_init_fn_replaces_a_generator():
+    def init(_):
+        info = get_worker_info()
+        info.dataset.generator = np.random.default_rng(info.seed)
+
+    seen, workers = train(kept(WithGenerator(), worker_init_fn=init))
+    assert seen == train(DataLoader(WithGenerator(), 4, num_workers=2, worker_init_fn=init))[0]
     assert are_kept(workers)
 
 

@@ -140,6 +140,20 @@ def test_the_end_of_a_cold_start_is_not_counted_as_a_saving(virtual_time, capsys
     assert outcome == "cost" or float(seconds) < 20 * 0.2 + 600 * 0.001
 
 
+@pytest.mark.slow
+def test_workers_that_cannot_be_kept_are_no_part_of_the_pick(capsys):
+    dataset = scripted.Rows(40)
+    loader = DataLoader(dataset, 10, num_workers=2)
+    with under_run(choices={"num_workers": 2, "prefetch_factor": 2, "reuse_buffers": False}):
+        for epoch in range(12):
+            dataset.epoch = epoch
+            for _ in loader:
+                time.sleep(0.002)
+    *notes, closing_line = capsys.readouterr().err.splitlines()
+    assert any("Workers start again for each epoch" in line for line in notes)
+    assert "could not be kept" in closing_line and "keep_workers" not in closing_line
+
+
 def test_a_budget_that_rules_trials_out_is_named(virtual_time, capsys):
     with under_run(budget=0.01):
         scripted.train(DataLoader(scripted.SleepingRows(), 10), sleep=time.sleep)

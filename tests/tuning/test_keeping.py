@@ -1,11 +1,12 @@
 """When `tune` adds `keep_workers` to its winner, and what it then reports."""
 
 import os
+import random
 from dataclasses import replace
 
 import pytest
 from simulation import WORLD, rehearse
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import speedtune
 from speedtune.report import formatting
@@ -61,6 +62,27 @@ def test_a_loader_that_needs_only_kept_workers_gets_them(tmp_path):
     result.save(tmp_path / "config.yaml")
     for loader in (result.loader(), speedtune.load(tmp_path / "config.yaml").loader(Pids())):
         assert len({pid for _ in range(3) for _, pids in loader for pid in pids.tolist()}) == 2
+
+
+class Drawing:
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __len__(self):
+        return 160
+
+    def __getitem__(self, index):
+        return self.generator.random()
+
+
+@pytest.mark.slow
+def test_draws_from_the_datasets_own_generator_are_no_obstacle():
+    def reseed(_):
+        info = get_worker_info()
+        info.dataset.generator.seed(info.seed)
+
+    loader = DataLoader(Drawing(), 16, num_workers=2, worker_init_fn=reseed)
+    assert rehearse(loader, world=SHORT, **OWN_QUEUE).config.keep_workers
 
 
 @pytest.mark.slow
