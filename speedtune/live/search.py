@@ -173,7 +173,10 @@ class LiveSearch:
         full = max(_WATCHED_BATCHES, self._batches_in(_WATCHED_SECONDS))
         so_far = sum(each.batches for each in self._recent)
         window = yield from self._request(self.settings, min(full, max(2, so_far)), skip)
-        if window.batches and self._differs(window, 1.3):
+        differs = window.batches and self._differs(window, 1.3)
+        if differs and so_far < _TRIAL_BATCHES:  # The first few are often unlike the rest.
+            self._recent.clear()
+        elif differs:
             again = yield from self._request(self.settings, full)  # That one may be half and half.
             if again.batches and self._differs(again, 1.3):
                 logger.debug("The loop's costs have changed: %s", again)
@@ -185,10 +188,8 @@ class LiveSearch:
         self._note(window)
 
     def _differs(self, window: Window, factor: float) -> bool:
-        """Whether loading or the step takes `factor` times as long as before, or the reverse.
-
-        The first few batches are too unlike the rest to tell."""
-        if self.seen is None or self.seen.batches < _TRIAL_BATCHES:
+        """Whether loading or the step takes `factor` times as long as before, or the reverse."""
+        if self.seen is None:
             return False
         noticeable = 0.05 * self.seen.steady_pace
         loads = (Mean(each.usual_load, each.load.error) for each in (self.seen, window))

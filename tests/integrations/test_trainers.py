@@ -1,5 +1,6 @@
 """Real fits of tiny models with Lightning, transformers and accelerate."""
 
+import gc
 import itertools
 
 import hazards
@@ -238,3 +239,5 @@ def test_a_trainers_added_workers_reseed_transforms_and_see_writes(tmp_path):
     assert len(torch.cat([batch["input_ids"] for batch in batches]).unique(dim=0)) == 320
     # accelerate itself reads one batch ahead.
     assert [int(batch["labels"][0]) for batch in batches] == [0] * 11 + [1] * 29
+    del trainer, loader
+    gc.collect()  # Kept workers end with their loader.
