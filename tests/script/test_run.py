@@ -53,7 +53,7 @@ def test_a_script_trains_as_it_would_have(script):
 
 @pytest.mark.timed
 @pytest.mark.parametrize(
-    "usual", ["0", pytest.param(".014", marks=pytest.mark.matrix)], ids=["fast", "too short"]
+    "usual", ["0", pytest.param(".005", marks=pytest.mark.matrix)], ids=["fast", "too short"]
 )
 def test_a_loader_that_needed_nothing_is_only_timed_until_it_is_slower(script, usual):
     path = script("""
