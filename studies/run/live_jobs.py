@@ -35,5 +35,5 @@ def main(jobs: int, first_seed: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("jobs", nargs="?", type=int, default=100)
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     main(**vars(parser.parse_args()))

@@ -11,6 +11,7 @@ A run resumes from studies/results/public_programs.jsonl.
 """
 
 import argparse
+import compileall
 import csv
 import math
 import os
@@ -28,6 +29,7 @@ from pathlib import Path
 
 from scipy.stats import t
 
+import speedtune
 from speedtune.notices import DRAWS_DIFFER
 from studies.run.public_data import (
     CACHE,
@@ -230,13 +232,14 @@ def measure(record: Record, name: str, steps: str, repeats: int) -> None:
 
 
 def pick(said: list[str]) -> str:
-    """The last word on each loader, without the script's name or the reasons."""
+    """The last word on each line's loaders, without the script's name or the reasons."""
     found = (re.search(r":(\d+)\b.*?: (num_workers=[^;]*)(.*)", line) for line in said)
     latest = {}
     for place, settings, rest in (each.groups() for each in found if each):
         own = re.search("unchanged|back to its own settings", rest)
         extras = re.findall(r"(?:with|and) (\w+=\w+)", rest)
-        latest[place] = own[0] if own else ", ".join([settings, *extras])
+        if not (own and own[0] == "unchanged" and place in latest):  # That is another loader.
+            latest[place] = own[0] if own else ", ".join([settings, *extras])
     return "; ".join(f"line {place}: {text}" for place, text in latest.items()) or "none"
 
 
@@ -285,6 +288,8 @@ def main() -> None:
     if unknown := [name for name in names if name not in PROGRAMS]:
         sys.exit(f"There is no program {unknown[0]}. Choose from {', '.join(PROGRAMS)}.")
     os.environ.update(LOCAL)
+    # As pip does. With PYTHONDONTWRITEBYTECODE, each tuned run would compile a checkout again.
+    compileall.compile_dir(Path(speedtune.__file__).parent, quiet=1)
     record = Record("public_programs")
     for steps in [given.steps] if given.steps else STEPS:
         for name in names:
