@@ -95,8 +95,8 @@ class Model:
         a wait for a core."""
         seen = self.seen
         for_the_step = headroom * seen.load.value / max(seen.step.value, 1e-9)
-        load = seen.load.value - seen.core_wait
-        for_the_cores = (load + headroom * seen.storage_wait) / max(self.cpu_bound, 1e-9)
+        load = seen.unhindered_load + headroom * seen.storage_wait
+        for_the_cores = load / max(self.cpu_bound, 1e-9)
         return max(1, min(self.epoch_batches, math.ceil(min(for_the_step, for_the_cores) - 0.05)))
 
     def with_keeping(self, settings: Settings) -> Settings:

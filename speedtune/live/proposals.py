@@ -92,8 +92,7 @@ def is_worth_pinning(weight: BatchWeight, seen: Window) -> bool:
 
 def is_worth_reusing(weight: BatchWeight, seen: Window) -> bool:
     """A reused buffer spares a worker new memory, and the loop a descriptor for each tensor."""
-    work = seen.load.value - seen.core_wait
-    is_large = weight.shared_bytes / _FRESH_BYTES_PER_SECOND > WAITING * work
+    is_large = weight.shared_bytes / _FRESH_BYTES_PER_SECOND > WAITING * seen.unhindered_load
     return is_large or weight.tensors * _RECEIVE_SECONDS > 2 * WAITING * seen.step.value
 
 

@@ -101,12 +101,13 @@ class Trial:
 
     def enough_workers(self) -> float:
         """To keep the storage busy, if the new workers wait longer for it than the old ones did."""
-        before, after = (each.seen for each in self._models())
+        old, new = self._models()
+        before, after = old.seen, new.seen
         is_even = after.load.value < _CONTENDED * after.usual_load
         longer = after.storage_wait - before.storage_wait
         least = max((_CONTENDED - 1) * before.storage_wait, 0.2 * after.load.value)
         # Where the system tells of no wait for a core, full cores would pass for slow storage.
-        may_be_cores = self._models()[1].is_saturated and not after.core_wait
+        may_be_cores = new.is_saturated and not after.core_wait
         if may_be_cores or not (is_even and longer > least and self._is_contended()):
             return math.inf
         served_at_once = after.settings.num_workers * (1 - longer / after.load.value)

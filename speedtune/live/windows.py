@@ -102,6 +102,11 @@ class Window:
         return max(shares, default=0.0) * math.sqrt(self.batches)
 
     @property
+    def unhindered_load(self) -> float:
+        """What loading would take if a core were always free."""
+        return self.load.value - self.core_wait
+
+    @property
     def storage_wait(self) -> float:
         """The part of loading that is spent neither on a core nor waiting for one."""
         return max(0.0, self.load.value - self.load_cpu - self.core_wait)
