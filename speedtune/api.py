@@ -37,6 +37,7 @@ def tune(
     fetch_threads: Searchable[int] = _LEFT_OUT,
     reuse_buffers: Searchable[bool] = _LEFT_OUT,
     sample_cache: Searchable[bool] = _LEFT_OUT,
+    fuse_transforms: Searchable[bool] = _LEFT_OUT,
     step: Callable[[Any], object] | float | None = None,
     restore: Sequence[Any] | None = None,
     device: torch.device | str | int | None = None,
@@ -57,7 +58,8 @@ def tune(
 
     For each argument from `batch_size` up to `step`, a value is fixed, a list is searched,
     and "auto" leaves the range to speedtune. Left out, `num_workers`, `prefetch_factor`,
-    `pin_memory` and `reuse_buffers` are searched, and the others stay as they are.
+    `pin_memory`, `reuse_buffers` and `fuse_transforms` are searched, and the others stay as they
+    are.
 
     Args:
         step: runs one training step on a batch; or a step's duration in seconds.

@@ -101,6 +101,15 @@ WARNINGS = {
         "samples before it may have been stale. The data changes, or draws random numbers in a way "
         "that can't be seen. Leave sample_cache out."
     ),
+    "no-kernels": (
+        "The image kernels for fuse_transforms could not be made: {problem}. The transforms run as "
+        "they are. Mend that for faster loading, or set fuse_transforms to false."
+    ),
+    "kernel-differs": (
+        "A spot check found that speedtune's {operation} differs from its library's, so this "
+        "process has stopped using it. Some earlier samples may differ too. Set fuse_transforms "
+        "to false, and report your versions of Pillow and torchvision."
+    ),
     "unpinned-batch": (
         "Pinning skips the tensors inside {kind}, so it can't help. "
         "Give that class a pin_memory() method."

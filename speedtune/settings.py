@@ -85,6 +85,7 @@ class Settings:
     keep_workers: bool = _row(  # Between epochs, where they load as new ones would.
         False, boolean, "keep", derived=True, needs_workers=True
     )
+    fuse_transforms: bool = _row(False, boolean, "fuse", _BOTH, searched_by_default=True)
 
     def __post_init__(self) -> None:
         # DataLoader rejects these without workers.

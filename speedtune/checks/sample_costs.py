@@ -21,6 +21,7 @@ from speedtune.checks.side_effects import unflushed_files
 from speedtune.common.nested import leaves, sample_length
 from speedtune.isolation import descriptors
 from speedtune.isolation.read_samples import samples
+from speedtune.loading.images.fusing import holds_chain, images_made
 from speedtune.machine.neighbours import run_queue_seconds
 from speedtune.state.random_state import GLOBAL_NAMES
 from speedtune.state.shared_state import find_shared_state
@@ -100,6 +101,7 @@ class SampleCosts:
     wrote: str | None = None  # The user's own state that a read changed, or may have.
     unflushed: str | None = None  # A file of the dataset's with writes in its buffer.
     on_device: bool = False
+    has_images: bool = False
     memory_bytes: int = 0
     leak_bytes: float = 0.0  # For each sample, as is the next.
     copy_bytes: float = 0.0
@@ -151,6 +153,7 @@ def time_samples(
     watch = descriptors.Watch(monitor, buffers)
     state = StateWatch(data_of(loader), BRIEF)
     source = _timed(samples(loader, keys))
+    images = images_made()
 
     def read() -> bool:
         for sample, read_time in source:
@@ -180,6 +183,7 @@ def time_samples(
         seen.leak_bytes = max(0.0, float((heap / counts).min()))
         seen.copy_bytes = max(0.0, float((private / counts).min()) - seen.leak_bytes)
     seen.moved |= watch.used()
+    seen.has_images = images_made() > images or holds_chain(loader.dataset)
     after = random_states(loader)
     seen.drawn = differing(after, states) | (after.keys() - states.keys())
     seen.drew = bool(seen.drawn - GLOBAL_NAMES)

@@ -206,7 +206,7 @@ def profile(
     remains = parts.pop("as uint8", 0.0)
     total = sum(parts.values())
     found = Profile({name: part / total for name, part in parts.items()}, transfer)
-    is_fused = reuses and parts.keys() >= {"ToTensor", "Normalize"}  # Little is left to save.
+    is_fused = winner.fuse_transforms and composed  # Little is left to save.
     if floats and not is_fused and parts.keys() & {"ToTensor", *_TO_FLOAT[1:]}:
         saved = sum(parts.get(name, 0.0) for name in ("ToTensor", *_TO_FLOAT)) - 1.5 * remains
         found.uint8_saving = max(0.0, saved + 0.75 * parts.get(COLLATING, 0.0)) / total

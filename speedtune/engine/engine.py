@@ -18,7 +18,9 @@ from speedtune.engine.workers.board import Board
 from speedtune.engine.workers.kept_batches import KeptBatches
 from speedtune.engine.workers.supervisor import Patience
 from speedtune.loading.build import with_fetching
+from speedtune.loading.images.fusing import kernels
 from speedtune.loading.sample_cache.cache import Cached, uncached
+from speedtune.notices import warning
 from speedtune.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -125,6 +127,12 @@ class Engine:
         self.kept_workers.follow(settings)
         if settings.pin_memory and not self.baseline.pin_memory:
             self.added_pinning = self.added_pinning or AddedPinning()
+
+    def prepare_fusing(self) -> None:
+        """Before workers start, so that forked ones share the kernels. On a machine that has none
+        yet, the transforms run as they are until those have been compiled."""
+        if self.settings.fuse_transforms and not kernels.prepare() and kernels.problem:
+            self.note(warning("no-kernels", problem=kernels.problem).text)
 
     def revert_to_baseline(
         self, reason: Reason, *, warn: bool = True, scope: Scope = "this pick"

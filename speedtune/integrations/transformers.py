@@ -25,7 +25,7 @@ from speedtune.tuning.session import Session
 
 _SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 # TrainingArguments has no place for these.
-_OWN_SETTINGS = ("reuse_buffers", "sample_cache")
+_OWN_SETTINGS = ("reuse_buffers", "sample_cache", "fuse_transforms")
 _CARRIED = (*_OWN_SETTINGS, "keep_workers", "native_threads")  # The last two have no argument.
 
 
@@ -98,7 +98,8 @@ def tune_trainer(
             its effective batch.
         keep_effective_batch: sets `gradient_accumulation_steps` to make up for another size.
         arguments: `tune`'s `num_workers`, `prefetch_factor`, `pin_memory`, `persistent_workers`,
-            `reuse_buffers`, `sample_cache`, `epochs`, `budget`, `cache` and `storage`.
+            `reuse_buffers`, `sample_cache`, `fuse_transforms`, `epochs`, `budget`, `cache` and
+            `storage`.
     """
     refuse_while_bootstrapping()
     check_names(

@@ -12,6 +12,7 @@ from speedtune.settings import Settings
 _UNKNOWN_EPOCH = 1000  # Batches.
 _SATURATED = 0.75  # From this share of the CPUs on, workers and the step get in each other's way.
 _MOST_FROM_BUFFERS = 2.5  # Reused buffers make loading at most this many times as fast.
+_MOST_FROM_FUSING = 3.0
 _KEEPING_PAYS = 0.03  # Where starting workers takes this share of the job.
 
 
@@ -111,6 +112,12 @@ class Model:
         return settings.but(keep_workers=True) if pays else settings
 
 
+def _most_speedup(settings: Settings) -> float:
+    """Of loading, that the settings or noise can explain."""
+    by_fusing = _MOST_FROM_FUSING if settings.fuse_transforms else 1.0
+    return by_fusing * (_MOST_FROM_BUFFERS if settings.reuse_buffers else 1.3)
+
+
 def own_pace(own: Model, now: Model) -> float:
     """What the script's own settings would do now, given the last look at them.
 
@@ -122,7 +129,7 @@ def own_pace(own: Model, now: Model) -> float:
         growth = seen.load.value / (load.value or 1e-9)
         if growth > (2.5 if now.is_saturated else 1.3):
             load = seen.load
-        elif growth < 1 / (_MOST_FROM_BUFFERS if settings.reuse_buffers else 1.3):
+        elif growth < 1 / _most_speedup(settings):
             load = seen.load  # As after a cold start.
     has_slower_step = seen.step.value > 1.3 * step.value and not now.is_saturated
     has_faster_step = seen.step.value < step.value / 1.3 and not settings.native_threads

@@ -27,6 +27,7 @@ _SETTLED_BATCHES = 48  # Before anything is given back.
 
 class Change(str, enum.Enum):
     INDEXING = "indexing whole batches"
+    FUSING = "fused image transforms"
     THREADS = "one native thread in each worker"
     MORE_WORKERS = "more workers"
     BUFFERS = "reused buffers"
@@ -68,6 +69,9 @@ def proposals(
         yield keeping(settings)
     if not settings.batch_indexing and at_stake >= WAITING:
         yield Proposal(Change.INDEXING, settings.but(batch_indexing=True), at_stake)
+    if seen.has_images and not settings.fuse_transforms and at_stake >= WAITING:
+        fused = settings.but(fuse_transforms=True, reuse_buffers=has_workers)
+        yield Proposal(Change.FUSING, fused, at_stake / 2)
     if has_workers and _uses_threads(model) and not settings.native_threads and at_stake >= WAITING:
         yield Proposal(Change.THREADS, settings.but(native_threads=1), at_stake / 2)
     yield from _more_workers(model, limits)

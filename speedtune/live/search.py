@@ -44,6 +44,7 @@ class Allowed(NamedTuple):
     settings: Settings  # The nearest to a proposal that fit, and that keep the training the same.
     changes_draws: bool = False
     seconds: float = 0.0  # What finding that out took.
+    is_pending: bool = False  # Whether the rest of the proposal may be allowed soon.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,7 +251,8 @@ class LiveSearch:
                 proposal = proposal._replace(gain=model.gain(settings))
             if settings != self.settings and self._is_promising(proposal, allowed.changes_draws):
                 return proposal._replace(settings=settings)
-            self._rejections.add(change, seen.settings.num_workers, seen, self._batches)
+            if not allowed.is_pending:
+                self._rejections.add(change, seen.settings.num_workers, seen, self._batches)
         return None
 
     def _scaled_down(self, proposal: Proposal) -> Proposal:

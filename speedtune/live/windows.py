@@ -71,6 +71,7 @@ class Window:
     core_wait: float = 0.0  # The part of a worker's loading in which every core was taken.
     other_threads: float = 0.0  # The CPU time of a library's threads during loading.
     draws: bool = False  # Whether workers are known to have drawn random numbers.
+    has_images: bool = False
     turnover: float | None = None  # For each epoch: its first wait, and ending its workers.
 
     # These are about the whole time since the last window ended.
@@ -148,6 +149,7 @@ def pooled(windows: Sequence[Window]) -> Window:
         core_wait=number("core_wait"),
         other_threads=number("other_threads"),
         draws=any(each.draws for each in windows),
+        has_images=any(each.has_images for each in windows),
         turnover=statistics.median_low(turnovers) if turnovers else None,
     )
 
@@ -168,6 +170,7 @@ def of_the_job(windows: Sequence[Window]) -> Window:
         script_cpu=quickest.script_cpu,
         stalls=max(each.stalls for each in windows),
         draws=any(each.draws for each in windows),
+        has_images=any(each.has_images for each in windows),
         turnover=max(turnovers, default=None),
         seconds=longest.seconds,
         waited=max(each.waited for each in windows),

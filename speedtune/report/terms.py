@@ -40,6 +40,7 @@ TERMS = {
     "prefetch": "prefetch_factor: the batches that each worker loads ahead.",
     "reuse": "reuse_buffers: whether workers send batches in shared memory that they use again.",
     "cache": "sample_cache: whether the part of each sample that never changes is kept.",
+    "fuse": "fuse_transforms: whether known image transforms run as compiled, exact kernels.",
     "batch": "batch_size: the samples in a batch.",
     "pin": "pin_memory: whether batches go into memory that copies faster to a GPU.",
     "sampling": "The order in which samples are read and grouped.",

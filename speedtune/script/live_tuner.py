@@ -24,7 +24,7 @@ _FIRST_PATIENCE = 1.0  # Seconds for the other ranks to come, beside a few batch
 _PATIENCE = 5.0
 _CHECK_PATIENCE = 60.0
 TUNED = "tuned while it ran"
-_NEWS = ("num_workers", "pin_memory", "native_threads", "batch_indexing")
+_NEWS = ("num_workers", "pin_memory", "native_threads", "batch_indexing", "fuse_transforms")
 _SLOW_RANK = 1.5  # Times as long for a batch as the others take.
 
 

@@ -19,6 +19,7 @@ from speedtune.live.model import Machine, Model, own_pace
 from speedtune.live.timer import WindowTimer
 from speedtune.live.windows import Window
 from speedtune.loading.build import is_stream, settings_of
+from speedtune.loading.images.fusing import holds_chain, images_made
 from speedtune.machine.device import Device, accelerator_is_started, device_in_use
 from speedtune.script.account import Account
 from speedtune.script.memo import EarlierRun
@@ -75,6 +76,8 @@ class LoaderMonitor:
         self.was_cut_short = False
         self.given: int | None = None  # The batches of an epoch that has not reached its end.
         self._device: Device | None = None
+        self._holds_chain = holds_chain(loader.dataset)
+        self._images_before = images_made()
 
     def enter(self, phase: Phase, status: str | None = None) -> None:
         self.phase = phase
@@ -149,7 +152,15 @@ class LoaderMonitor:
         if length is None and loader is not None:
             with suppress(Exception):
                 length = len(loader)
-        return self.timer.close(length, None if length is None else max(0, length - given))
+        window = self.timer.close(length, None if length is None else max(0, length - given))
+        return replace(window, has_images=True) if self._has_images() else window
+
+    def _has_images(self) -> bool:
+        if self._holds_chain:
+            return True
+        if self.engine.board and self.engine.board.totals().images:
+            return True
+        return not self.own.num_workers and images_made() > self._images_before
 
     def book(self, window: Window) -> None:
         """Adds a window to the account."""

@@ -20,6 +20,7 @@ from speedtune.live.search import Allowed
 from speedtune.live.windows import Window
 from speedtune.loading.buffers.pool import can_reuse_buffers
 from speedtune.loading.build import can_index_batches, usable
+from speedtune.loading.images.fusing import kernels
 from speedtune.machine.graph_capture import file_that_captures
 from speedtune.measure.bench.pinning import how_pinning_shows, unpinned_kind
 from speedtune.notices import THREADS_ROUND, warning
@@ -38,6 +39,7 @@ logger = logging.getLogger(__name__)
 _CHECK_SECONDS = 10.0  # The checks' budget, unless slow starts or slow samples call for more.
 _UNFORKED_CHECK_SECONDS = 30.0
 _CHECKED_SAMPLES = 100
+_COMPILE_SECONDS = 6.0  # Of one core, for the image kernels.
 
 
 class Permits:
@@ -61,6 +63,11 @@ class Permits:
         self._weight = self._weight.or_larger(BatchWeight.of(batch))
         if proposal.change is Change.INDEXING and not can_index_batches(loader):
             return Allowed(now)
+        if proposal.change is Change.FUSING:
+            if not within(wanted, monitor.options.choices).fuse_transforms:
+                return Allowed(now)
+            if not self._has_kernels(proposal, seen):
+                return Allowed(now, is_pending=not kernels.problem)
         may_reuse = can_reuse_buffers() and is_worth_reusing(self._weight, seen)
         if not (now.reuse_buffers or may_reuse):
             wanted = wanted.but(reuse_buffers=False)
@@ -81,6 +88,19 @@ class Permits:
             wanted = wanted.but(native_threads=None)
         draws = seen.draws or bool(self.checked and self.checked.draws)
         return Allowed(self._that_fits(wanted, seen, choices), draws)
+
+    def _has_kernels(self, proposal: Proposal, seen: Window) -> bool:
+        """On a new machine, they are compiled beside the job once that promises to pay."""
+        batches = (seen.remaining or 0) + self._monitor.account.batches
+        cost = _COMPILE_SECONDS / self._monitor.machine.cpus
+        if proposal.gain * seen.steady_pace * batches > 2 * cost:
+            kernels.prepare()
+        else:
+            kernels.prepare_at_exit()
+        if kernels.problem:
+            text = warning("no-kernels", problem=kernels.problem).text
+            self._monitor.announcer.once(f"warning: {text}")
+        return kernels.load()
 
     def _pins(self, batch: Any, seen: Window) -> bool:
         if not (self._monitor.device.pins and is_worth_pinning(self._weight, seen)):
@@ -197,4 +217,5 @@ def strictest(allowed: list[Allowed]) -> Allowed:
         Settings(**values),
         changes_draws=any(each.changes_draws for each in allowed),
         seconds=max(each.seconds for each in allowed),
+        is_pending=any(each.is_pending for each in allowed),
     )

@@ -10,6 +10,7 @@ from speedtune.errors import UsageError
 from speedtune.isolation.unforked.user_modules import user_files
 from speedtune.loading import build
 from speedtune.loading.buffers.pool import can_reuse_buffers
+from speedtune.loading.images.fusing import kernels
 from speedtune.loading.lengths import token_budget
 from speedtune.machine.graph_capture import file_that_captures
 from speedtune.measure.survey.length_scan import NoLengths, scan_lengths
@@ -135,6 +136,20 @@ class SpaceBuilder:
         cached = [each.but(sample_cache=True, batch_indexing=False) for each in batchings]
         return tuple(dict.fromkeys(batchings * (False in caches) + cached * (True in caches)))
 
+    def _with_kernels(self, space: Space) -> Space:
+        """`fuse_transforms` stays open only for images. Compiling its kernels costs no budget."""
+        request, findings = self.request, self.survey.findings
+        is_automatic = request.choices["fuse_transforms"] == AUTO
+        may_fuse = self.survey.seen.has_images if is_automatic else True in space["fuse_transforms"]
+        if may_fuse and not kernels.load():
+            self.progress("compiling the image kernels, once for this machine")
+            began = request.budget.clock()
+            may_fuse = kernels.prepare(wait=True)
+            request.budget.refund(request.budget.clock() - began)
+            if not may_fuse:
+                findings.warnings.append(warning("no-kernels", problem=kernels.problem))
+        return space if may_fuse else space.but(fuse_transforms=(request.baseline.fuse_transforms,))
+
     def space(self) -> Space:
         request, own = self.request, self.request.baseline
         space = space_of(request, self.survey.findings, self.cpus, self._batchings())
@@ -153,6 +168,7 @@ class SpaceBuilder:
             )
         if not can_reuse_buffers():
             space = space.but(reuse_buffers=(own.reuse_buffers,))
+        space = self._with_kernels(space)
         most = (own.batch_size or math.inf) if build.can_thread(request.base) else 1
         if request.reproducible and request.choices["fetch_threads"] == AUTO:
             most = 1

@@ -22,6 +22,7 @@ from speedtune.engine.workers.prefetcher import Prefetcher
 from speedtune.engine.workers.report import Report
 from speedtune.engine.workers.worker import SeedsByPosition, WorkerSetup
 from speedtune.loading.build import order_name, order_of
+from speedtune.loading.images.fusing import fused
 from speedtune.loading.sample_cache.cache import cache_of
 from speedtune.notices import DRAWS_DIFFER
 from speedtune.settings import Settings
@@ -72,6 +73,7 @@ class Epoch:
         self._has_board = False  # Whether its workers read the engine's.
         if engine.added_pinning:
             engine.added_pinning.begin_epoch()
+        engine.prepare_fusing()
 
     def start(self) -> None:
         """Does what `iter(loader)` would."""
@@ -89,6 +91,13 @@ class Epoch:
         raise NotImplementedError
 
     def __next__(self) -> Any:
+        settings = self._engine.settings
+        if settings.num_workers or not settings.fuse_transforms:
+            return self._next_watched_batch()
+        with fused():
+            return self._next_watched_batch()
+
+    def _next_watched_batch(self) -> Any:
         pinning = self._engine.added_pinning
         if pinning is None:
             return self._next_batch()
@@ -195,6 +204,7 @@ class Epoch:
         return WorkerSetup(
             reuse_buffers=settings.reuse_buffers,
             native_threads=settings.native_threads,
+            fuse_transforms=settings.fuse_transforms,
             board=engine.board if self._has_board else None,
             runs_script=engine.baseline.num_workers > 0,
             reseeds_transforms=engine.reseeds_transforms,

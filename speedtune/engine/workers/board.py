@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from speedtune.loading.images.fusing import images_made
 from speedtune.machine.neighbours import run_queue_seconds
 from speedtune.settings import Settings
 from speedtune.state.random_state import RandomState
 
-_ON_BOARD = ("reuse_buffers", "native_threads")
+_ON_BOARD = ("reuse_buffers", "native_threads", "fuse_transforms")
 SWITCHES = (*_ON_BOARD, "keep_workers")  # The last one matters only once an epoch has ended.
 _ROWS = 64  # Any further workers count nothing, and the first ones stand for them.
 
@@ -31,6 +32,7 @@ class LoadingCosts(NamedTuple):
     other_threads_seconds: float = 0.0  # The part of that which other threads used during loading.
     workers_that_drew: float = 0.0  # From a global random generator.
     core_wait_seconds: float = 0.0  # Ready to run, while every core was taken.
+    images: float = 0.0  # That Pillow has made.
 
     def since(self, earlier: "LoadingCosts") -> "LoadingCosts":
         return LoadingCosts(*(now - then for now, then in zip(self, earlier, strict=True)))
@@ -49,7 +51,7 @@ class Board:
         self._sums = multiprocessing.RawArray("d", _ROWS * _COLUMNS)
 
     def switch_to(self, settings: Settings) -> None:
-        self._switches[:] = [settings.reuse_buffers, settings.native_threads or 0]
+        self._switches[:] = [getattr(settings, name) or 0 for name in _ON_BOARD]
 
     @property
     def reuse_buffers(self) -> bool:
@@ -58,6 +60,10 @@ class Board:
     @property
     def native_threads(self) -> int | None:
         return self._switches[1] or None
+
+    @property
+    def fuse_transforms(self) -> bool:
+        return bool(self._switches[2])
 
     def add(self, worker_id: int, costs: LoadingCosts) -> None:
         if worker_id < _ROWS:
@@ -78,6 +84,7 @@ class Meter:
         self._worker_id = worker_id
         self._counted_cpu: float | None = None
         self._began = self._other_threads = self._core_wait = 0.0
+        self._images = 0
         self._undrawn: RandomState | None = None
 
     def before_loading(self) -> None:
@@ -86,6 +93,7 @@ class Meter:
             self._counted_cpu = time.process_time()
         self._other_threads = time.process_time() - time.thread_time()
         self._core_wait = run_queue_seconds()
+        self._images = images_made()
         self._began = time.perf_counter()
 
     def after_loading(self) -> None:
@@ -103,6 +111,7 @@ class Meter:
             other_threads_seconds=cpu - time.thread_time() - self._other_threads,
             workers_that_drew=drew,
             core_wait_seconds=run_queue_seconds() - self._core_wait,
+            images=images_made() - self._images,
         )
         self._counted_cpu = cpu
         self._board.add(self._worker_id, costs)

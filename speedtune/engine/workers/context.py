@@ -43,6 +43,7 @@ from speedtune.isolation.processes import forks
 from speedtune.isolation.unforked.context import without_script
 from speedtune.loading.buffers import packing
 from speedtune.loading.buffers.pool import Borrower, can_reuse_buffers
+from speedtune.loading.images.fusing import fuse_in_worker
 from speedtune.loading.sample_cache.cache import Ticket, cache_of
 from speedtune.machine.graph_capture import ignore_other_threads_captures
 from speedtune.machine.native_threads import NativeThreads
@@ -144,6 +145,7 @@ class _WorkerMain:
             self.loop(*arguments.as_tuple())
         except LeaveLoop as leave:
             worker.stop()
+            fuse_in_worker(False)  # A resting worker is compared with the script.
             del arguments.task_queue.get, arguments.result_queue.put
             return leave.rest, worker.init_has_seeded
         return None, False
@@ -169,6 +171,7 @@ class _WorkerMain:
             if is_task(message):
                 buffers.switch(switches.reuse_buffers)
                 threads.limit_to(switches.native_threads)
+                fuse_in_worker(switches.fuse_transforms)
                 if meter:
                     meter.before_loading()
             return worker.before_loading(message)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from speedtune._compat.workers import replace_shared_storage
-from speedtune.loading import pipelines
 from speedtune.loading.buffers import packing
 from speedtune.loading.buffers.pool import Pool
 
@@ -46,7 +45,6 @@ class ReusedBuffers:
             self._pool = Pool(self._channel)
             _keep_heap()
             replace_shared_storage(self._storage)
-        pipelines.fuse_normalising(on)
 
     def _storage(self, size: int) -> torch.UntypedStorage | None:
         if not (self._is_on and self._pool):

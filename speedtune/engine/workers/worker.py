@@ -68,7 +68,8 @@ class WorkerSetup:
 
     reuse_buffers: bool = False
     native_threads: int | None = None
-    board: Board | None = None  # Its switches then hold, in place of those two.
+    fuse_transforms: bool = False
+    board: Board | None = None  # Its switches then hold, in place of those three.
     runs_script: bool = True  # Whether one that is not forked imports the script again.
     reseeds_transforms: bool = False
     epoch_seed: int | None = None  # Replaces the one that torch drew for them.

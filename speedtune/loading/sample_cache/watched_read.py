@@ -11,7 +11,8 @@ import functools
 import time
 from typing import Any, NamedTuple, Protocol
 
-from speedtune.loading.pipelines import Stage, run_stages, stages_of
+from speedtune.loading.images.fusing import run_stages
+from speedtune.loading.pipelines import Stage, stages_of
 from speedtune.loading.sample_cache import entries
 from speedtune.loading.sample_cache.arguments import Arguments
 from speedtune.loading.sample_cache.entries import Uncacheable

@@ -21,6 +21,7 @@ from speedtune.checks.sample_costs import FAST_SAMPLE_SECONDS
 from speedtune.errors import Unmeasurable
 from speedtune.isolation.read_samples import raise_if_batch_fails
 from speedtune.loading.build import is_stream, settings_of, with_fetching
+from speedtune.loading.images.fusing import fused
 from speedtune.loading.sample_cache.cache import cache_of
 from speedtune.machine.native_threads import NativeThreads
 from speedtune.measure.bench.batch_timer import BatchLog, BatchTimer
@@ -111,7 +112,8 @@ def load(
         # the caller would not. An untimed pass takes that cost out.
         seconds /= 2
         plan = plan[: _load(base, settings, plan, pace, seconds, False).batches_read]
-    return _load(base, settings, plan, pace, seconds, keep)
+    with fused(settings.fuse_transforms):
+        return _load(base, settings, plan, pace, seconds, keep)
 
 
 def load_as_worker(base: Loader, *arguments: Any, limit: int | None) -> Loaded:

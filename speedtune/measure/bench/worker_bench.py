@@ -53,6 +53,7 @@ class WorkerBench:
         return WorkerSetup(
             reuse_buffers=settings.reuse_buffers,
             native_threads=settings.native_threads,
+            fuse_transforms=settings.fuse_transforms,
             reseeds_transforms=not survey.use.had_workers,
             reports=is_on_engine,
             watches_writes=is_on_engine and not survey.own.num_workers,

@@ -23,6 +23,7 @@ _SHARE_BYTES_PER_SECOND = 2e9
 _PACK_SECONDS = 1e-5  # These two take their place with reused buffers.
 _REUSED_BYTES_PER_SECOND = 2e10
 _THREAD_SECONDS = 3e-5  # For each sample that a thread pool hands over.
+_FUSED_SHARE = 0.6  # What fused transforms leave of the CPU time for loading.
 
 # The CPU clocks of gVisor and Windows move in ticks, so a short run may read 0, or a tick too much.
 _NO_CPU_SECONDS = 1e-6  # No batch takes so little. Such a reading means that no tick fell in it.
@@ -198,6 +199,8 @@ class Pipeline:
         cpu = pooling * (probe.load_cpu_seconds if probed is probe.run else probed.load_cpu_seconds)
         cpu = min(cpu, alone)  # It is one thread's, so anything more is the clock's rounding.
         wait = (alone - cpu) * math.ceil(size / threads) / math.ceil(size)
+        spared = cpu * (1 - _FUSED_SHARE) if settings.fuse_transforms else 0.0
+        cpu -= spared
         threading = _THREAD_SECONDS * size if threads > 1 else 0.0
         if workers:
             cpu_factor = self._cpu_factor_of(settings)
@@ -218,7 +221,7 @@ class Pipeline:
         else:
             fetch = cpu + threading + wait
             consume = probed.consume_seconds
-            cpu = probed.cpu_seconds + threading
+            cpu = probed.cpu_seconds - min(spared, probed.cpu_seconds / 2) + threading
         processes = max(1, workers)
         storage_rate = self._fetch_ceiling.get(_is_ordered(settings))
         if storage_rate and processes * threads >= congests_at:
@@ -345,7 +348,8 @@ class Pipeline:
 
 def _path(settings: Settings) -> tuple[bool, ...]:
     """Which code loads and sends a batch. Each has costs of its own."""
-    return bool(settings.native_threads), settings.reuse_buffers, settings.sample_cache
+    switches = settings.reuse_buffers, settings.sample_cache, settings.fuse_transforms
+    return bool(settings.native_threads), *switches
 
 
 def _stalls(settings: Settings) -> tuple[bool, ...]:

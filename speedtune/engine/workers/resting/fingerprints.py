@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from speedtune.engine.workers.recorded_keys import recording_paused
 from speedtune.isolation.unforked.script_effects import Sources, patches, user_sources
-from speedtune.loading.pipelines import before_fusing
 from speedtune.state.fingerprint.surroundings import Surroundings, process_settings
 from speedtune.state.fingerprint.whole_hasher import WholeHasher
 
@@ -30,7 +29,7 @@ def script_sources() -> Sources:
 def _patched_values(sources: Sources) -> list[object]:
     """Of the libraries' attributes that the user's code assigns to anywhere."""
     found = sorted(patches(sources), key=lambda patch: (patch.owner.__name__, patch.name))
-    return [(patch.name, before_fusing(patch.value)) for patch in found]
+    return [(patch.name, patch.value) for patch in found]
 
 
 def fork_fingerprint(roots: Mapping[str, object], sources: Sources, seconds: float) -> bytes:

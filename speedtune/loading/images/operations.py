@@ -1,0 +1,118 @@
+"""Pillow's operations on RGB images, with the same arguments.
+
+Each gives None for whatever it has no kernel for, which Pillow then does.
+"""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from PIL import Image
+
+from speedtune.loading.images import resizing
+from speedtune.loading.images.machine_code import kernels
+from speedtune.loading.images.pixels import (
+    PIXEL_BYTES,
+    blank_like,
+    core,
+    is_pillows_own,
+    is_rgb,
+    pixels_of,
+)
+from speedtune.loading.images.resizing import Resize
+
+_MOST_ALPHA = 1e6  # Beyond it, a blend's values might not fit an integer.
+_WARP_FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
+_Matrix = ctypes.c_double * 6
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def resize(
+    image: Any, size: Any = None, resample: Any = None, *more: Any, **named: Any
+) -> Image.Image | None:
+    resample = Image.Resampling.BICUBIC if resample is None else resample
+    given = {name for name, value in named.items() if value is not None}
+    has_more = more or given or named.keys() - {"box", "reducing_gap"}
+    if has_more or not (is_rgb(image) and resizing.is_size(size) and resizing.has_kernel(resample)):
+        return None
+    plan = Resize.of((0, 0, image.width, image.height), size, resample)
+    return None if plan.size == image.size else resizing.resized(image, plan)
+
+
+@functools.cache
+def _blend_rounding() -> float:
+    """Newer versions of Pillow round to the nearest value, and older ones down."""
+    blended = core.blend(core.fill("L", (1, 1), 0), core.fill("L", (1, 1), 1), 0.75)
+    return 0.5 if blended.getpixel((0, 0)) else 0.0
+
+
+def blend(
+    first: Any = None, second: Any = None, alpha: Any = None, *more: Any, **named: Any
+) -> Image.Image | None:
+    is_usual = _is_number(alpha) and abs(alpha) < _MOST_ALPHA and not (more or named)
+    if not (is_usual and is_rgb(first) and is_rgb(second)):
+        return None
+    one, other = pixels_of(first), pixels_of(second)
+    if one is None or other is None or first.size != second.size:
+        return None
+    result = blank_like(first, first.size)
+    target = pixels_of(result)
+    if target is None:
+        return None
+    count = PIXEL_BYTES * first.width * first.height
+    kernels.blend(one.address, other.address, alpha, _blend_rounding(), count, target.address)
+    return result
+
+
+def convert(image: Any, mode: Any = None, *more: Any, **named: Any) -> Image.Image | None:
+    """Between RGB and HSV, which is how a hue is changed."""
+    if (image.mode, mode) not in (("RGB", "HSV"), ("HSV", "RGB")) or more or named:
+        return None
+    source = pixels_of(image) if is_pillows_own(image) else None
+    result = blank_like(image, image.size, mode)
+    target = pixels_of(result)
+    if source is None or target is None:
+        return None
+    kernel = kernels.rgb_to_hsv if mode == "HSV" else kernels.hsv_to_rgb
+    kernel(source.address, image.width * image.height, target.address)
+    return result
+
+
+def transform(
+    image: Any,
+    size: Any = None,
+    method: Any = None,
+    data: Any = None,
+    resample: Any = None,
+    *more: Any,
+    fillcolor: Any = None,
+    **named: Any,
+) -> Image.Image | None:
+    """Rotating, shearing and shifting. Without a filter, Pillow is fast already."""
+    is_affine = isinstance(method, int) and method == Image.Transform.AFFINE and not (more or named)
+    has_filter = isinstance(resample, int) and resample in _WARP_FILTERS
+    is_matrix = type(data) in (list, tuple) and len(data) == 6 and all(map(_is_number, data))
+    if not (is_affine and has_filter and is_matrix and is_rgb(image) and resizing.is_size(size)):
+        return None
+    background = Image.new("RGB", size, 0 if fillcolor is None else fillcolor)
+    source, target = pixels_of(image), pixels_of(background)
+    if source is None or target is None:
+        return None
+    matrix = _Matrix(*data)
+    at = ctypes.addressof(matrix)
+    kernels.warp(source.address, *image.size, at, resample, target.address, *size)
+    return image._new(background.im)  # type: ignore[no-any-return]
+
+
+# With the class or the module that has Pillow's function of the same name.
+OPERATIONS: dict[Callable[..., Image.Image | None], Any] = {
+    resize: Image.Image,
+    blend: Image,
+    convert: Image.Image,
+    transform: Image.Image,
+}
