@@ -20,11 +20,18 @@ from speedtune.loading.images.pixels import (
     is_pillows_own,
     is_rgb,
     pixels_of,
+    scratch,
 )
 from speedtune.loading.images.resizing import Resize
 
 _MOST_ALPHA = 1e6  # Beyond it, a blend's values might not fit an integer.
-_WARP_FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
+_WARP_SIDES: dict[int, int] = {Image.Resampling.BILINEAR: 2, Image.Resampling.BICUBIC: 4}
+_CONVERSIONS = {
+    ("RGB", "L"): "rgb_to_grey",
+    ("L", "RGB"): "grey_to_rgb",
+    ("RGB", "HSV"): "rgb_to_hsv",
+    ("HSV", "RGB"): "hsv_to_rgb",
+}
 _Matrix = ctypes.c_double * 6
 
 
@@ -70,16 +77,18 @@ def blend(
 
 
 def convert(image: Any, mode: Any = None, *more: Any, **named: Any) -> Image.Image | None:
-    """Between RGB and HSV, which is how a hue is changed."""
-    if (image.mode, mode) not in (("RGB", "HSV"), ("HSV", "RGB")) or more or named:
+    """These conversions are how contrast, saturation and hue are changed."""
+    name = _CONVERSIONS.get((image.mode, mode)) if type(mode) is str else None
+    if not (name and is_pillows_own(image)) or more or named:
         return None
-    source = pixels_of(image) if is_pillows_own(image) else None
+    source = pixels_of(image)
+    if source is None or "transparency" in image.info or (image.mode, mode) not in _CONVERSIONS:
+        return None
     result = blank_like(image, image.size, mode)
     target = pixels_of(result)
-    if source is None or target is None:
+    if target is None:
         return None
-    kernel = kernels.rgb_to_hsv if mode == "HSV" else kernels.hsv_to_rgb
-    kernel(source.address, image.width * image.height, target.address)
+    getattr(kernels, name)(source.address, image.width * image.height, target.address)
     return result
 
 
@@ -95,7 +104,7 @@ def transform(
 ) -> Image.Image | None:
     """Rotating, shearing and shifting. Without a filter, Pillow is fast already."""
     is_affine = isinstance(method, int) and method == Image.Transform.AFFINE and not (more or named)
-    has_filter = isinstance(resample, int) and resample in _WARP_FILTERS
+    has_filter = isinstance(resample, int) and resample in _WARP_SIDES
     is_matrix = type(data) in (list, tuple) and len(data) == 6 and all(map(_is_number, data))
     if not (is_affine and has_filter and is_matrix and is_rgb(image) and resizing.is_size(size)):
         return None
@@ -105,7 +114,9 @@ def transform(
         return None
     matrix = _Matrix(*data)
     at = ctypes.addressof(matrix)
-    kernels.warp(source.address, *image.size, at, resample, target.address, *size)
+    side = _WARP_SIDES[resample]
+    areas = scratch.areas(side * side * size[0], 4 * size[0])
+    kernels.warp(source.address, *image.size, at, side, target.address, *size, *areas)
     return image._new(background.im)  # type: ignore[no-any-return]
 
 

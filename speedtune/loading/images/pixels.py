@@ -1,11 +1,15 @@
 """Where a Pillow image keeps its pixels, found through its Arrow interface."""
 
 import ctypes
+import itertools
+import threading
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 PIXEL_BYTES = 4
+_LINE_PIXELS = 16  # In a line of the processor's cache.
 core: Any = vars(Image)["core"]  # The part of Pillow that is written in C.
 
 
@@ -24,7 +28,7 @@ _array_in = ctypes.PYFUNCTYPE(ctypes.POINTER(_ArrowArray), ctypes.py_object, cty
 
 
 class Pixels(NamedTuple):
-    """Rows of pixels with four bytes each."""
+    """Rows of pixels with four bytes each, or with one for a grey image."""
 
     address: int
     stride: int  # From one row to the next, in pixels.
@@ -44,7 +48,7 @@ def is_rgb(image: Any) -> bool:
 
 
 def pixels_of(image: Image.Image) -> Pixels | None:
-    """For an image with several bands, which it loads.
+    """For an image with a byte for each band, which it loads.
 
     None if they are not in one piece: Pillow splits an image of over 16 MB, and one that is
     read-only lies in someone else's memory.
@@ -57,8 +61,10 @@ def pixels_of(image: Image.Image) -> Pixels | None:
         capsule = memory.__arrow_c_array__()
     except (AttributeError, ValueError):  # Pillow has had this interface since 11.2.
         return None
-    values = _array_in(capsule, b"arrow_array")[0].children[0][0]
-    if memory.size != image.size or values.length != PIXEL_BYTES * image.width * image.height:
+    values, length = _array_in(capsule, b"arrow_array")[0], image.width * image.height
+    if values.n_children:
+        values, length = values.children[0][0], PIXEL_BYTES * length
+    if memory.size != image.size or values.length != length:
         return None
     return Pixels(values.buffers[1], image.width, memory)
 
@@ -66,3 +72,23 @@ def pixels_of(image: Image.Image) -> Pixels | None:
 def blank_like(image: Image.Image, size: tuple[int, int], mode: str = "RGB") -> Image.Image:
     """What Pillow's own operations start from: it has the `info` of `image`, and no pixels yet."""
     return image._new(core.new(mode, size))
+
+
+class _Scratch(threading.local):
+    """Memory for the steps in between, which stays in the processor's cache when it is reused."""
+
+    _pixels = _address = 0
+
+    def areas(self, *sizes: int) -> list[int]:
+        """Their addresses, which hold until the next call. Sizes are in pixels."""
+        whole_lines = [-(-size // _LINE_PIXELS) * _LINE_PIXELS for size in sizes]
+        if sum(whole_lines) > self._pixels:
+            self._pixels = 2 * sum(whole_lines)
+            self._memory = np.empty(self._pixels + _LINE_PIXELS, np.uint32)
+            line_bytes = PIXEL_BYTES * _LINE_PIXELS
+            self._address = -(-self._memory.ctypes.data // line_bytes) * line_bytes
+        starts = itertools.accumulate(whole_lines[:-1], initial=0)
+        return [self._address + PIXEL_BYTES * start for start in starts]
+
+
+scratch = _Scratch()

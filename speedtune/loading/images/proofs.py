@@ -42,8 +42,10 @@ def _conversions() -> Calls:
     """Every colour."""
     ramp = Image.linear_gradient("L")
     turned = ramp.transpose(Image.Transpose.TRANSPOSE)
+    yield ramp, "RGB"
     for value in range(256):
         bands = ramp, turned, Image.new("L", ramp.size, value)
+        yield Image.merge("RGB", bands), "L"
         yield Image.merge("RGB", bands), "HSV"
         yield Image.merge("HSV", bands), "RGB"
 

@@ -5,8 +5,6 @@ between. So does this, but only for the pixels that are kept.
 """
 
 import functools
-import itertools
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +13,7 @@ import PIL
 from PIL import Image
 
 from speedtune.loading.images.machine_code import kernels
-from speedtune.loading.images.pixels import PIXEL_BYTES, Pixels, blank_like, pixels_of
+from speedtune.loading.images.pixels import PIXEL_BYTES, Pixels, blank_like, pixels_of, scratch
 
 Box = tuple[int, int, int, int]  # Left, top, right and bottom.
 Size = tuple[int, int]  # Width and height.
@@ -23,7 +21,6 @@ Size = tuple[int, int]  # Width and height.
 # The half width of each filter that has a kernel.
 REACHES = {Image.Resampling.BILINEAR: 1, Image.Resampling.BICUBIC: 2, Image.Resampling.LANCZOS: 3}
 _STRIP_ROWS = 64
-_LINE_PIXELS = 16  # In a line of the processor's cache.
 _MOST_ASPECT = 50  # Some versions of Pillow treat a far narrower image in a way of their own.
 _CHOOSES_ORDER = int(PIL.__version__.split(".")[0]) >= 13
 
@@ -81,26 +78,6 @@ def _axis(size: int, new_size: int, reach: int, start: int, stop: int) -> _Axis 
     return _Axis(weights, backwards, last + taps - first, table)
 
 
-class _Scratch(threading.local):
-    """Memory for the steps in between, which stays in the processor's cache when it is reused."""
-
-    _pixels = _address = 0
-
-    def areas(self, *sizes: int) -> list[int]:
-        """Their addresses, which hold until the next call. Sizes are in pixels."""
-        whole_lines = [-(-size // _LINE_PIXELS) * _LINE_PIXELS for size in sizes]
-        if sum(whole_lines) > self._pixels:
-            self._pixels = 2 * sum(whole_lines)
-            self._memory = np.empty(self._pixels + _LINE_PIXELS, np.uint32)
-            line_bytes = PIXEL_BYTES * _LINE_PIXELS
-            self._address = -(-self._memory.ctypes.data // line_bytes) * line_bytes
-        starts = itertools.accumulate(whole_lines[:-1], initial=0)
-        return [self._address + PIXEL_BYTES * start for start in starts]
-
-
-_scratch = _Scratch()
-
-
 def _has_rows_first(old: Size, new: Size) -> bool:
     fewer_columns, fewer_rows = old[0] - new[0], old[1] - new[1]
     return _CHOOSES_ORDER and fewer_rows > max(0, 2 * fewer_columns)
@@ -133,7 +110,7 @@ def resized(image: Image.Image, plan: Resize) -> Image.Image | None:
     left, top = left + columns.first, top + rows.first
     width, height = across.old_lines, down.old_lines
     has_rows_first = _has_rows_first(old_size, plan.size)
-    between, before, after, sums = _scratch.areas(
+    between, before, after, sums = scratch.areas(
         width * rows.lines if has_rows_first else columns.lines * height,
         _STRIP_ROWS * width,
         _STRIP_ROWS * columns.lines,

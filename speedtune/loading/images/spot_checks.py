@@ -75,7 +75,7 @@ class SpotCheck:
 CHECKS = {
     "resize": SpotCheck("resizing"),
     "blend": SpotCheck("blending"),
-    "convert": SpotCheck("change of hue"),
+    "convert": SpotCheck("conversion of colours"),
     "transform": SpotCheck("rotating and shearing"),
     "table": SpotCheck("conversion to a tensor"),
 }

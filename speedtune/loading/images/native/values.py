@@ -42,6 +42,20 @@ def blend(
         target[at] = as_byte(start + share * (np.float32(second[at]) - start) + added)
 
 
+@kernel(PIXELS, SIZE, BYTES)
+def rgb_to_grey(source: Pointer, count: int, target: Pointer) -> None:
+    for at in range(count):
+        red, green, blue = bands_of(source[at])
+        target[at] = np.int32(red * 19595 + green * 38470 + blue * 7471 + 2**15) >> 16
+
+
+@kernel(BYTES, SIZE, PIXELS)
+def grey_to_rgb(source: Pointer, count: int, target: Pointer) -> None:
+    for at in range(count):
+        value = np.int32(source[at])
+        target[at] = as_pixel(value, value, value)
+
+
 @kernel(PIXELS, SIZE, PIXELS)
 def rgb_to_hsv(source: Pointer, count: int, target: Pointer) -> None:
     for at in range(count):
