@@ -2,7 +2,7 @@
 
     python -m studies.loading.faster [text tensors remote hdf5 planning]
     python -m studies.loading.faster [photos validation volumes_numpy volumes_torch clips]
-    python -m studies.loading.faster [detection graphs memory picks]
+    python -m studies.loading.faster [detection graphs varying memory picks]
 
 The last two groups need studies/requirements-libraries.txt. Each study runs in its own process, and
 a run resumes from studies/results/faster.jsonl.

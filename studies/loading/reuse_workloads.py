@@ -82,6 +82,18 @@ def clips() -> Workload:
     return Workload(dataset, 16)
 
 
+class Varying(Counted):
+    """Whole batches of 1 to 90 MB, as of point clouds or of long and short recordings."""
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        megabytes = random.Random(index // 8).uniform(1, 90)
+        return torch.full((int(megabytes * 1e6 / 8 / 4),), float(index)), index
+
+
+def varying() -> Workload:
+    return Workload(Varying(2400), 8, shuffle=False)
+
+
 def side_by_side(samples: list[Any]) -> tuple[Any, ...]:
     return tuple(zip(*samples, strict=True))
 

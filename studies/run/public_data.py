@@ -16,7 +16,7 @@ CACHE = Path(platformdirs.user_cache_dir("speedtune-studies"))
 SIDE = 64  # Of the images that the small ViT takes.
 
 
-def _made(name: str, fill: Callable[[Path], None]) -> Path:
+def made(name: str, fill: Callable[[Path], None]) -> Path:
     """A folder that appears only once it is complete."""
     folder = CACHE / name
     if not folder.exists():
@@ -44,7 +44,7 @@ def fetched(repository: str, commit: str, path: str) -> Path:
             (folder / name).write_bytes(git("show", f"{commit}:{path}"))
 
     name = Path(path).name
-    return _made(f"{Path(repository).name}-{commit[:12]}-{Path(path).parent.name}", fill) / name
+    return made(f"{Path(repository).name}-{commit[:12]}-{Path(path).parent.name}", fill) / name
 
 
 def photos(count: int) -> Path:
@@ -59,7 +59,7 @@ def photos(count: int) -> Path:
             place.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, place)
 
-    return _made(f"photos-{count}", fill)
+    return made(f"photos-{count}", fill)
 
 
 def parquet_photos(count: int) -> Path:
@@ -80,7 +80,7 @@ def parquet_photos(count: int) -> Path:
                 name = f"{split}-{shard:05}-of-00002.parquet"
                 table.shard(2, shard).to_parquet(folder / "data" / name)
 
-    return _made(f"parquet-{count}", fill)
+    return made(f"parquet-{count}", fill)
 
 
 def digits() -> Path:
@@ -101,7 +101,7 @@ def digits() -> Path:
                 file = raw / f"{split}-{kind}-idx{values.ndim}-ubyte"
                 file.write_bytes(header + values.astype(np.uint8).tobytes())
 
-    return _made("digits", fill)
+    return made("digits", fill)
 
 
 def small_vit() -> Path:
@@ -123,7 +123,7 @@ def small_vit() -> Path:
         CLIPForImageClassification(CLIPConfig(vision_config=vision)).save_pretrained(folder)
         CLIPImageProcessor(size={"shortest_edge": SIDE}, crop_size=SIDE).save_pretrained(folder)
 
-    return _made("vit", fill)
+    return made("vit", fill)
 
 
 def small_unet() -> Path:
@@ -137,4 +137,4 @@ def small_unet() -> Path:
         "up_block_types": ["UpBlock2D"] * 2,
         "add_attention": False,
     }
-    return _made("unet", lambda folder: (folder / "config.json").write_text(json.dumps(config)))
+    return made("unet", lambda folder: (folder / "config.json").write_text(json.dumps(config)))

@@ -25,6 +25,7 @@ Bytes = NDArray[np.uint8]
 _FREE, _LENT, _RETIRED = range(3)  # A buffer's first byte.
 _HEAD = mmap.PAGESIZE
 _IDLE_BATCHES = 64  # After so many without use, a buffer is left to whoever still holds it.
+_MOST_SLACK = 1.25  # A buffer may be so many times as large as what it holds.
 _forks = 0
 setup_clock = np.zeros(2)  # The seconds and CPU seconds that this process has spent on new buffers.
 
@@ -35,6 +36,7 @@ def _libc() -> Any:
     libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_ssize_t]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
 
 
@@ -84,6 +86,9 @@ class Buffer:
     def __post_init__(self) -> None:
         self.address, self.size = self.memory.ctypes.data + _HEAD, len(self.memory) - _HEAD
 
+    def fits(self, size: int) -> bool:
+        return size <= self.size <= _MOST_SLACK * size + _HEAD
+
     @property
     def is_lent(self) -> bool:
         return bool(self.memory[0] != _FREE)
@@ -101,22 +106,31 @@ class Pool:
         self._by_address: dict[int, Buffer] = {}
         self._dropped: list[int] = []
         self._batches, self._lock = 0, threading.RLock()
+        self._sizes: set[int] = set()  # Those asked for in this batch, and in the last one.
+        self._last_sizes: set[int] = set()
         channel.setblocking(False)
 
     def storage(self, size: int) -> torch.UntypedStorage:
         """Raises OSError if the system gives no more."""
         with self._lock:
             free = [each for each in self._by_address.values() if each.is_free]
-            fitting = (each for each in free if size <= each.size <= 2 * size + _HEAD)
+            fitting = (each for each in free if each.fits(size))
             if not (buffer := min(fitting, key=lambda each: each.size, default=None)):
-                if outgrown := [each for each in free if size / 4 < each.size < size]:
-                    self._drop(min(outgrown, key=lambda each: each.used_at))
                 began = time.perf_counter(), time.thread_time()
+                self._drop_odd_sizes(free)
                 buffer = self._new(size)
                 setup_clock[:] += np.subtract((time.perf_counter(), time.thread_time()), began)
+            self._sizes.add(size)
             view = buffer.memory[_HEAD : _HEAD + size]
             buffer.view, buffer.used_at = weakref.ref(view), self._batches
         return storage_over(view)
+
+    def _drop_odd_sizes(self, free: list[Buffer]) -> None:
+        """Where batches vary, a buffer for each size would take far more than they do. One stays
+        if it fits a part that the last batch had, and that this one may still need."""
+        for buffer in free:
+            if not any(map(buffer.fits, self._last_sizes - self._sizes)):
+                self._drop(buffer)
 
     def _new(self, size: int) -> Buffer:
         step = max(_HEAD, 2 ** size.bit_length() // 32)  # So that nearly equal sizes share buffers.
@@ -131,6 +145,8 @@ class Pool:
         return buffer
 
     def _drop(self, buffer: Buffer) -> None:
+        if buffer.is_free:  # The receiver may go on mapping it for some batches.
+            _libc().madvise(buffer.address, buffer.size, mmap.MADV_REMOVE)
         self._dropped.append(self._by_address.pop(buffer.address).number)
 
     def lendable(self, storage: torch.UntypedStorage) -> Buffer | None:
@@ -142,6 +158,7 @@ class Pool:
         """For one batch. Gives the numbers of the buffers that the receiver should forget."""
         with self._lock:
             self._batches += 1
+            self._last_sizes, self._sizes = self._sizes, set()
             for buffer in buffers:
                 buffer.memory[0], buffer.used_at = _LENT, self._batches
             for buffer in list(self._by_address.values()):
