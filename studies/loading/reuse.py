@@ -173,17 +173,23 @@ def memory(name: str) -> None:
     print(f"| {name} | {max(small[:5]):,.0f} | {max(small[-5:]):,.0f} | {large[0]:,.0f} |")
 
 
-def varying_batches() -> None:
+def _stacked(samples: list[Any]) -> tuple[Any, ...]:
+    tensors, labels = zip(*samples, strict=True)
+    return torch.stack(tensors), labels
+
+
+def varying_batches(collate: str) -> None:
     """The peak memory of reused buffers, where no two batches have one size."""
     work = reuse_workloads.varying()
+    work.collate_fn = _stacked if collate == "own" else None
     work.step = partial(device_step, 0.005)  # So that the queue is full.
     loaders = {
         "stock": work.loader(2),
         "reused": speedtune.Config(2, batch_size=8, reuse_buffers=True).loader(work.loader(2)),
     }
     timers = {label: partial(_epoch, loader, work) for label, loader in loaders.items()}
-    for label, epochs in _race("varying", timers, 2).items():
-        print(f"| {label} | {_rate(epochs):,.0f} | {max(each['mib'] for each in epochs):,.0f} |")
+    for label, epochs in _race(f"varying/{collate}", timers, 2).items():
+        print(f"| {collate} | {label} | {max(each['mib'] for each in epochs):,.0f} MiB |")
 
 
 def against_stock_picks(name: str) -> None:
@@ -205,6 +211,6 @@ def against_stock_picks(name: str) -> None:
 STUDIES = {
     **{name: partial(row, name) for name in ROWS},
     **{f"memory:{name}": partial(memory, name) for name in ROWS},
-    "varying": varying_batches,
+    **{f"varying:{kind}": partial(varying_batches, kind) for kind in ("default", "own")},
     **{f"picks:{name}": partial(against_stock_picks, name) for name in WORKLOADS},
 }

@@ -91,7 +91,7 @@ class Varying(Counted):
 
 
 def varying() -> Workload:
-    return Workload(Varying(2400), 8, shuffle=False)
+    return Workload(Varying(1200), 8, shuffle=False)
 
 
 def side_by_side(samples: list[Any]) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from speedtune.loading.buffers.pool import Pool
 logger = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD = -1  # These two are glibc's numbers for `mallopt`.
-_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 
 Packed = tuple[bytes, bytes, list[int]]
 
@@ -24,7 +24,7 @@ def _keep_heap() -> None:
     """Otherwise glibc returns each batch's memory to the system, and faults it in again."""
     with suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)  # The most that it allows.
+        mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
