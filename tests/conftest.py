@@ -17,6 +17,8 @@ import start_methods
 import torch
 from helpers import LIMITS, FakeClock, NoNeighbours, using, virtual_time
 
+from speedtune.loading.images.fusing import kernels
+
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
 TESTS = Path(__file__).parent
 _CAN_EMULATE = hasattr(torch.utils.backend_registration, "_DummyBackendModule")
@@ -26,6 +28,11 @@ _CAN_EMULATE = hasattr(torch.utils.backend_registration, "_DummyBackendModule")
 _PATHS = [str(TESTS / "startup"), *filter(None, [os.environ.get("PYTHONPATH")])]
 os.environ.update(PYTHONPATH=os.pathsep.join(_PATHS), TEST_START_METHOD="fork")
 start_methods.apply()
+
+
+def pytest_configure():
+    """Or the first test with images would leave a process that compiles them."""
+    assert kernels.prepare(wait=True), kernels.problem
 
 
 def pytest_collection_modifyitems(items):

@@ -105,7 +105,7 @@ def start(loader: Loader, monitor: LoaderMonitor) -> None:
     if options.reproducible and (cause := why_not_reproducible(loader, as_loaded)):
         text = warning("not-reproducible", cause=cause).text
         monitor.announcer.once(f"warning: {log.name}: {text}")
-    if choices == {"num_workers": 0} and not own.num_workers:
+    if choices == {"num_workers": 0, "fuse_transforms": False} and not own.num_workers:
         monitor.enter(Phase.STEADY, "the flags leave nothing to tune")
     if wanted == own:
         return

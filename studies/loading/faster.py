@@ -1,7 +1,7 @@
 """What speedtune's own ways to load gain over the best stock loader, in whole epochs.
 
     python -m studies.loading.faster [text tensors remote hdf5 planning]
-    python -m studies.loading.faster [photos validation volumes_numpy volumes_torch clips]
+    python -m studies.loading.faster [volumes_numpy volumes_torch clips]
     python -m studies.loading.faster [detection graphs varying memory picks]
 
 The last two groups need studies/requirements-libraries.txt. Each study runs in its own process, and

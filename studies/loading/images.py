@@ -30,7 +30,7 @@ EPOCHS = 3
 REPEATS = 2
 STOCK_WORKERS = (0, 2, 3, 4)
 WITH_PEERS = ("training", "evaluation")
-WITH_CACHE = ("training",)
+WITH_CACHE = ("training", "evaluation")
 _MODULE = "studies.loading.images"
 
 

@@ -6,7 +6,6 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -26,7 +25,7 @@ from studies.tools.stopwatch import Record, epoch_rate
 
 RECORD = Record("faster")
 REPEATS = 4
-JPEGS = ("photos", "validation")
+JPEGS = ("photos", "validation")  # images.py has their rates.
 
 
 def _used_mib() -> float:
@@ -121,14 +120,6 @@ def _contenders(name: str, work: Workload) -> dict[str, Callable[[], dict[str, f
     found[f"speedtune, {config.num_workers} workers"] = partial(
         _epoch, config.loader(work.loader()), work
     )
-    if name in JPEGS:
-        cached = _tuned(f"{name}/tuned with cache", work, sample_cache=True)
-        epoch_rate(full := cached.loader(work.dataset))
-        found["with the cache, first epoch"] = lambda: _epoch(cached.loader(work.dataset), work)
-        found["with the cache, later epochs"] = partial(_epoch, full, work)
-        with suppress(ImportError):
-            epoch_rate(compiled := reuse_workloads.ffcv(work, 2))
-            found["FFCV, 2 threads"] = partial(_epoch, compiled, work)
     return found
 
 
@@ -209,7 +200,7 @@ def against_stock_picks(name: str) -> None:
 
 
 STUDIES = {
-    **{name: partial(row, name) for name in ROWS},
+    **{name: partial(row, name) for name in ROWS if name not in JPEGS},
     **{f"memory:{name}": partial(memory, name) for name in ROWS},
     **{f"varying:{kind}": partial(varying_batches, kind) for kind in ("default", "own")},
     **{f"picks:{name}": partial(against_stock_picks, name) for name in WORKLOADS},

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import gc
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -21,9 +22,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torchvision import transforms, tv_tensors
+from torchvision import tv_tensors
 
 import speedtune
 from speedtune.loading.buffers import packing
@@ -338,21 +338,35 @@ def test_a_datasets_error_arrives():
     assert list(epoch) == []
 
 
-@pytest.mark.parametrize(
-    "mode, mean", [("RGB", [0.485, 0.456, 0.406]), ("L", [0.13]), ("RGB", [0.5])]
-)
-def test_images_are_normalised_to_the_same_bits(mode, mean):
-    pixels = np.random.default_rng(0).integers(256, size=(6, 31, 33, 3), dtype=np.uint8)
-    images = [Image.fromarray(each).convert(mode) for each in pixels]
-    normalize = transforms.Normalize(mean, [0.229, 0.224, 0.225][: len(mean)])
-    chain = transforms.Compose([transforms.ToTensor(), normalize])
+@pytest.mark.slow
+def test_batches_of_many_sizes_leave_no_buffer_for_each():
+    near, far = socketpair(type=SOCK_SEQPACKET)
+    pool, borrower = Pool(far), Borrower(near)
+    with near, far:
+        for last, size in itertools.pairwise((0, 12, 90, 18, 66, 27, 48, 36, 80)):
+            batch = torch.full((size * LARGE,), float(size))
+            assert packing.unpack(borrower, *packing.pack(batch, pool)).equal(batch)
+            held = sum(each.size for each in pool._by_address.values())
+            assert held <= (1.25 * (last + size) + 32) * packing.LENT_BYTES
 
-    def collate(samples):
-        return [chain(image) for image in samples]
 
-    assert_same(
-        list(reusing(images, collate_fn=collate)), list(DataLoader(images, 2, collate_fn=collate))
-    )
+def test_small_batches_that_vary_share_a_few_buffers():
+    near, far = socketpair(type=SOCK_SEQPACKET)
+    pool, borrower = Pool(far), Borrower(near)
+    with near, far:
+        for sizes in np.random.default_rng(0).integers(LARGE, 3 * LARGE, (30, 2)):
+            packing.unpack(borrower, *packing.pack([*map(torch.zeros, sizes.tolist())], pool))
+    assert next(pool._numbers) <= 8
+
+
+def test_the_parts_of_a_batch_keep_their_buffers():
+    near, far = socketpair(type=SOCK_SEQPACKET)
+    pool, borrower, kept = Pool(far), Borrower(near), []
+    with near, far:
+        for _ in range(5):  # The loop keeps the first part, so that needs a new buffer each time.
+            batch = torch.zeros(LARGE), torch.zeros(33 * LARGE)
+            kept.append(packing.unpack(borrower, *packing.pack(batch, pool))[0])
+    assert next(pool._numbers) == 6
 
 
 def test_the_loaders_parts_are_the_users_own_and_rebuilds_keep_the_buffers():

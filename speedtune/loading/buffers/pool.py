@@ -25,7 +25,9 @@ Bytes = NDArray[np.uint8]
 _FREE, _LENT, _RETIRED = range(3)  # A buffer's first byte.
 _HEAD = mmap.PAGESIZE
 _IDLE_BATCHES = 64  # After so many without use, a buffer is left to whoever still holds it.
-_MOST_SLACK = 1.25  # A buffer may be so many times as large as what it holds.
+# A buffer may exceed what it holds by this share. A small one may be twice as large.
+_SLACK_SHARE, _SMALL_BYTES = 0.25, 2**23
+_SPARE_BUFFERS, _SPARE_BYTES = 3, 2**25  # Free ones that may fit some later batch.
 _forks = 0
 setup_clock = np.zeros(2)  # The seconds and CPU seconds that this process has spent on new buffers.
 
@@ -87,7 +89,8 @@ class Buffer:
         self.address, self.size = self.memory.ctypes.data + _HEAD, len(self.memory) - _HEAD
 
     def fits(self, size: int) -> bool:
-        return size <= self.size <= _MOST_SLACK * size + _HEAD
+        slack = max(_SLACK_SHARE * size, min(size, _SMALL_BYTES))
+        return size <= self.size <= size + slack + _HEAD
 
     @property
     def is_lent(self) -> bool:
@@ -128,8 +131,13 @@ class Pool:
     def _drop_odd_sizes(self, free: list[Buffer]) -> None:
         """Where batches vary, a buffer for each size would take far more than they do. One stays
         if it fits a part that the last batch had, and that this one may still need."""
-        for buffer in free:
-            if not any(map(buffer.fits, self._last_sizes - self._sizes)):
+        needed, spare = self._last_sizes - self._sizes, list[int]()
+        for buffer in sorted(free, key=lambda each: -each.used_at):
+            if any(map(buffer.fits, needed)):
+                continue
+            if len(spare) < _SPARE_BUFFERS and sum(spare) + buffer.size <= _SPARE_BYTES:
+                spare.append(buffer.size)
+            else:
                 self._drop(buffer)
 
     def _new(self, size: int) -> Buffer:

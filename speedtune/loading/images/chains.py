@@ -19,7 +19,7 @@ _RESIZING = {"Resize", "RandomResizedCrop", "RandomResizedCropAndInterpolation"}
 _MOVING = {*_RESIZING, "CenterCrop", "RandomCrop", "RandomHorizontalFlip"}
 # These treat each value alone, and draw nothing. With each are the attributes that it reads.
 _POINTWISE = {
-    "ToTensor": (),
+    "ToTensor": ("dtype",),  # Only timm's has it.
     "MaybeToTensor": (),
     "PILToTensor": (),
     "MaybePILToTensor": (),

@@ -82,18 +82,18 @@ def _file_name() -> str:
 
 def places() -> list[Path]:
     """Beside Python's own compiled files or, for a read-only install, in the cache folder."""
-    return [_HERE / "__pycache__" / _file_name(), Path(cache_folder(), _file_name())]
+    return [_HERE / "__pycache__" / _file_name(), Path(cache_folder(), _file_name()).absolute()]
 
 
 def activate(compiled: Compiled) -> None:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(compiled.code))
     engine.finalize_object()
-    _engines.append(engine)
     for name, kinds in compiled.signatures.items():
         prototype = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *(_ARGUMENT_TYPES[kind] for kind in kinds))
         setattr(kernels, name, prototype(engine.get_function_address(name)))
     proved.update(compiled.proved)
+    _engines.append(engine)  # Last, as this tells other threads that all is ready.
 
 
 def load() -> bool:
@@ -113,7 +113,7 @@ class Build:
 
     def __init__(self) -> None:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("NUMBA_")}
-        environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, sys.path)))
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
             [sys.executable, "-m", f"{__package__}.build", *map(str, places())],
             cwd=_HERE.parent,  # A file of the user's must not stand in for a library.

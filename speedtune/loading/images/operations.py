@@ -19,6 +19,7 @@ from speedtune.loading.images.pixels import (
     core,
     is_pillows_own,
     is_rgb,
+    is_rgb_once_loaded,
     pixels_of,
     scratch,
 )
@@ -45,7 +46,9 @@ def resize(
     resample = Image.Resampling.BICUBIC if resample is None else resample
     given = {name for name, value in named.items() if value is not None}
     has_more = more or given or named.keys() - {"box", "reducing_gap"}
-    if has_more or not (is_rgb(image) and resizing.is_size(size) and resizing.has_kernel(resample)):
+    if has_more or not (resizing.is_size(size) and resizing.has_kernel(resample)):
+        return None
+    if not is_rgb_once_loaded(image):
         return None
     plan = Resize.of((0, 0, image.width, image.height), size, resample)
     return None if plan.size == image.size else resizing.resized(image, plan)
@@ -62,7 +65,7 @@ def blend(
     first: Any = None, second: Any = None, alpha: Any = None, *more: Any, **named: Any
 ) -> Image.Image | None:
     is_usual = _is_number(alpha) and abs(alpha) < _MOST_ALPHA and not (more or named)
-    if not (is_usual and is_rgb(first) and is_rgb(second)):
+    if not (is_usual and is_rgb_once_loaded(first) and is_rgb_once_loaded(second)):
         return None
     one, other = pixels_of(first), pixels_of(second)
     if one is None or other is None or first.size != second.size:
@@ -82,7 +85,8 @@ def convert(image: Any, mode: Any = None, *more: Any, **named: Any) -> Image.Ima
     if not (name and is_pillows_own(image)) or more or named:
         return None
     source = pixels_of(image)
-    if source is None or "transparency" in image.info or (image.mode, mode) not in _CONVERSIONS:
+    is_same_mode = _CONVERSIONS.get((image.im.mode, mode)) == name  # Now that it is loaded.
+    if source is None or not is_same_mode or "transparency" in image.info:
         return None
     result = blank_like(image, image.size, mode)
     target = pixels_of(result)
@@ -110,7 +114,7 @@ def transform(
         return None
     background = Image.new("RGB", size, 0 if fillcolor is None else fillcolor)
     source, target = pixels_of(image), pixels_of(background)
-    if source is None or target is None:
+    if source is None or target is None or not is_rgb_once_loaded(image):
         return None
     matrix = _Matrix(*data)
     at = ctypes.addressof(matrix)

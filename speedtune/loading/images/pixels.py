@@ -6,10 +6,13 @@ import threading
 from typing import Any, NamedTuple
 
 import numpy as np
+import PIL
 from PIL import Image
 
 PIXEL_BYTES = 4
 _LINE_PIXELS = 16  # In a line of the processor's cache.
+PILLOW_VERSION = tuple(int(part) for part in PIL.__version__.split(".")[:2])
+SHOWS_MEMORY = PILLOW_VERSION >= (11, 3)  # 11.2 has the interface, but never frees such an image.
 core: Any = vars(Image)["core"]  # The part of Pillow that is written in C.
 
 
@@ -47,6 +50,13 @@ def is_rgb(image: Any) -> bool:
     return is_pillows_own(image) and image.mode == "RGB"
 
 
+def is_rgb_once_loaded(image: Any) -> bool:
+    """Loading can change the mode and the size that a file's header gave."""
+    if is_rgb(image):
+        image.load()
+    return is_rgb(image) and image.im.mode == "RGB" and image.im.size == image.size
+
+
 def pixels_of(image: Image.Image) -> Pixels | None:
     """For an image with a byte for each band, which it loads.
 
@@ -54,12 +64,12 @@ def pixels_of(image: Image.Image) -> Pixels | None:
     read-only lies in someone else's memory.
     """
     image.load()
-    if image.readonly or 0 in image.size or core.get_alignment() != 1:
+    if not SHOWS_MEMORY or image.readonly or 0 in image.size or core.get_alignment() != 1:
         return None
     memory: Any = image.im
     try:
         capsule = memory.__arrow_c_array__()
-    except (AttributeError, ValueError):  # Pillow has had this interface since 11.2.
+    except ValueError:
         return None
     values, length = _array_in(capsule, b"arrow_array")[0], image.width * image.height
     if values.n_children:

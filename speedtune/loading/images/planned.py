@@ -4,6 +4,7 @@ The libraries' own stages work on it, so they draw their own random numbers. It 
 of such stages, in which nothing can change its source.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,11 @@ _check = CHECKS["resize"]
 
 
 def can_plan(value: Any) -> bool:
-    """An image that is still in its file has to raise its errors when Pillow would."""
-    return is_rgb(value) and not getattr(value, "tile", None)
+    """An image that is still in its file has to raise its errors when Pillow would, and a crop of
+    a huge one has to warn."""
+    is_in_memory = is_rgb(value) and not getattr(value, "tile", None)
+    is_huge = is_in_memory and value.width * value.height > (Image.MAX_IMAGE_PIXELS or math.inf)
+    return is_in_memory and not is_huge and "resize" in proved
 
 
 def _is_inside(box: Any, size: tuple[int, int]) -> bool:
@@ -95,7 +99,7 @@ def _by_pillow(image: Image.Image, plan: Resize) -> Image.Image:
 
 
 def carried_out(image: Image.Image, plan: Resize) -> Image.Image:
-    ours = resizing.resized(image, plan) if _check.is_trusted and "resize" in proved else None
+    ours = resizing.resized(image, plan) if _check.is_trusted else None
     if ours is None:
         return _by_pillow(image, plan)
     return _check.checked(ours, lambda: _by_pillow(image, plan))

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from speedtune.loading.images.planned import plain
 from speedtune.loading.images.spot_checks import SpotCheck, by_library
@@ -115,6 +115,14 @@ def _black_border(stage: Any) -> int | None:
     return padding if is_black and type(padding) is int and padding > 0 else None
 
 
+@functools.cache
+def _padding_keeps_info() -> bool:
+    """It does in newer versions of Pillow."""
+    image = Image.new("RGB", (1, 1))
+    image.info["comment"] = b""
+    return bool(ImageOps.expand(image, 1).info)
+
+
 def _crop(stage: Any, image: Image.Image, generator: Generator) -> Image.Image | None:
     border = _black_border(stage)
     if border is None or not _is_pair(stage.size, int):
@@ -128,7 +136,8 @@ def _crop(stage: Any, image: Image.Image, generator: Generator) -> Image.Image |
     if not border:
         return image.crop((left, top, left + width, top + height))
     result = plain(image).crop((left, top, left + width, top + height))  # It is black outside.
-    result.info = {}  # As that of a padded image is.
+    if not _padding_keeps_info():
+        result.info = {}
     return result  # type: ignore[no-any-return]
 
 

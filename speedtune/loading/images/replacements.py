@@ -12,7 +12,7 @@ from PIL import Image
 from speedtune.loading.images import chains, tables
 from speedtune.loading.images.machine_code import proved
 from speedtune.loading.images.operations import OPERATIONS
-from speedtune.loading.images.pixels import is_pillows_own, is_rgb
+from speedtune.loading.images.pixels import is_pillows_own, is_rgb_once_loaded
 from speedtune.loading.images.spot_checks import CHECKS
 from speedtune.loading.pipelines import V1, V2, imported
 from speedtune.loading.stock_code import REPLACED, is_unpatched, unreplaced
@@ -59,9 +59,7 @@ def _pil_loader(stock: Function, *args: Any, **named: Any) -> Any:
         return stock(*args, **named)
     with open(args[0], "rb") as file:
         image = Image.open(file)
-        if is_rgb(image):
-            image.load()
-        if is_rgb(image) and not image.readonly:
+        if is_rgb_once_loaded(image) and not image.readonly:
             return image._new(image.im)
         return image.convert("RGB")
 

@@ -9,11 +9,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import PIL
 from PIL import Image
 
 from speedtune.loading.images.machine_code import kernels
-from speedtune.loading.images.pixels import PIXEL_BYTES, Pixels, blank_like, pixels_of, scratch
+from speedtune.loading.images.pixels import (
+    PILLOW_VERSION,
+    PIXEL_BYTES,
+    Pixels,
+    blank_like,
+    pixels_of,
+    scratch,
+)
 
 Box = tuple[int, int, int, int]  # Left, top, right and bottom.
 Size = tuple[int, int]  # Width and height.
@@ -22,7 +28,7 @@ Size = tuple[int, int]  # Width and height.
 REACHES = {Image.Resampling.BILINEAR: 1, Image.Resampling.BICUBIC: 2, Image.Resampling.LANCZOS: 3}
 _STRIP_ROWS = 64
 _MOST_ASPECT = 50  # Some versions of Pillow treat a far narrower image in a way of their own.
-_CHOOSES_ORDER = int(PIL.__version__.split(".")[0]) >= 13
+_CHOOSES_ORDER = PILLOW_VERSION >= (13,)
 
 
 class Resize(NamedTuple):

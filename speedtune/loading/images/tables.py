@@ -47,7 +47,7 @@ _tables: dict[Hashable, _Table | None] = {}
 def _bytes_of_image(image: Any) -> _Bytes | None:
     image.load()
     channels = _BANDS.get(image.mode)
-    if channels is None:
+    if channels is None or (image.im.mode, image.im.size) != (image.mode, image.size):
         return None
     width, height = image.size
     shape = channels, height, width
@@ -69,6 +69,8 @@ def _bytes_of_tensor(tensor: torch.Tensor) -> _Bytes | None:
     has_channels_last = row > pixel > channel > 0
     if not (has_channels_last or channel > row > pixel > 0):
         return None
+    if len(plain) == 1 and steps != _strides(tuple(plain.shape), False):
+        return None  # torch passes the stride of a single channel on in ways of its own.
     form = kind, len(plain), has_channels_last
     return _Bytes(form, plain.data_ptr(), steps, tuple(plain.shape), plain)
 
@@ -86,8 +88,10 @@ def _every_value(form: Any) -> Any:
     if type(form) is str:
         return Image.frombytes(form, (16, 16), ramp.repeat(_BANDS[form], 2).tobytes())
     kind, channels, has_channels_last = form
-    tensor = torch.from_numpy(ramp.repeat(channels, 2)).permute(2, 0, 1)
-    return (tensor if has_channels_last else tensor.contiguous()).as_subclass(kind)
+    shape = channels, 16, 16
+    tensor = torch.empty_strided(shape, _strides(shape, has_channels_last), dtype=torch.uint8)
+    tensor.copy_(torch.from_numpy(ramp[..., 0]))
+    return tensor.as_subclass(kind)
 
 
 def _strides(shape: tuple[int, ...], has_channels_last: bool) -> tuple[int, int, int]:
@@ -135,10 +139,10 @@ def key_of(stages: Sequence[Stage], attributes: Sequence[Sequence[str]]) -> Hash
     """Of what the stages do now. A script may change their attributes at any time."""
     try:
         return tuple(
-            (type(stage), *[_frozen(getattr(stage, name)) for name in names])
+            (type(stage), *[_frozen(getattr(stage, name, None)) for name in names])
             for stage, names in zip(stages, attributes, strict=True)
         )
-    except (AttributeError, TypeError):
+    except TypeError:
         return None
 
 

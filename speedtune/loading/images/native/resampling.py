@@ -11,7 +11,6 @@ from speedtune.loading.images.native.declaring import (
     SIZE,
     Pointer,
     as_byte,
-    as_pixel,
     bands_of,
     inlined,
     kernel,
@@ -86,7 +85,7 @@ def _rounded(total: Any) -> Any:
 
 @inlined
 def _rounded_pixel(red: Any, green: Any, blue: Any) -> Any:
-    return as_pixel(_rounded(red), _rounded(green), _rounded(blue))
+    return _rounded(red) | _rounded(green) << 8 | _rounded(blue) << 16
 
 
 @inlined
