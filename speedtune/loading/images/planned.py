@@ -21,11 +21,15 @@ _check = CHECKS["resize"]
 
 
 def can_plan(value: Any) -> bool:
-    """An image that is still in its file has to raise its errors when Pillow would, and a crop of
-    a huge one has to warn."""
-    is_in_memory = is_rgb(value) and not getattr(value, "tile", None)
-    is_huge = is_in_memory and value.width * value.height > (Image.MAX_IMAGE_PIXELS or math.inf)
-    return is_in_memory and not is_huge and "resize" in proved
+    """Not for an image that Pillow may raise or warn about, as that would then come after other
+    draws: one that is still in its file, huge or closed."""
+    if not is_rgb(value) or getattr(value, "tile", None) or "resize" not in proved:
+        return False
+    try:
+        width, height = value.im.size
+    except (AssertionError, ValueError):  # Pillow asserts that it has pixels.
+        return False
+    return bool(width * height <= (Image.MAX_IMAGE_PIXELS or math.inf))
 
 
 def _is_inside(box: Any, size: tuple[int, int]) -> bool:

@@ -186,6 +186,12 @@ def test_a_damaged_file_raises_after_the_same_draws(kernel_calls):
     assert assert_unchanged(lambda: training()(Image.open(io.BytesIO(data))))[0] is OSError
 
 
+def test_so_does_a_closed_image(kernel_calls):
+    image = picture(50, 40)
+    image.close()
+    assert assert_unchanged(lambda: training()(image))[0] is ValueError
+
+
 class Doubling(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
