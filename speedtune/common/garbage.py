@@ -1,4 +1,4 @@
-"""Keeps the garbage collector out of timings."""
+"""Keeps the garbage collector out of timings and imports."""
 
 import gc
 from collections.abc import Iterator
@@ -16,3 +16,15 @@ def no_full_collection() -> Iterator[None]:
             stack.callback(gc.set_threshold, *thresholds)
             gc.set_threshold(*thresholds[:2], _NEVER)
         yield
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """For imports. Their many small collections would bring the next full one forward."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -5,6 +5,7 @@ from typing import Any
 
 import wrapt
 
+from speedtune.common.garbage import no_collection
 from speedtune.script.call_sites import is_ours, note_origin
 from speedtune.script.settled import SettledLoaders
 
@@ -21,7 +22,8 @@ class Hooks:
     @functools.cached_property
     def registry(self) -> Any:
         """Imported on first use, since it needs all of torch."""
-        from speedtune.script.registry import LoaderRegistry
+        with no_collection():
+            from speedtune.script.registry import LoaderRegistry
 
         return LoaderRegistry(**self._options)
 

@@ -1,5 +1,6 @@
 """Chains of transforms give the same results and draws fused as they do stage by stage."""
 
+import ctypes
 import functools
 import io
 from unittest import mock
@@ -257,7 +258,11 @@ def test_a_wrong_kernel_is_caught_at_once_and_not_used_again(name, monkeypatch):
         picture(50, 40),
     )
     stock, calls = outcome(lambda: chain(image))[0], []
-    monkeypatch.setattr(machine_code.kernels, name, lambda *_: calls.append(1))
+
+    def wrong(*arguments):
+        calls.append(ctypes.memset(arguments[8], 7, 64))  # That is where both write their result.
+
+    monkeypatch.setattr(machine_code.kernels, name, wrong)
     with fused():
         result, (warned,), *_ = outcome(lambda: chain(image))
         assert result == stock == outcome(lambda: chain(image))[0]
