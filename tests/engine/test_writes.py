@@ -19,7 +19,7 @@ from kernel import needs_pages
 from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
 
 from speedtune import Config, SpeedtuneWarning
-from speedtune.state.watch import parts
+from speedtune.state.watch import parts, state_watch
 
 
 class Labels:
@@ -221,7 +221,9 @@ def assert_one_label_changes(loader, write):
 @pytest.mark.parametrize(
     "table", [*(pytest.param(name, marks=needs_pages) for name in PAGED), *LISTED]
 )
-def test_one_entry_of_a_large_table_is_seen_whatever_the_mapping(table):
+def test_one_entry_of_a_large_table_is_seen_whatever_the_mapping(table, monkeypatch):
+    # A sweep that finds the write first, as after a stall, gives up the workers instead.
+    monkeypatch.setattr(state_watch, "_SWEEP_SHARE", 0)
     read, write = (PAGED | LISTED)[table]()
     loader = in_order(Labels(100, lambda index: read(index * 173 + 11)))
     assert_one_label_changes(loader, lambda: write(45 * 173 + 11))
