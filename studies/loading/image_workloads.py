@@ -15,7 +15,7 @@ from torchvision import datasets, transforms
 from torchvision.transforms import InterpolationMode, v2
 from workloads import Workload
 
-from studies.loading.reuse_workloads import MEAN, STD
+from studies.loading.reuse_workloads import MEAN, STD, normalised
 from studies.run.public_data import made, parquet_photos
 
 COUNT = 2400
@@ -46,13 +46,9 @@ def _folder(chain: Any, folder: Path | None = None, batch_size: int = 64, **more
     return Workload(dataset, batch_size, **more)
 
 
-def _v1(*stages: Any) -> Any:
-    return transforms.Compose([*stages, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
-
-
 def training(interpolation: Any = InterpolationMode.BILINEAR, folder: Any = None) -> Workload:
     crop = transforms.RandomResizedCrop(224, interpolation=interpolation)
-    return _folder(_v1(crop, transforms.RandomHorizontalFlip()), folder)
+    return _folder(normalised(crop, transforms.RandomHorizontalFlip()), folder)
 
 
 def training_v2(interpolation: Any = InterpolationMode.BILINEAR) -> Workload:
@@ -62,7 +58,7 @@ def training_v2(interpolation: Any = InterpolationMode.BILINEAR) -> Workload:
 
 
 def evaluation() -> Workload:
-    return _folder(_v1(transforms.Resize(256), transforms.CenterCrop(224)))
+    return _folder(normalised(transforms.Resize(256), transforms.CenterCrop(224)))
 
 
 def timm() -> Workload:
@@ -104,7 +100,7 @@ class InMemory(Dataset):
 
 def cifar() -> Workload:
     stages = transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()
-    return Workload(InMemory(_v1(*stages)), 128)
+    return Workload(InMemory(normalised(*stages)), 128)
 
 
 def processor() -> Workload:
@@ -127,7 +123,9 @@ def processor() -> Workload:
 
 def large_photos() -> Workload:
     folder = _enlarged("photos-12-megapixels", 64, lambda _: (4000, 3000))
-    return _folder(_v1(transforms.Resize(256), transforms.CenterCrop(256)), folder, batch_size=2)
+    return _folder(
+        normalised(transforms.Resize(256), transforms.CenterCrop(256)), folder, batch_size=2
+    )
 
 
 PIPELINES: dict[str, Callable[[], Workload]] = {

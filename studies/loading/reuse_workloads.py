@@ -19,9 +19,13 @@ from workloads import Workload
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
+def normalised(*stages: Any) -> Any:
+    """A chain of these stages that ends as ImageNet's does."""
+    return transforms.Compose([*stages, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
+
+
 def _jpegs(*stages: Any) -> Workload:
-    chain = transforms.Compose([*stages, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
-    return Workload(datasets.ImageFolder(workloads.photo_folder(), chain), 64)
+    return Workload(datasets.ImageFolder(workloads.photo_folder(), normalised(*stages)), 64)
 
 
 def photos() -> Workload:

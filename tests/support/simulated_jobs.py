@@ -95,8 +95,10 @@ class _Workers:
             sending = run.bytes / (1e10 if self.settings.reuse_buffers else 2.5e9)
             cpu, core_wait = yield from run.load(first_read + run.world.message_cpu + sending)
             seconds, first_read = run.now - began, 0.0
-            costs = (1, seconds, seconds**2, 1 / seconds, cpu, 0.0, run.job.draws, core_wait)
-            run.costs = LoadingCosts(*map(sum, zip(run.costs, LoadingCosts(*costs), strict=True)))
+            costs = LoadingCosts(
+                1, seconds, seconds**2, 1 / seconds, cpu, 0.0, run.job.draws, core_wait
+            )
+            run.costs = LoadingCosts(*map(sum, zip(run.costs, costs, strict=True)))
             run.announce((self, "sent", task))
 
     def _pin(self):

@@ -50,11 +50,15 @@ def is_rgb(image: Any) -> bool:
     return is_pillows_own(image) and image.mode == "RGB"
 
 
+def has_declared_pixels(image: Any) -> bool:
+    """For a loaded image. Its pixels can have another mode or size than its file's header gave."""
+    return bool(image.im.mode == image.mode and image.im.size == image.size)
+
+
 def is_rgb_once_loaded(image: Any) -> bool:
-    """Loading can change the mode and the size that a file's header gave."""
     if is_rgb(image):
         image.load()
-    return is_rgb(image) and image.im.mode == "RGB" and image.im.size == image.size
+    return is_rgb(image) and has_declared_pixels(image)
 
 
 def pixels_of(image: Image.Image) -> Pixels | None:

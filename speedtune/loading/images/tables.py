@@ -12,7 +12,12 @@ import torch
 from PIL import Image
 
 from speedtune.loading.images.machine_code import kernels
-from speedtune.loading.images.pixels import PIXEL_BYTES, is_pillows_own, pixels_of
+from speedtune.loading.images.pixels import (
+    PIXEL_BYTES,
+    has_declared_pixels,
+    is_pillows_own,
+    pixels_of,
+)
 from speedtune.loading.images.spot_checks import CHECKS, by_library
 from speedtune.loading.pipelines import Stage, imported
 from speedtune.loading.stock_code import has_torch_mode
@@ -47,7 +52,7 @@ _tables: dict[Hashable, _Table | None] = {}
 def _bytes_of_image(image: Any) -> _Bytes | None:
     image.load()
     channels = _BANDS.get(image.mode)
-    if channels is None or (image.im.mode, image.im.size) != (image.mode, image.size):
+    if channels is None or not has_declared_pixels(image):
         return None
     width, height = image.size
     shape = channels, height, width
